@@ -1,0 +1,3 @@
+from ckpttui.cli import main
+
+main()

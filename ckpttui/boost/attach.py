@@ -1,0 +1,148 @@
+"""Loads boost into a process that is already running.
+
+The library travels as a memfd made by the target, so the target need not see our files.
+"""
+
+import os
+import re
+import struct
+from contextlib import ExitStack
+from pathlib import Path
+
+from ckpttui.boost import library, seccomp
+from ckpttui.boost.ptrace import SIGRETURN_STUB, IdleThread
+from ckpttui.boost.status import StatusPage
+from ckpttui.boost.symbols import LoadedLibrary
+from ckpttui.errors import BoostUnavailable
+from ckpttui.host import procfs
+from ckpttui.model import Target
+
+_SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
+_CALL_DEADLINE = 5.0
+_SECCOMP_FILTER_MODE = 2
+_WITHOUT_PTRACE = "Start the program with `ckpttui run` instead"
+
+
+def obstacle(target: Target) -> str | None:
+    """Why boost cannot attach, as far as can be told without touching the process."""
+    try:
+        _check(target)
+        os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
+    except (BoostUnavailable, OSError) as error:
+        return _explain(error)
+    return None
+
+
+def attach(target: Target) -> StatusPage:
+    """Boost's status page, after loading boost if the process lacks it."""
+    pid = target.id.pid
+    try:
+        if page := StatusPage.find(pid):
+            return page
+        _check(target)
+        _load(target)
+        if page := StatusPage.find(pid):
+            return page
+    except (OSError, OverflowError, LookupError, struct.error) as error:
+        raise BoostUnavailable(_explain(error)) from None
+    raise BoostUnavailable("its libcuda lacks the relocation entries that boost rewrites")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, BoostUnavailable):
+        return str(error)
+    if isinstance(error, PermissionError):
+        return f"ptrace is denied. Run with sudo. Or: {_WITHOUT_PTRACE.lower()}"
+    if isinstance(error, FileNotFoundError | ProcessLookupError):
+        return "the process has exited"
+    return f"its memory is not laid out as expected ({error})"
+
+
+def _check(target: Target) -> None:
+    library.require()
+    if os.uname().machine != "x86_64":
+        raise BoostUnavailable(f"attaching works on x86-64 only. {_WITHOUT_PTRACE}")
+    status = procfs.status(target.id.pid, target.service.tid)
+    if status.number("TracerPid"):
+        raise BoostUnavailable("another process is tracing it")
+    if "shstk" in status.words("x86_Thread_features"):
+        raise BoostUnavailable(f"it runs with a shadow stack. {_WITHOUT_PTRACE}")
+
+
+def _load(target: Target) -> None:
+    pid, tid = target.id.pid, target.service.tid
+    with ExitStack() as cleanup:
+        memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
+        cleanup.callback(os.close, memory)
+        if not procfs.is_alive(target.id):
+            raise ProcessLookupError(pid)
+        mappings = procfs.mappings(pid)
+        if not any("/libcuda.so" in each.path for each in mappings):
+            raise BoostUnavailable("it has not loaded libcuda")
+        syscall, dlopen, sigreturn = _find_functions(memory, mappings)
+        thread = IdleThread(pid, tid, memory)
+        _check_seccomp(target, thread)
+
+        def call(function: int, *arguments: int | bytes) -> None:
+            thread.call(function, sigreturn, *arguments, deadline=_CALL_DEADLINE)
+
+        name = f"ckpttui-boost-{os.urandom(4).hex()}"
+        call(syscall, _SYS_MEMFD_CREATE, name.encode(), os.MFD_CLOEXEC)
+        fd = _fill_memfd(pid, name)
+        cleanup.callback(call, syscall, _SYS_CLOSE, fd)
+        # The loader knows libraries by name. Spelt plainly, this one could be taken for
+        # another that the application loads through the same fd number.
+        call(dlopen, f"/proc/self/fd/../fd/./{fd}".encode(), os.RTLD_NOW)
+        if not any(name in each.path for each in procfs.mappings(pid)):
+            raise BoostUnavailable("the process could not load the library. Is its /proc mounted?")
+
+
+def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, int, int]:
+    def loaded(name: str) -> LoadedLibrary | None:
+        pattern = re.compile(rf"/{name}(\.so\.\d|-2\.\d+\.so)( \(deleted\))?$")
+        own = [each for each in mappings if pattern.search(each.path)]
+        # Another link namespace, or a debugger's mmap of the file, would be a second copy.
+        if sum(each.offset == 0 for each in own) != 1:
+            return None
+        return LoadedLibrary(memory, own)
+
+    if libc := loaded("libc"):
+        syscall, sigreturn = libc.function("syscall"), libc.code(SIGRETURN_STUB)
+        dlopen = libc.function("dlopen")
+        if not dlopen and (libdl := loaded("libdl")):  # before glibc 2.34
+            dlopen = libdl.function("dlopen")
+        if syscall and dlopen and sigreturn:
+            return syscall, dlopen, sigreturn
+    raise BoostUnavailable(f"its C library is not a glibc that boost knows. {_WITHOUT_PTRACE}")
+
+
+def _check_seccomp(target: Target, thread: IdleThread) -> None:
+    mode = procfs.status(target.id.pid, target.service.tid).number("Seccomp")
+    if not mode:
+        return
+    try:
+        programs = thread.seccomp_filters(_CALL_DEADLINE) if mode == _SECCOMP_FILTER_MODE else []
+    except OSError:
+        programs = []
+    if not programs:
+        raise BoostUnavailable(
+            "it has a seccomp filter, which only root on the host can read. Run ckpttui there. "
+            f"Or: {_WITHOUT_PTRACE.lower()}"
+        )
+    if blocked := seccomp.first_obstacle(programs):
+        raise BoostUnavailable(f"its seccomp filter may not allow {blocked}")
+
+
+def _fill_memfd(pid: int, name: str) -> int:
+    link = f"/memfd:{name} (deleted)"
+    for fd in (fd for fd, path in procfs.open_files(pid).items() if path == link):
+        handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)
+        try:
+            # Looked at again through our own handle, which the process cannot swap.
+            pinned = Path(f"/proc/self/fd/{handle}")
+            if os.readlink(pinned) == link and os.fstat(handle).st_nlink == 0:
+                pinned.write_bytes(library.require().read_bytes())
+                return fd
+        finally:
+            os.close(handle)
+    raise BoostUnavailable("the process could not open one more file")

@@ -1,0 +1,53 @@
+"""The compiled library, and the settings that it gets."""
+
+import math
+import os
+from pathlib import Path
+
+from ckpttui.boost.status import Option
+from ckpttui.errors import BoostUnavailable
+from ckpttui.host import cgroups
+from ckpttui.model import driver_branch
+
+PATH = Path(__file__).with_name("libckpttui-boost.so")
+_BRANCHES_WITH_KNOWN_IOCTLS = {580}
+
+
+def require() -> Path:
+    if not PATH.exists():
+        raise BoostUnavailable(
+            "it was not compiled when ckpttui was installed. Install gcc, then reinstall ckpttui"
+        )
+    return PATH
+
+
+def can_wait_for_room(driver_version: str | None) -> bool:
+    return driver_branch(driver_version) in _BRANCHES_WITH_KNOWN_IOCTLS
+
+
+def full_options(driver_version: str | None) -> Option:
+    patience = Option.WAIT_FOR_ROOM if can_wait_for_room(driver_version) else Option.NONE
+    return Option.ALL_SPEEDUPS | patience
+
+
+def cpu_limit(pid: int) -> int:
+    """0 for none. The library minds the affinity itself."""
+    quota = cgroups.cpu_quota(pid)
+    return 0 if quota is None else max(1, math.floor(quota))
+
+
+def preload_environment(driver_version: str | None) -> dict[str, str]:
+    """This environment, changed so that a program and its children start with boost."""
+    path = str(require())
+    if ":" in path or " " in path:
+        raise BoostUnavailable(
+            f"LD_PRELOAD cannot name {path!r}. Install ckpttui at a path with no space or colon"
+        )
+    theirs = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    # Theirs stay first, as a sanitizer's runtime must.
+    preloads = [each for each in theirs if Path(each).name != PATH.name] + [path]
+    return dict(os.environ) | {
+        "LD_PRELOAD": ":".join(preloads),
+        "CKPTTUI_BOOST_OPTIONS": str(int(full_options(driver_version))),
+        "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
+    }

@@ -1,0 +1,150 @@
+/* What libcuda calls in place of libc. Only the service thread's calls are treated specially. */
+#include "boost.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#define IMAGE_FLAGS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE)
+#define SMALLEST_IMAGE (4 * MIB)
+#define SMALLEST_PIECE (256 * KIB)
+
+static _Atomic pid_t installed_in;
+
+/* The service thread's own notes. */
+static const char *last_piece_read; /* finds an image that was mapped before boost came */
+static bool restore_comes_next;
+
+static bool on_service_thread(void)
+{
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    return strncmp(name, "cuda", 4) == 0 && strspn(name + 4, "0123456789abcdef") == 11 &&
+           installed_in == getpid();
+}
+
+static void *hooked_mmap(void *address, size_t bytes, int protection, int flags, int fd, off_t at)
+{
+    if ((flags & ~MAP_FIXED) != IMAGE_FLAGS || protection != (PROT_READ | PROT_WRITE) ||
+        bytes < SMALLEST_IMAGE || !on_service_thread())
+        return mmap(address, bytes, protection, flags, fd, at);
+
+    uint64_t began = now();
+    void *image = image_map(address, bytes, flags);
+    status->mapping_time += now() - began;
+    return image;
+}
+
+static int hooked_munmap(void *address, size_t bytes)
+{
+    if (!(bytes >= SMALLEST_IMAGE || image_contains(address)) || !on_service_thread())
+        return munmap(address, bytes);
+    if (!image_contains(address) && (uintptr_t)last_piece_read - (uintptr_t)address >= bytes)
+        return munmap(address, bytes);
+
+    last_piece_read = NULL;
+    uint64_t began = now();
+    copy_finish();
+    int result = image_unmap(address, bytes);
+    status->unmapping_time += now() - began;
+    return result;
+}
+
+/* memmove, because an unversioned memcpy binds to glibc's oldest and slowest one. */
+static void *hooked_memcpy(void *to, const void *from, size_t bytes)
+{
+    bool to_image = image_contains(to);
+    if (!(bytes >= SMALLEST_PIECE || to_image || image_contains(from)) || !on_service_thread())
+        return memmove(to, from, bytes);
+
+    uint64_t began = now();
+    if (bytes >= SMALLEST_PIECE && enabled(OPTION_PARALLEL_COPY))
+        copy_piece(to, from, bytes, to_image ? TO_HOST : TO_GPU);
+    else
+        memmove(to, from, bytes);
+    uint64_t ended = now();
+
+    if (bytes >= SMALLEST_PIECE) {
+        if (!status->copy_began_at)
+            status->copy_began_at = began;
+        status->copy_ended_at = ended;
+        last_piece_read = to_image ? NULL : from;
+    }
+    status->copying_time += ended - began;
+    *(to_image ? &status->bytes_to_host : &status->bytes_to_gpu) += bytes;
+    return to;
+}
+
+static int hooked_ioctl(int fd, unsigned long request, void *argument)
+{
+    bool may_wait = enabled(OPTION_WAIT_FOR_ROOM) && is_gpu_allocation(request, argument);
+    if (!(may_wait || enabled(OPTION_TRACE)) || !on_service_thread())
+        return ioctl(fd, request, argument);
+
+    uint64_t began = now();
+    int result = may_wait && (restore_comes_next || status->restoring)
+                     ? patient_allocation(fd, request, argument)
+                     : ioctl(fd, request, argument);
+    if (enabled(OPTION_TRACE))
+        trace_ioctl(request, argument, now() - began);
+    return result;
+}
+
+/* The service thread is back at its poll: whatever it was asked to do is over. */
+static void between_messages(void)
+{
+    copy_finish();
+    last_piece_read = NULL;
+    restore_comes_next = status->image_bytes != 0;
+
+    uint64_t command = status->command;
+    if (command == COMMAND_PREPARE)
+        image_prepare(status->command_bytes);
+    else if (command == COMMAND_RELEASE)
+        image_release_spare();
+    if (command != COMMAND_NONE)
+        status->command = COMMAND_NONE;
+}
+
+static int hooked_poll(struct pollfd *fds, nfds_t count, int timeout)
+{
+    if (timeout < 0 && on_service_thread()) {
+        int error = errno;
+        between_messages();
+        errno = error;
+    }
+    return poll(fds, count, timeout);
+}
+
+#define HOOK(symbol, replacement, required) {symbol, (void (*)(void))replacement, required}
+
+/* In this order: nothing may start threads or hold an image before the hook that ends it is in. */
+static const struct hook hooks[] = {
+    HOOK("poll", hooked_poll, true),     HOOK("munmap", hooked_munmap, true),
+    HOOK("memcpy", hooked_memcpy, true), HOOK("mmap", hooked_mmap, true),
+    HOOK("mmap64", hooked_mmap, false),  HOOK("ioctl", hooked_ioctl, true),
+};
+
+void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit)
+{
+    const size_t count = sizeof hooks / sizeof *hooks;
+    struct libcuda libcuda;
+    pid_t self = getpid();
+    if (installed_in == self || !find_libcuda(code, &libcuda) ||
+        !can_redirect(&libcuda, hooks, count) || atomic_exchange(&installed_in, self) == self)
+        return;
+
+    /* A forked child starts with its parent's notes, but with none of its threads or images. */
+    image_forget();
+    copy_forget();
+    restore_comes_next = false;
+    choose_kernel();
+    if (status_publish(options, cpu_limit))
+        redirect(&libcuda, hooks, count);
+    else
+        installed_in = 0;
+}

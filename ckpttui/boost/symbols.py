@@ -1,0 +1,73 @@
+"""Looks a function up in another process's memory.
+
+The file on disk will not do: it may lie in another mount namespace, or have been upgraded.
+"""
+
+import os
+import struct
+
+from ckpttui.host.procfs import Mapping
+
+_PT_DYNAMIC = 2
+_DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 5, 6, 0x6FFFFEF5
+_STT_FUNC = 2
+_SYMBOL = struct.Struct("<IBBHQQ")
+_MAX_CHAIN = 4096
+_MAX_DYNAMIC_BYTES = 4096
+_MAX_TEXT_BYTES = 16 << 20
+
+
+class LoadedLibrary:
+    """Raises `OSError`, `struct.error` or `LookupError` on memory that is no sound ELF."""
+
+    def __init__(self, memory_fd: int, mappings: list[Mapping]) -> None:
+        self._memory = memory_fd
+        self._mappings = mappings
+        self._base = mappings[0].start
+
+    def function(self, name: str) -> int | None:
+        tables = self._dynamic_tables()
+        wanted = name.encode() + b"\0"
+        digest = 5381
+        for byte in wanted[:-1]:
+            digest = (digest * 33 + byte) & 0xFFFFFFFF
+        bucket_count, first_hashed, bloom_words = self._unpack("<III", tables[_DT_GNU_HASH])
+        buckets = tables[_DT_GNU_HASH] + 16 + 8 * bloom_words
+        (first,) = self._unpack("<I", buckets + 4 * (digest % max(bucket_count, 1)))
+        if first < first_hashed:
+            return None
+        for index in range(first, first + _MAX_CHAIN):
+            entry = tables[_DT_SYMTAB] + _SYMBOL.size * index
+            name_at, info, _, section, value, _ = self._unpack(_SYMBOL.format, entry)
+            found = os.pread(self._memory, len(wanted), tables[_DT_STRTAB] + name_at)
+            if found == wanted and section and info & 0xF == _STT_FUNC:
+                return self._base + value
+            (link,) = self._unpack("<I", buckets + 4 * (bucket_count + index - first_hashed))
+            if link & 1:
+                break
+        return None
+
+    def code(self, instructions: bytes) -> int | None:
+        for mapping in self._mappings:
+            if "x" in mapping.permissions:
+                text = os.pread(self._memory, min(mapping.size, _MAX_TEXT_BYTES), mapping.start)
+                if (at := text.find(instructions)) >= 0:
+                    return mapping.start + at
+        return None
+
+    def _dynamic_tables(self) -> dict[int, int]:
+        headers_at, header_size, header_count = self._unpack("<Q14xHH", self._base + 32)
+        for index in range(header_count):
+            header = self._base + headers_at + index * header_size
+            kind, address, size = self._unpack("<I12xQ16xQ", header)
+            if kind == _PT_DYNAMIC:
+                raw = os.pread(self._memory, min(size, _MAX_DYNAMIC_BYTES), self._base + address)
+                # The loader makes the entries absolute, unless the section is read-only.
+                return {
+                    tag: value if value >= self._base else self._base + value
+                    for tag, value in struct.iter_unpack("<qQ", raw)
+                }
+        raise LookupError("no dynamic section")
+
+    def _unpack(self, layout: str, address: int) -> tuple[int, ...]:
+        return struct.unpack(layout, os.pread(self._memory, struct.calcsize(layout), address))

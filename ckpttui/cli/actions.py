@@ -1,0 +1,168 @@
+"""The commands that change a process's state."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckpttui import text, views
+from ckpttui.cli import common
+from ckpttui.cli.follow import follow
+from ckpttui.cli.inside import say_inside
+from ckpttui.config import positive_seconds
+from ckpttui.events import MAX_NOTE_LENGTH, Finished, Outcome, Request
+from ckpttui.measure.diagnosis import diagnose
+from ckpttui.measure.transfer import Transfer
+from ckpttui.model import Goal
+
+_EXIT_CODES = {
+    Outcome.DONE: common.DONE,
+    Outcome.FAILED: common.FAILED,
+    Outcome.REFUSED: common.REFUSED,
+}
+
+
+def _note(value: str) -> str:
+    if len(value) > MAX_NOTE_LENGTH:
+        raise ValueError(f"a note has at most {MAX_NOTE_LENGTH} characters")
+    return os.fsencode(value).decode(errors="replace")
+
+
+_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "tree": click.option("--tree", is_flag=True, help="Include every CUDA descendant."),
+    "boost": click.option(
+        "--boost/--no-boost", default=None, help="Load boost into the process. It stays there."
+    ),
+    "keep": click.option(
+        "--keep-image", is_flag=True, help="Boost, and hold the image's memory between cycles."
+    ),
+    "trace": click.option(
+        "--trace", is_flag=True, help="Count the driver's ioctls. Loads boost, without its speed."
+    ),
+    "timeout": click.option(
+        "--timeout",
+        "lock_timeout",
+        metavar="TIME",
+        callback=common.parsed_by(positive_seconds),
+        help="How long a lock waits for GPU work, such as 10s (the default) or 500ms.",
+    ),
+    "wait": click.option("--wait", is_flag=True, help="Wait for room on the GPU."),
+    "note": click.option(
+        "--note", callback=common.parsed_by(_note), help="Why, for other operators to see."
+    ),
+    "map": click.option(
+        "--device-map",
+        metavar="OLD=NEW,...",
+        callback=common.parsed_by(text.parse_device_map),
+        help="Restore onto other GPUs, by index or UUID.",
+    ),
+    "force": click.option("--force", is_flag=True, help="Override refusals that are about risk."),
+    "dry": click.option("--dry-run", is_flag=True, help="Show the steps and checks only."),
+    "json": common.json_option,
+    "driver": common.driver_option,
+}
+
+
+def _command(goal: Goal, options: str, summary: str, example: str) -> click.Command:
+    def act(given: common.Globals, /, as_json: bool, **chosen: Any) -> None:
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        if not chosen["dry_run"]:
+            given.require_writable()
+        if goal is Goal.SWAP:
+            chosen["pids"] = (chosen.pop("out"), chosen.pop("in"))
+        chosen.setdefault("lock_timeout", given.config.lock_timeout)
+        chosen["boost"] = chosen.get("keep_image") or chosen.get("boost", given.config.boost)
+        request = Request(goal, route=given.route, **chosen)
+        transfer = follow(request)
+        if transfer.finished:
+            (_report_json if as_json else _report)(request, transfer, transfer.finished)
+        raise SystemExit(_EXIT_CODES[transfer.finished.outcome] if transfer.finished else 1)
+
+    function: Any = common.pass_globals(act)
+    for name in reversed(f"tree {options} force dry json driver".split()):
+        function = _OPTIONS[name](function)
+    if goal is Goal.SWAP:
+        function = click.argument("in", type=common.PID)(function)
+        function = click.argument("out", type=common.PID)(function)
+    else:
+        pids = click.argument("pids", metavar="PID...", nargs=-1, required=True, type=common.PID)
+        function = pids(function)
+    help_text = f"{summary}\n\n\b\nExample:\n  ckpttui {goal} {example}"
+    return click.command(goal.value, help=help_text)(function)
+
+
+def _report(request: Request, transfer: Transfer, finished: Finished) -> None:
+    if request.dry_run and transfer.plan:
+        for check in transfer.plan.checks:
+            common.say(f"{check.verdict:<6}  {check.text}")
+        for move in () if transfer.plan.refusals else transfer.plan.moves:
+            common.say(f"would   {move.step} {move.pid}")
+        if not transfer.plan.moves and not transfer.plan.refusals:
+            common.say("would   take no driver step")
+        return
+    for reason in transfer.reasons():
+        common.tell(f"{finished.outcome}: {reason}")
+    if finished.outcome is Outcome.REFUSED:
+        refusals = transfer.plan.refusals if transfer.plan else ()
+        if refusals and all(check.forceable for check in refusals):
+            common.tell("Nothing was touched. --force goes ahead at the risk of the process.")
+        return
+    for line in transfer.results():
+        common.say(line)
+    if request.trace:
+        say_inside(transfer)
+    if diagnosis := diagnose(transfer):
+        common.tell(f"{diagnosis}.")
+
+
+def _report_json(request: Request, transfer: Transfer, finished: Finished) -> None:
+    plan = transfer.plan
+    for reason in transfer.reasons():
+        common.tell(f"{finished.outcome}: {reason}")
+    common.say_json(
+        {
+            "schema": views.SCHEMA,
+            "goal": request.goal,
+            "outcome": finished.outcome,
+            "error": ". ".join(transfer.reasons()) or None,
+            "dry_run": request.dry_run,
+            "simulated": bool(plan and plan.simulated),
+            "checks": plan.checks if plan else [],
+            "plan": plan.moves if plan else [],
+            "steps": views.result(transfer, finished).steps,
+            "processes": finished.standings,
+            "seconds": transfer.seconds,
+            "diagnosis": diagnose(transfer),
+            "history_id": finished.history_id,
+        }
+    )
+
+
+freeze = _command(
+    Goal.FREEZE,
+    "boost keep trace timeout note",
+    "Move GPU state to host memory, freeing the GPU.",
+    '4121 --boost --note "lent to the eval run"',
+)
+thaw = _command(
+    Goal.THAW, "boost keep trace timeout wait map", "Put GPU state back and run on.", "4121 --wait"
+)
+swap = _command(
+    Goal.SWAP,
+    "boost keep trace timeout wait note map",
+    "Freeze OUT and thaw IN.\n\nIf IN cannot come, OUT gets the GPU back.",
+    "4121 5310 --boost --keep-image",
+)
+lock = _command(Goal.LOCK, "timeout", "One step: running to locked.", "4121 --timeout 30s")
+checkpoint = _command(
+    Goal.CHECKPOINT, "boost keep trace note", "One step: locked to checkpointed.", "4121"
+)
+restore = _command(
+    Goal.RESTORE, "boost keep trace wait map", "One step: checkpointed to locked.", "4121"
+)
+unlock = _command(Goal.UNLOCK, "", "One step: locked to running.", "4121")
+prepare = _command(
+    Goal.PREPARE, "keep", "Load boost and set host memory aside for the next freeze.", "4121"
+)
+release = _command(Goal.RELEASE, "", "Give back a prepared or kept image's memory.", "4121")

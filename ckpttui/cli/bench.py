@@ -1,0 +1,155 @@
+"""`ckpttui bench`."""
+
+import dataclasses
+from pathlib import Path
+
+import click
+import msgspec
+
+from ckpttui import bench as benchmark
+from ckpttui import text, views
+from ckpttui.bench import STOCK, VARIANTS, Cycle, Report
+from ckpttui.cli import common
+from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.text import GIB, MIB
+
+_DEFAULT_SIZES = (GIB, 8 * GIB, 32 * GIB)
+_PLOT_WIDTH = 50
+_PARTS = {"p": "prepare", "s": "checkpoint.stage", ">": "checkpoint.copy", "<": "restore.copy"}
+
+
+def _sizes(value: str) -> list[int]:
+    sizes = [text.parse_size(each) // MIB * MIB for each in value.split(",")]
+    if not all(sizes):
+        raise ValueError("each size must be at least 1 MiB")
+    return sizes
+
+
+def _variants(value: str) -> list[str]:
+    names = [each.strip().lower() for each in value.split(",")]
+    for name in (name for name in names if name not in VARIANTS):
+        raise ValueError(f"there is no variant {name!r}. Choose from: {', '.join(VARIANTS)}")
+    return list(dict.fromkeys(names))
+
+
+@click.command()
+@click.option(
+    "--sizes",
+    callback=common.parsed_by(_sizes),
+    help="Such as 512MiB,8,64; a bare number is GiB. Default: 1,8,32, as far as they fit.",
+)
+@click.option(
+    "--variants",
+    default=",".join(VARIANTS),
+    callback=common.parsed_by(_variants),
+    help=f"Any of {', '.join(VARIANTS)}. Default: all.",
+)
+@click.option("--repeat", default=1, type=click.IntRange(1), help="Cycles each; shows the median.")
+@click.option("--gpu", "gpu_index", default=0, help="The GPU's index.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write JSON.")
+@common.json_option
+@common.pass_globals
+def bench(
+    options: common.Globals,
+    sizes: list[int] | None,
+    variants: list[str],
+    repeat: int,
+    gpu_index: int,
+    output: Path | None,
+    as_json: bool,
+) -> None:
+    """Measure stock and boosted transfers on this GPU.
+
+    Starts a CUDA process of its own, and verifies its every byte after every cycle.
+
+    \b
+    Example:
+      ckpttui bench --sizes 8,64 --variants pipes,boost,prepared -o bench.json
+    """
+    options.require_writable()
+    monitor = options.monitor()
+    snapshot = monitor.snapshot()
+    gpu = next((gpu for gpu in snapshot.gpus if gpu.index == gpu_index), None)
+    if gpu is None:
+        missing = f"There is no GPU {gpu_index}. See `ckpttui list`"
+        raise CkpttuiError(missing if snapshot.gpus else " ".join(snapshot.warnings))
+    if output and not output.parent.is_dir():
+        raise click.BadParameter(f"there is no directory {output.parent}", param_hint="--output")
+    room = benchmark.room_for(gpu, snapshot)
+    sizes = sizes or [each for each in _DEFAULT_SIZES if each <= room] or [64 * MIB]
+    if max(sizes) > room:
+        fits = text.size(max(0, room))
+        raise Refused(
+            f"{text.size(max(sizes))} does not fit: there is room for {fits}. Lower --sizes"
+        )
+
+    running = benchmark.Bench(monitor.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."))
+    for size in sizes:
+        running.measure(size, variants, repeat)
+    document = {"schema": views.SCHEMA, **dataclasses.asdict(running.report)}
+    if as_json:
+        common.say_json(document)
+    else:
+        _say_report(running.report)
+    if output:
+        output.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def _say_report(report: Report) -> None:
+    if report.simulated:
+        common.say(common.SIMULATED)
+    common.say(f"{report.gpu}, driver {report.driver}, {report.cpus} CPUs, THP {report.thp}")
+    if report.link:
+        rates = (
+            f"{name.replace('_', ' ')} {text.rate(rate)}" for name, rate in report.link.items()
+        )
+        common.say(f"link: {', '.join(rates)}")
+    cycles = list(report.medians())
+    for size in dict.fromkeys(cycle.size for cycle in cycles):
+        group = [cycle for cycle in cycles if cycle.size == size]
+        common.say()
+        titles = "commands,gain,paused,gain,prepare,checkpoint,stage,copy,link,restore,copy,link"
+        rows = [
+            [text.size(size), *titles.split(",")],
+            *(_row(each, group, report) for each in group),
+        ]
+        common.say_table(rows, right=range(1, len(rows[0])))
+        common.say()
+        longest = max(cycle.commands for cycle in group)
+        common.say_table([[each.variant, _bar(each, longest)] for each in group])
+    common.say()
+    common.say("Seconds. paused: lock to unlock. link: the copy against the pinned link.")
+    common.say("p prepare, s stage, > copy out, < copy in, . the rest. Every byte was verified.")
+    for line in report.skipped:
+        common.say(f"Skipped {line}")
+
+
+def _row(cycle: Cycle, group: list[Cycle], report: Report) -> list[str]:
+    stock = next((each for each in group if each.variant in STOCK), None)
+    times = cycle.steps | cycle.phases
+
+    def seconds(name: str) -> str:
+        return f"{times[name]:.2f}" if name in times else "-"
+
+    def of_link(name: str, link: str) -> str:
+        if not (times.get(name) and cycle.image_bytes and link in report.link):
+            return "-"
+        return f"{cycle.image_bytes / times[name] / report.link[link]:.0%}"
+
+    return [
+        cycle.variant,
+        f"{cycle.commands:.2f}",
+        f"{stock.commands / cycle.commands:.1f}x" if stock else "-",
+        f"{cycle.paused:.2f}",
+        f"{stock.paused / cycle.paused:.1f}x" if stock else "-",
+        *map(seconds, ("prepare", "checkpoint", "checkpoint.stage", "checkpoint.copy")),
+        of_link("checkpoint.copy", "pinned_out"),
+        *map(seconds, ("restore", "restore.copy")),
+        of_link("restore.copy", "pinned_in"),
+    ]
+
+
+def _bar(cycle: Cycle, longest: float) -> str:
+    times, scale = cycle.steps | cycle.phases, _PLOT_WIDTH / longest
+    bar = "".join(mark * round(times.get(name, 0) * scale) for mark, name in _PARTS.items())
+    return bar.ljust(round(cycle.commands * scale), ".")

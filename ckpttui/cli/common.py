@@ -1,0 +1,139 @@
+"""What the commands share: exit codes, options and output."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckpttui.errors import Refused
+from ckpttui.model import Route
+from ckpttui.text import printable
+
+if TYPE_CHECKING:
+    from ckpttui.config import Config
+    from ckpttui.monitor import Monitor
+
+DONE, FAILED, USAGE, REFUSED = 0, 1, 2, 3
+PID = click.IntRange(1, (1 << 31) - 1)
+SIMULATED = "SIMULATED: these are stand-ins, and no figure is a measurement of a GPU."
+
+
+@dataclass
+class Globals:
+    """The options that come before the command."""
+
+    readonly: bool = False
+    route: Route = Route.AUTO
+    config_path: Path | None = None
+    theme: str | None = None
+    ascii: bool = False
+    boost: bool | None = None
+
+    @functools.cached_property
+    def config(self) -> "Config":
+        from ckpttui.config import load_config
+
+        config = load_config(self.config_path)
+        return config if self.boost is None else replace(config, boost=self.boost)
+
+    def monitor(self) -> "Monitor":
+        from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
+        from ckpttui.monitor import Monitor
+        from ckpttui.wiring import open_host
+
+        name_this_thread(OWN_PROCESS_NAME)
+        return Monitor(open_host(), self.route)
+
+    def require_writable(self) -> None:
+        if self.readonly:
+            raise Refused("This is read-only mode. Leave out --readonly to act")
+
+
+pass_globals = click.make_pass_decorator(Globals, ensure=True)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _set_route(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value:
+        context.ensure_object(Globals).route = Route(value)
+
+
+driver_option = click.option(
+    "--driver",
+    type=click.Choice([route.value for route in Route]),
+    callback=_set_route,
+    expose_value=False,
+    help="The way to the driver. auto: the pipes on driver 580, libcuda's API on others.",
+)
+
+
+def parsed_by(parse: Callable[[str], object]) -> Callable[..., object]:
+    """An option callback that turns the parser's `ValueError` into a usage error."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, value: Any) -> object:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise click.BadParameter(printable(str(error))) from None
+
+    return callback
+
+
+def say(line: str = "") -> None:
+    """A result. Everything that is printed as text passes through here or `tell`."""
+    print(printable(line), flush=True)
+
+
+def tell(line: str) -> None:
+    """Progress, or an error."""
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def say_json(document: object) -> None:
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(document), indent=2), flush=True)
+
+
+def say_table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> None:
+    """The first row holds the titles. `right` numbers the columns that are set flush right."""
+    flush_right = set(right)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell.rjust(width) if index in flush_right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        say("  ".join(cells).rstrip())
+
+
+class StatusLine:
+    """One line on stderr that is drawn over and over; nothing unless that is a terminal."""
+
+    _BAR_WIDTH = 20
+
+    def __init__(self) -> None:
+        self._enabled = sys.stderr.isatty()
+        self._shown = ""
+
+    def show(self, before: str, fraction: float | None, after: str) -> None:
+        if not self._enabled:
+            return
+        import shutil
+
+        filled = round((fraction or 0) * self._BAR_WIDTH)
+        line = f"{before} [{'#' * filled:.<{self._BAR_WIDTH}}] {after}"
+        self._draw(printable(line)[: shutil.get_terminal_size().columns - 1])
+
+    def clear(self) -> None:
+        self._draw("")
+
+    def _draw(self, line: str) -> None:
+        if line != self._shown:
+            self._shown = line
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

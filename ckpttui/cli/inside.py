@@ -1,0 +1,14 @@
+"""Prints what boost saw of a step from inside the process."""
+
+from ckpttui.cli import common
+from ckpttui.measure.ioctls import describe
+from ckpttui.measure.transfer import Transfer
+
+
+def say_inside(transfer: Transfer) -> None:
+    for leg in transfer.legs:
+        if leg.finished and leg.finished.inside:
+            common.say()
+            common.say(f"{leg.started.pid} {leg}")
+            rows = [row.cells for row in describe(leg.finished.inside)]
+            common.say_table([["CALL", "COUNT", "TIME"], *rows], right=(1, 2))

@@ -1,0 +1,50 @@
+"""`ckpttui list`."""
+
+import click
+
+from ckpttui import text, views
+from ckpttui.cli import common
+from ckpttui.columns import COLUMNS
+
+_SHOWN = "pid user state gpu gpu_mem rss_anon fds vmas service container frozen command"
+
+
+@click.command("list")
+@common.json_option
+@common.driver_option
+@common.pass_globals
+def list_command(options: common.Globals, as_json: bool) -> None:
+    """List the CUDA processes, frozen ones included.
+
+    \b
+    Example:
+      ckpttui list --json | jq '.processes[] | select(.state == "checkpointed") | .pid'
+    """
+    snapshot = options.monitor().snapshot()
+    warnings = [common.SIMULATED] * snapshot.simulated + list(snapshot.warnings)
+    if as_json:
+        common.say_json(
+            {
+                "schema": views.SCHEMA,
+                "simulated": snapshot.simulated,
+                "driver_version": snapshot.driver_version,
+                "gpus": [views.gpu_json(gpu) for gpu in snapshot.gpus],
+                "processes": [views.process_info(each, snapshot) for each in snapshot.processes],
+                "warnings": warnings,
+            }
+        )
+        return
+    for gpu in snapshot.gpus:
+        used = f"{text.size(gpu.used_bytes)} of {text.size(gpu.total_bytes)} used"
+        common.say(f"GPU {gpu.index}  {gpu.name}  {used}  {gpu.link}  {gpu.uuid}")
+    columns = [COLUMNS[name] for name in _SHOWN.split()]
+    columns = [c for c in columns if any(c.cell(each, snapshot) for each in snapshot.processes)]
+    rows = [[column.cell(each, snapshot) for column in columns] for each in snapshot.processes]
+    if rows:
+        figures = [index for index, column in enumerate(columns) if column.amount]
+        common.say_table([[column.title for column in columns], *rows], figures)
+    elif snapshot.gpus:
+        warnings.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
+    problems = [f"{each.pid}: {each.problem}." for each in snapshot.processes if each.problem]
+    for warning in warnings + problems:
+        common.tell(warning)

@@ -1,0 +1,39 @@
+"""The way from the command line into the TUI."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from ckpttui.cli.common import Globals
+from ckpttui.palette import theme_files
+from ckpttui.tomlfile import suggest
+
+if TYPE_CHECKING:
+    from ckpttui.tui.base import Look
+
+
+def check_terminal(options: Globals) -> None:
+    """Whatever can be wrong is said before the screen is taken over."""
+    name = (options.theme or options.config.theme).lower()
+    if name not in theme_files():
+        raise click.UsageError(f"There is no theme {name!r}. {suggest(name, theme_files())}")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise click.UsageError("The screen needs a terminal. For plain text, run `ckpttui list`.")
+
+
+def look(options: Globals) -> "Look":
+    from ckpttui.tui.base import Look
+
+    unicode = "utf" in (sys.stdout.encoding or "").lower()
+    return Look((options.theme or options.config.theme).lower(), options.ascii or not unicode)
+
+
+def open_monitor(options: Globals) -> None:
+    from ckpttui.tui.app import MonitorApp
+
+    app = MonitorApp(options.monitor(), options.config, look(options), options.readonly)
+    app.run()
+    for line in app.parting_words():
+        click.echo(line, err=True)
+    sys.exit(app.return_code)

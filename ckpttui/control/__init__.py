@@ -1,0 +1,1 @@
+"""A request's way: plan, check, run, record."""

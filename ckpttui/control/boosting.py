@@ -1,0 +1,95 @@
+"""Boost's part in a transition, for one process."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckpttui.boost import library
+from ckpttui.boost.attach import attach
+from ckpttui.boost.status import Command, Option, Status
+from ckpttui.control.room import IMAGE_OVERHEAD
+from ckpttui.driver import Driver
+from ckpttui.errors import DriverError, ProcessGone
+from ckpttui.events import Inside, Request
+from ckpttui.host import procfs
+from ckpttui.measure.ioctls import histogram
+from ckpttui.model import Goal, Step, Target
+
+_COMMAND_DEADLINE = 5.0
+_STALL_DEADLINE = 5.0
+_LOOK_INTERVAL = 0.002
+_NANOSECOND = 1e-9
+
+
+class Boosting:
+    def __init__(self, target: Target, request: Request, driver: Driver, version: str | None):
+        """Attaches if need be. Raises `BoostUnavailable`."""
+        self._target, self._driver = target, driver
+        self.page = attach(target)
+        self.inside: Inside | None = None
+        options = Option(self.page.read().options & 0xFFFF) & ~Option.TRACE
+        if request.boost or request.goal is Goal.PREPARE:
+            options |= library.full_options(version)
+        if request.keep_image:
+            options |= Option.KEEP_IMAGE
+        if request.goal is Goal.RELEASE:
+            options &= ~Option.KEEP_IMAGE
+        self.options = options
+        cpus = 0
+        with suppress(OSError):
+            cpus = library.cpu_limit(target.id.pid)
+        self.page.write(options=options | (Option.TRACE * request.trace), cpu_limit=cpus)
+
+    def close(self) -> None:
+        self.page.write(options=self.options)
+        self.page.close()
+
+    def prepare(self, footprint: int) -> None:
+        """Returns when the image is staged, or staging has stalled: the checkpoint finishes it."""
+        self._command(Command.PREPARE, footprint + IMAGE_OVERHEAD)
+        staged, progressed_at = 0, time.monotonic()
+        while (status := self.page.read()).busy_threads and status.spare_bytes:
+            if status.staged_bytes > staged:
+                staged, progressed_at = status.staged_bytes, time.monotonic()
+            if not procfs.is_alive(self._target.id):
+                raise ProcessGone
+            if time.monotonic() > progressed_at + _STALL_DEADLINE:
+                return
+            time.sleep(_LOOK_INTERVAL)
+
+    def release(self) -> None:
+        if self.page.read().spare_bytes:
+            self._command(Command.RELEASE)
+
+    @contextmanager
+    def watching(self, step: Step) -> Iterator[None]:
+        """Leaves what boost saw of the step in `inside`."""
+        self.page.write(restoring=step is Step.RESTORE, copy_began_at=0, copy_ended_at=0)
+        before, trace_before = self.page.read(), self.page.read_trace()
+        try:
+            yield
+        finally:
+            self.page.write(restoring=0)
+            after = self.page.read()
+            grown = Status(*(max(0, new - old) for old, new in zip(before, after, strict=True)))
+            self.inside = Inside(
+                mmap_seconds=grown.mapping_time * _NANOSECOND,
+                copy_seconds=max(0, after.copy_ended_at - after.copy_began_at) * _NANOSECOND,
+                memcpy_seconds=grown.copying_time * _NANOSECOND,
+                munmap_seconds=grown.unmapping_time * _NANOSECOND,
+                copied_bytes=grown.bytes_to_host + grown.bytes_to_gpu,
+                ioctls=histogram(trace_before, self.page.read_trace()),
+            )
+
+    def _command(self, command: Command, size: int = 0) -> None:
+        self.page.write(command_bytes=size, command=command)
+        until = time.monotonic() + _COMMAND_DEADLINE
+        try:
+            # Boost has no thread of its own to wake: any message makes the service thread look.
+            self._driver.state(self._target, _COMMAND_DEADLINE)
+            while self.page.read().command:
+                if time.monotonic() > until:
+                    raise DriverError("boost did not take the command")
+                time.sleep(_LOOK_INTERVAL / 4)
+        finally:
+            self.page.write(command=Command.NONE)

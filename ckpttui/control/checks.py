@@ -1,0 +1,154 @@
+"""What could lose a process, other than a lack of room. Pure. See docs/safety.md."""
+
+from collections.abc import Iterator
+
+from ckpttui.events import Check, Request, Verdict
+from ckpttui.model import Alarm, Goal, Process, Snapshot, State, Traits, driver_branch
+from ckpttui.text import ongoing
+
+BUSY = "busy"
+_FIRST_DRIVER = {"x86_64": 570, "aarch64": 595}
+
+
+def refuse(name: str, message: str, remedy: str | None, pid: int | None = None) -> Check:
+    """It cannot work, so `--force` does not help."""
+    return Check(name, Verdict.REFUSE, message, remedy, pid)
+
+
+def risky(name: str, message: str, remedy: str, pid: int | None = None) -> Check:
+    return Check(name, Verdict.REFUSE, message, remedy, pid, forceable=True)
+
+
+def warn(name: str, message: str, remedy: str | None, pid: int | None = None) -> Check:
+    return Check(name, Verdict.WARN, message, remedy, pid)
+
+
+def reachable(process: Process, request: Request) -> Iterator[Check]:
+    """Can its service thread take this request now?"""
+    pid, traits, record = process.pid, process.traits or Traits(), process.record
+    step = request.goal.step
+    if process.in_transition and record:
+        doing = f"{record.operator} is running a {record.goal} on {pid}"
+        yield refuse(BUSY, doing, "Try again when that is over", pid)
+    elif traits.cgroup_frozen:
+        yield refuse("stopped", f"{pid} is in a frozen cgroup", "Unpause it or its container", pid)
+    elif traits.tracer_pid and not request.allow_traced:
+        tracer = f"{pid} is being traced by {traits.tracer_pid}"
+        yield refuse("traced", tracer, "Detach the debugger first", pid)
+    elif process.service and process.service.stopped:
+        yield refuse("stopped", f"{pid} is stopped", f"Continue it: kill -CONT {pid}", pid)
+    elif process.service and process.service.busy:
+        yield refuse(BUSY, f"{pid} is in the middle of a step", "Try again when that is over", pid)
+    elif process.state is None:
+        yield refuse("state", f"The state of {pid} is unknown: {process.problem}", None, pid)
+    elif process.state is State.FAILED:
+        yield refuse("state", f"The driver reports {pid} as failed", "It must be restarted", pid)
+    elif step and process.state is not step.before:
+        problem = f"{pid} is {process.state}, and {ongoing(step)} needs it {step.before}"
+        yield refuse("state", problem, "Freeze and thaw work from any state", pid)
+    elif request.goal is Goal.PREPARE and process.state is State.CHECKPOINTED:
+        yield refuse("state", f"{pid} is frozen, so it has its image", "Thaw it first", pid)
+    elif process.alarm is Alarm.STRANDED:
+        stranded = f"{pid} is stranded: an earlier restore failed half-way"
+        yield warn("state", stranded, "The driver is unlikely to restore it", pid)
+
+
+def driver_refusal(snapshot: Snapshot) -> Check | None:
+    first, branch = _FIRST_DRIVER.get(snapshot.machine), driver_branch(snapshot.driver_version)
+    if first is None:
+        return refuse("driver", f"The driver cannot checkpoint on {snapshot.machine}", None)
+    if branch and branch < first:
+        old = f"Driver {snapshot.driver_version} cannot checkpoint on {snapshot.machine}"
+        return refuse("driver", old, f"Upgrade to {first} or later")
+    return None
+
+
+def supported(snapshot: Snapshot, pausing: list[Process]) -> Iterator[Check]:
+    """A process that is frozen already is never kept from coming back by these."""
+    if not pausing:
+        return
+    if refusal := driver_refusal(snapshot):
+        yield refusal
+    gpus = {gpu.uuid: gpu for each in pausing for gpu in snapshot.gpus_of(each)}
+    used = {uuid for each in pausing for uuid in each.gpu_uuids}
+    unplaced = any(each.shares is None for each in pausing)
+    for gpu in (gpu for gpu in gpus.values() if gpu.uuid in used or unplaced):
+        if gpu.mig:
+            yield refuse("mig", f"GPU {gpu.index} is in MIG mode, which cannot checkpoint", None)
+        if gpu.persistent is False:
+            off = f"Persistence mode is off on GPU {gpu.index}, and a restore may need it"
+            yield warn("persistence", off, f"Run: sudo nvidia-smi -i {gpu.index} -pm 1")
+    for process in pausing:
+        client = any(process.pid in gpu.mps_pids for gpu in snapshot.gpus)
+        if client or "nvidia-cuda-mps-server" in process.command.partition(" ")[0]:
+            under_mps = f"{process.pid} runs under MPS, which cannot checkpoint"
+            yield refuse("mps", under_mps, "Start it without MPS", process.pid)
+
+
+def restorable(process: Process, snapshot: Snapshot) -> Iterator[Check]:
+    """Will it come back, once it is checkpointed?"""
+    pid, traits = process.pid, process.traits or Traits()
+    found = []
+    peers = [
+        str(other.pid)
+        for other in snapshot.processes
+        if other.pid != pid and other.ipc_files & process.ipc_files
+    ]
+    if peers:
+        # Driver 610 can restore this, but only inside a job that ckpttui cannot recognise.
+        shared = f"{pid} shares GPU memory with {', '.join(peers)}, and would not be restored"
+        found.append(risky("ipc", shared, "Make them drop the shared tensors first", pid))
+    elif process.ipc_files:
+        exported = f"{pid} has a CUDA IPC handle that no visible process shares"
+        found.append(warn("ipc", exported, "That is harmless unless a hidden one does", pid))
+    if process.uses_nccl and _has_nccl_peers(process, snapshot):
+        nccl = f"{pid} uses NCCL across processes or GPUs, which often fails to restore"
+        found.append(risky("nccl", nccl, "Destroy its process group first", pid))
+    if traits.uvm_mappings > 1:
+        managed = f"{pid} may use managed memory, which the driver cannot checkpoint"
+        found.append(warn("managed-memory", managed, "If so the step fails, and is undone", pid))
+    if not snapshot.gpus and snapshot.driver_version:
+        blind = "Without NVML, a thaw cannot check for room on the GPU"
+        found.append(warn("nvml", blind, "It will need --force", pid))
+    fine = f"{pid} shows no shared GPU memory, multi-GPU NCCL or managed memory"
+    yield from found or [Check("restorable", Verdict.PASS, fine, pid=pid)]
+
+
+def _has_nccl_peers(process: Process, snapshot: Snapshot) -> bool:
+    world_size = process.traits.world_size if process.traits else None
+    if len(process.gpu_uuids) > 1 or (world_size or 0) > 1:
+        return True
+    family = {process.pid, *process.ancestors[:1]}
+    return world_size is None and any(
+        other.pid != process.pid and other.uses_nccl and family & {other.pid, *other.ancestors[:1]}
+        for other in snapshot.processes
+    )
+
+
+def whole_tree(
+    pausing: list[Process], members: tuple[Process, ...], snapshot: Snapshot
+) -> Iterator[Check]:
+    included = {member.pid for member in members}
+    for process in pausing:
+        relatives = [
+            str(other.pid)
+            for other in snapshot.processes
+            if other.pid not in included
+            and other.gpu_bytes != 0
+            and (other.pid in process.ancestors or process.pid in other.ancestors)
+        ]
+        if relatives:
+            part = f"{process.pid} is in a tree with {', '.join(relatives)}, which may wait for it"
+            yield warn("tree", part, "Name the top one with --tree", process.pid)
+
+
+def boost(process: Process, request: Request) -> Iterator[Check]:
+    pid, obstacle = process.pid, process.traits and process.traits.boost_obstacle
+    if process.boosted:
+        yield Check("boost", Verdict.PASS, f"{pid} has boost already", pid=pid)
+    elif obstacle and request.goal is Goal.PREPARE:
+        yield refuse("boost", f"Boost cannot attach to {pid}: {obstacle}", None, pid)
+    elif obstacle and (request.boost or request.trace):
+        yield warn("boost", f"No boost for {pid}: {obstacle}", "Using the stock path", pid)
+    elif request.boost or request.trace or request.goal is Goal.PREPARE:
+        yield Check("boost", Verdict.PASS, f"Boost will be loaded into {pid}, and stay", pid=pid)

@@ -1,0 +1,113 @@
+"""Turns a request and a snapshot into moves and checks. Pure."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ckpttui.control import checks, room
+from ckpttui.control.checks import refuse
+from ckpttui.control.device_map import complete_map
+from ckpttui.events import Check, Move, Plan, Request, Verdict
+from ckpttui.model import Goal, Process, Snapshot, State, Step
+from ckpttui.monitor import Focus
+
+_LADDER = (State.RUNNING, State.LOCKED, State.CHECKPOINTED)
+
+
+def focus_of(request: Request) -> Focus:
+    return Focus(request.pids, request.tree)
+
+
+def route(journeys: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
+    """The moves that take each pid from one state to the other.
+
+    Everybody locks before anybody checkpoints, and so on: members of a group wait for each
+    other, and a GPU is emptied before it is filled.
+    """
+    moves = []
+    for step in Step:
+        for pid, (source, goal) in journeys.items():
+            start, end, low, high = map(_LADDER.index, (source, goal, step.before, step.after))
+            if start <= low < high <= end or start >= low > high >= end:
+                moves.append(Move(pid, step))
+    return tuple(moves)
+
+
+def make_plan(request: Request, snapshot: Snapshot) -> Plan:
+    members = tuple(filter(focus_of(request).covers, snapshot.processes))
+    found = list(_check_names(request, snapshot, members))
+    members = tuple(member for member in members if member.service or len(members) == 1)
+    journeys = {}
+    for member in members:
+        obstacles = list(checks.reachable(member, request))
+        found += obstacles
+        if member.state and not any(each.verdict is Verdict.REFUSE for each in obstacles):
+            journeys[member.pid] = (member.state, _destination(member, request))
+    moves = route(journeys)
+
+    def taking(*steps: Step) -> list[Process]:
+        pids = {move.pid for move in moves if move.step in steps}
+        return [member for member in members if member.pid in pids]
+
+    leaving, returning = taking(Step.CHECKPOINT), taking(Step.RESTORE)
+    preparing = [each for each in members if request.goal is Goal.PREPARE and each.pid in journeys]
+    pairs: dict[str, str] = {}
+    if request.device_map and returning:
+        pairs, verdict = complete_map(request.device_map, snapshot)
+        found.append(verdict)
+    if moves:
+        found += checks.supported(snapshot, taking(Step.LOCK, Step.CHECKPOINT))
+    for member in leaving:
+        found += checks.restorable(member, snapshot)
+    found += checks.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
+    found += room.in_host_memory(leaving + preparing, snapshot)
+    found += room.on_gpus(returning, leaving, snapshot, pairs)
+    for member in leaving + returning + preparing:
+        found += checks.boost(member, request)
+    if request.force:
+        found = [override(check) for check in found]
+    found.sort(key=lambda check: -list(Verdict).index(check.verdict))
+    return Plan(members, moves, tuple(found), tuple(pairs.items()), snapshot.simulated)
+
+
+def override(check: Check) -> Check:
+    if check.verdict is not Verdict.REFUSE or not check.forceable:
+        return check
+    return replace(check, verdict=Verdict.WARN, remedy="Overridden by --force")
+
+
+def _destination(member: Process, request: Request) -> State:
+    if request.goal in (Goal.PREPARE, Goal.RELEASE):
+        assert member.state
+        return member.state
+    if step := request.goal.step:
+        return step.after
+    leaves = request.goal is Goal.FREEZE or (
+        request.goal is Goal.SWAP and Focus(request.pids[:1], request.tree).covers(member)
+    )
+    return State.CHECKPOINTED if leaves else State.RUNNING
+
+
+def _check_names(
+    request: Request, snapshot: Snapshot, members: tuple[Process, ...]
+) -> Iterator[Check]:
+    """Does each pid stand for what the operator meant?"""
+    usable = [member for member in members if member.service]
+    for pid in dict.fromkeys(request.pids):
+        process = snapshot.process(pid)
+        if process is None and pid not in snapshot.bystanders:
+            yield refuse("target", f"There is no process {pid}", "See `ckpttui list`", pid)
+        elif process and any(each.pid == pid and each != process.id for each in request.seen):
+            yield refuse("target", f"Pid {pid} now belongs to another process", "Look again", pid)
+        elif any(map(Focus((pid,), request.tree).covers, usable)):
+            continue
+        elif usable and request.goal is not Goal.SWAP:
+            yield Check("target", Verdict.PASS, f"{pid} has no service thread: skipped", pid=pid)
+        elif process is None or len(members) > 1:
+            below = any(pid in each.ancestors for each in snapshot.processes)
+            remedy = "Its descendants do: add --tree" if below else "See `ckpttui list`"
+            yield refuse("target", f"{pid} does not use CUDA", remedy, pid)
+    if request.goal is Goal.SWAP:
+        halves = [Focus((pid,), request.tree) for pid in request.pids]
+        if any(all(half.covers(member) for half in halves) for member in members):
+            yield refuse("target", "Both sides of the swap hold the same process", "Name two")

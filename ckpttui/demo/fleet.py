@@ -1,0 +1,79 @@
+"""Starts stand-ins: one at a time, or the demo's three on a GPU of their own."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ckpttui.demo.child import Child
+from ckpttui.demo.gpu import Simulation
+from ckpttui.driver.pipes import PipeDriver
+from ckpttui.host import procfs
+from ckpttui.host.discovery import read_threads
+from ckpttui.model import Gpu, Step, Target
+from ckpttui.spawn import python_module
+from ckpttui.text import GIB, MIB
+
+# With one image in flight, and the interpreters, this stays well under 2 GiB.
+_DEMO = (("train.py", 320 * MIB), ("serve.py", 192 * MIB), ("notebook", 64 * MIB))
+
+
+def simulated_gpu(index: int, total_bytes: int, link_width: int | None = 1) -> Gpu:
+    """A link this narrow makes a small transfer slow enough to watch. `None` sets no pace."""
+    return Gpu(
+        index,
+        uuid=f"GPU-{uuid.UUID(int=(index + 1) << 96)}",
+        name="Simulated GPU",
+        total_bytes=total_bytes,
+        link_generation=1,
+        link_width=link_width,
+        persistent=True,
+    )
+
+
+def start_stand_in(
+    simulation: Simulation,
+    title: str,
+    size: int,
+    *,
+    gpu: int = 0,
+    counter: bool = False,
+    tidy: bool = False,
+    wrapper: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+) -> Child:
+    """With `tidy`, it removes the simulation if its parent dies without doing so."""
+    spec = {
+        "directory": str(simulation.directory),
+        "title": title,
+        "size": size,
+        "gpu": gpu,
+        "counter": counter,
+        "tidy": tidy,
+    }
+    return Child([*wrapper, *python_module("ckpttui.demo.standin")], spec, environment)
+
+
+def target_of(pid: int) -> Target:
+    return Target(
+        procfs.identify(pid), procfs.service_thread(pid, read_threads(pid).service_tid or 0)
+    )
+
+
+@contextmanager
+def empty_simulation() -> Iterator[Simulation]:
+    with tempfile.TemporaryDirectory(prefix="ckpttui-demo-", ignore_cleanup_errors=True) as name:
+        yield Simulation.create(Path(name).resolve(), (simulated_gpu(0, GIB),))
+
+
+@contextmanager
+def demo() -> Iterator[Simulation]:
+    with empty_simulation() as simulation, ExitStack() as cleanup:
+        for title, size in _DEMO:
+            child = start_stand_in(simulation, f"stand-in {title}", size, tidy=True)
+            cleanup.enter_context(child)
+        # The last one is frozen as another tool would do it, leaving no record.
+        for step in (Step.LOCK, Step.CHECKPOINT):
+            PipeDriver().perform(target_of(child.pid), step, lock_timeout=1.0)
+        yield simulation

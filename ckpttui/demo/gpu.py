@@ -1,0 +1,157 @@
+"""A simulated GPU: a directory that the stand-ins write to, and pynvml's calls on top of it."""
+
+import os
+import struct
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple, Self
+
+import msgspec
+import pynvml
+
+from ckpttui.errors import CkpttuiError
+from ckpttui.host import procfs
+from ckpttui.host.ledger import Ledger
+from ckpttui.host.nvml import Nvml
+from ckpttui.host.system import Host
+from ckpttui.model import Gpu, ProcessId
+
+_SLOT = struct.Struct("=7Q")
+_THROUGHPUT_WINDOW = 0.02
+
+
+class Slot(NamedTuple):
+    """One stand-in's use of the GPU. Its traffic stays on the counters after it has gone."""
+
+    pid: int
+    started: int
+    gpu_index: int
+    held_bytes: int = 0
+    listed: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+
+
+class _Machine(msgspec.Struct):
+    driver_version: str
+    gpus: tuple[Gpu, ...]
+
+
+class Simulation:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        try:
+            machine = msgspec.json.decode((directory / "machine.json").read_bytes(), type=_Machine)
+        except (OSError, msgspec.DecodeError):
+            raise CkpttuiError(
+                f"no simulation runs in {directory}. Unset CKPTTUI_SIMULATION"
+            ) from None
+        self.driver_version, self.gpus = machine.driver_version, machine.gpus
+        self.device_prefix = str(directory / "dev" / "nvidia")
+
+    @classmethod
+    def create(cls, directory: Path, gpus: tuple[Gpu, ...], driver_version: str = "580") -> Self:
+        for name in ("dev", "slots", "ledger"):
+            (directory / name).mkdir()
+        for suffix in ("ctl", "-uvm", *(gpu.index for gpu in gpus)):
+            (directory / "dev" / f"nvidia{suffix}").write_bytes(bytes(4096))
+        machine = _Machine(driver_version, gpus)
+        (directory / "machine.json").write_bytes(msgspec.json.encode(machine))
+        return cls(directory)
+
+    def host(self) -> Host:
+        return Host(
+            Nvml(SimulatedNvml(self)),
+            Ledger(self.directory / "ledger"),
+            self.device_prefix,
+            pids=lambda: [slot.pid for slot in self.live_slots()],
+            simulated=True,
+            history_directory=self.directory / "history",
+        )
+
+    def write(self, slot: Slot) -> None:
+        fd = os.open(self.directory / "slots" / str(slot.pid), os.O_WRONLY | os.O_CREAT, 0o644)
+        try:
+            os.write(fd, _SLOT.pack(*slot))
+        finally:
+            os.close(fd)
+
+    def slots(self) -> list[Slot]:
+        contents = (path.read_bytes() for path in self.directory.glob("slots/*"))
+        try:
+            return [Slot(*_SLOT.unpack(data)) for data in contents if len(data) == _SLOT.size]
+        except FileNotFoundError:  # the demo is over
+            return []
+
+    def live_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots() if procfs.is_alive(ProcessId(*slot[:2]))]
+
+    def free_bytes(self, index: int) -> int:
+        held = sum(slot.held_bytes for slot in self.live_slots() if slot.gpu_index == index)
+        return (self.gpus[index].total_bytes or 0) - held
+
+
+class SimulatedNvml:
+    """The part of pynvml that ckpttui calls. A handle is the GPU's description."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def nvmlInit(self) -> None:
+        """There is no library to load."""
+
+    def nvmlSystemGetDriverVersion(self) -> str:
+        return self._simulation.driver_version
+
+    def nvmlDeviceGetCount(self) -> int:
+        return len(self._simulation.gpus)
+
+    def nvmlDeviceGetHandleByIndex(self, index: int) -> Gpu:
+        return self._simulation.gpus[index]
+
+    def nvmlDeviceGetUUID(self, gpu: Gpu) -> str:
+        return gpu.uuid
+
+    def nvmlDeviceGetName(self, gpu: Gpu) -> str:
+        return gpu.name
+
+    def nvmlDeviceGetMaxPcieLinkGeneration(self, gpu: Gpu) -> int | None:
+        return gpu.link_generation
+
+    def nvmlDeviceGetCurrPcieLinkWidth(self, gpu: Gpu) -> int | None:
+        return gpu.link_width
+
+    def nvmlDeviceGetPersistenceMode(self, gpu: Gpu) -> bool | None:
+        return gpu.persistent
+
+    def nvmlDeviceGetMemoryInfo(self, gpu: Gpu, version: int | None = None) -> SimpleNamespace:
+        total, free = gpu.total_bytes or 0, self._simulation.free_bytes(gpu.index)
+        return SimpleNamespace(total=total, used=total - free, free=free)
+
+    def nvmlDeviceGetComputeRunningProcesses(self, gpu: Gpu) -> list[SimpleNamespace]:
+        return [
+            SimpleNamespace(pid=slot.pid, usedGpuMemory=slot.held_bytes)
+            for slot in self._simulation.live_slots()
+            if slot.listed and slot.gpu_index == gpu.index
+        ]
+
+    def nvmlDeviceGetFieldValues(self, gpu: Gpu, fields: list[int]) -> list[SimpleNamespace]:
+        sent, received = self._traffic(gpu)
+        counts = {
+            pynvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES: sent,
+            pynvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES: received,
+        }
+        return [
+            SimpleNamespace(nvmlReturn=0, value=SimpleNamespace(uiVal=counts[field] % (1 << 32)))
+            for field in fields
+        ]
+
+    def nvmlDeviceGetPcieThroughput(self, gpu: Gpu, direction: int) -> int:
+        before = self._traffic(gpu)[direction]
+        time.sleep(_THROUGHPUT_WINDOW)
+        return int((self._traffic(gpu)[direction] - before) / _THROUGHPUT_WINDOW / 1024)
+
+    def _traffic(self, gpu: Gpu) -> tuple[int, int]:
+        slots = [slot for slot in self._simulation.slots() if slot.gpu_index == gpu.index]
+        return sum(each.sent_bytes for each in slots), sum(each.received_bytes for each in slots)

@@ -1,0 +1,76 @@
+"""A real process that looks and answers like a CUDA process, on a simulated GPU.
+
+It takes one JSON order a line on standard input, answers each with a line, and exits when its
+input closes: however its parent ends, it is not left behind.
+"""
+
+import json
+import os
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ckpttui.demo.context import Context
+from ckpttui.demo.gpu import Simulation
+from ckpttui.demo.service import Service
+from ckpttui.host.system import STAND_IN_THREAD_NAME, name_this_thread
+from ckpttui.model import Step
+
+
+def _retitle(title: str) -> None:
+    """Overwrite the command line that /proc shows."""
+    fields = Path("/proc/self/stat").read_text().rpartition(") ")[2].split()
+    start, end = int(fields[45]), int(fields[46])
+    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+        memory.seek(start)
+        memory.write(os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"))
+
+
+def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
+    match order:
+        case {"do": "verify"}:
+            return context.is_intact()
+        case {"do": "report"}:
+            return {"state": context.state, "queries": service.queries, "steps": service.steps}
+        case {"do": "kernel", "seconds": seconds}:
+            context.kernel_ends_at = time.monotonic() + seconds
+        case {"do": "fail", "step": step, "code": code}:
+            service.failures[Step(step)] = code
+        case {"do": "hang"}:
+            service.answering.clear()
+        case {"do": "resume"}:
+            service.answering.set()
+    return None
+
+
+def main() -> None:
+    name_this_thread(STAND_IN_THREAD_NAME)
+    spec = json.loads(sys.stdin.readline())
+    directory = Path(spec["directory"])
+    _retitle(spec["title"])
+    context = Context(Simulation(directory), spec["gpu"], spec["size"], blank=spec["counter"])
+    service = Service(context)
+    greeting: dict[str, int] = {"pid": context.pid}
+    if spec["counter"]:
+        from ckpttui.demo import counter
+
+        listener = counter.listen()
+        greeting["port"] = listener.getsockname()[1]
+        arguments = (listener, counter.in_stand_in(context))
+        threading.Thread(target=counter.serve, args=arguments, daemon=True).start()
+    context.appear()
+    try:
+        print(json.dumps(greeting), flush=True)
+        for line in sys.stdin:
+            print(json.dumps(_obey(json.loads(line), context, service)), flush=True)
+    finally:
+        if spec["tidy"]:
+            shutil.rmtree(directory, ignore_errors=True)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""Looks for whatever would stop a transfer or slow it down. Changes nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from ckpttui import text
+from ckpttui.boost import library
+from ckpttui.control import checks, room
+from ckpttui.control.plan import make_plan
+from ckpttui.errors import BoostUnavailable, Refused
+from ckpttui.events import Check, Request, Verdict
+from ckpttui.host import procfs
+from ckpttui.host.system import THP_MODE
+from ckpttui.model import Goal, Gpu, Process, Snapshot, State, driver_branch
+from ckpttui.monitor import Focus, Monitor
+
+PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+NUMA_NODES = Path("/sys/devices/system/node")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_CAP_SYS_PTRACE = 1 << 19
+
+
+class Level(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+class Finding(Struct, frozen=True):
+    topic: str
+    level: Level
+    message: str
+    fix: str | None = None
+
+
+def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]:
+    snapshot = monitor.snapshot(Focus((pid,) if pid else ()))
+    process = snapshot.process(pid) if pid else None
+    if pid and process is None:
+        raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
+    findings = [*_driver(snapshot, monitor), *_permissions(), _huge_pages(snapshot)]
+    for gpu in snapshot.gpus_of(process) if process else snapshot.gpus:
+        findings += [_persistence(gpu), _link(gpu), _numa(gpu, process)]
+    findings += _process(process, snapshot) if process else [_headroom(snapshot), _boost_library()]
+    return snapshot, findings
+
+
+def _driver(snapshot: Snapshot, monitor: Monitor) -> Iterator[Finding]:
+    level = Level.WARN if snapshot.gpus else Level.FAIL
+    yield from (Finding("driver", level, warning) for warning in snapshot.warnings)
+    if (branch := driver_branch(snapshot.driver_version)) is None:
+        return
+    if refusal := checks.driver_refusal(snapshot):
+        yield _from_check(refusal)
+        return
+    features = [f"reached through its {monitor.driver.route}".replace("api", "API")]
+    features.append("device maps" if branch >= 580 else "no device maps")
+    waits = library.can_wait_for_room(snapshot.driver_version)
+    features.append(f"a boosted restore {'can' if waits else 'cannot'} wait for room")
+    yield Finding("driver", Level.OK, f"{snapshot.driver_version}: {', '.join(features)}")
+
+
+def _permissions() -> Iterator[Finding]:
+    if os.geteuid() == 0:
+        yield Finding("permissions", Level.OK, "root: every user's processes")
+    else:
+        yield Finding("permissions", Level.WARN, "only your own processes", "sudo ckpttui")
+    scope = _number(PTRACE_SCOPE) or 0
+    capable = int(procfs.status(os.getpid()).words("CapEff")[0], 16) & _CAP_SYS_PTRACE
+    if scope == 0 or (scope < 3 and capable):
+        yield Finding("ptrace", Level.OK, f"scope {scope}: boost can attach, images can be read")
+    else:
+        fix = "sudo ckpttui" if scope < 3 and os.geteuid() else "ckpttui run -- YOUR COMMAND"
+        yield Finding("ptrace", Level.WARN, f"scope {scope}: no attaching, no reading images", fix)
+
+
+def _huge_pages(snapshot: Snapshot) -> Finding:
+    if snapshot.thp in ("always", "madvise"):
+        who = "stock and boosted images get them" if snapshot.thp == "always" else "boost uses them"
+        return Finding("huge pages", Level.OK, f"THP {snapshot.thp}: {who}")
+    slow = f"THP {snapshot.thp or 'is missing'}: images are staged in small pages, which is slower"
+    fix = f"echo madvise | sudo tee {THP_MODE}" if snapshot.thp else None
+    return Finding("huge pages", Level.WARN, slow, fix)
+
+
+def _persistence(gpu: Gpu) -> Finding:
+    if gpu.persistent:
+        return Finding("persistence", Level.OK, f"on for GPU {gpu.index}")
+    off = f"{'unknown' if gpu.persistent is None else 'off'} for GPU {gpu.index}"
+    fix = f"sudo nvidia-smi -i {gpu.index} -pm 1"
+    return Finding("persistence", Level.WARN, f"{off}, and a restore may need it", fix)
+
+
+def _link(gpu: Gpu) -> Finding:
+    rate = gpu.link_bytes_per_second
+    link = f"GPU {gpu.index}: {gpu.link}" + (f", at most {text.rate(rate)}" if rate else "")
+    best = gpu.best_link
+    if best and (gpu.link_generation or 0, gpu.link_width or 0) != best and rate:
+        capable = f"{link}, but the card can do PCIe {best[0]} x{best[1]}. Check its slot"
+        return Finding("link", Level.WARN, capable, f"sudo lspci -vv -s {gpu.bus_id} | grep Lnk")
+    return Finding("link", Level.OK if rate else Level.WARN, link)
+
+
+def _numa(gpu: Gpu, process: Process | None) -> Finding:
+    node = _number(PCI_DEVICES / (gpu.bus_id or "none") / "numa_node")
+    if len(list(NUMA_NODES.glob("node[0-9]*"))) < 2:
+        return Finding("NUMA", Level.OK, f"one node, so GPU {gpu.index} is near all memory")
+    if node is None:
+        return Finding("NUMA", Level.WARN, f"the node of GPU {gpu.index} is unknown")
+    place = f"GPU {gpu.index} is on node {node}"
+    if process is None or process.service is None:
+        return Finding("NUMA", Level.OK, place)
+    near = {int(each.name[3:]) for each in (NUMA_NODES / f"node{node}").glob("cpu[0-9]*")}
+    with suppress(OSError):
+        if os.sched_getaffinity(process.service.tid) <= near:
+            return Finding("NUMA", Level.OK, f"{place}, and so is {process.pid}")
+    far = f"{place}, but {process.pid} may run, and put its image, on another"
+    return Finding("NUMA", Level.WARN, far, f"numactl --cpunodebind={node} YOUR COMMAND")
+
+
+def _headroom(snapshot: Snapshot) -> Finding:
+    used = sum(gpu.used_bytes or 0 for gpu in snapshot.gpus)
+    available = snapshot.memory_available_bytes or 0
+    figures = f"{text.size(available)} available; the GPUs hold {text.size(used)}"
+    if used <= available:
+        return Finding("memory", Level.OK, figures)
+    fix = "ps -eo pid,rss,comm --sort=-rss | head"
+    return Finding("memory", Level.WARN, f"{figures}, so not all can be frozen at once", fix)
+
+
+def _boost_library() -> Finding:
+    try:
+        library.require()
+    except BoostUnavailable as error:
+        return Finding("boost", Level.WARN, str(error))
+    return Finding("boost", Level.OK, "compiled. Name a pid to see whether it can attach")
+
+
+def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:
+    pid = process.pid
+    goal = Goal.THAW if process.state is State.CHECKPOINTED else Goal.FREEZE
+    plan = make_plan(Request(goal, (pid,), boost=True), snapshot)
+    for check in plan.checks:
+        if check.name == "boost" and check.verdict is Verdict.PASS and not process.boosted:
+            yield Finding("boost", Level.OK, f"nothing is seen that keeps it out of {pid}")
+        elif check.name != "persistence":
+            yield _from_check(check)
+    if process.traits and process.traits.thp_disabled:
+        inherited = f"{pid} has THP disabled (PR_SET_THP_DISABLE), as a parent can leave it"
+        fix = "systemd-run --user --pty --same-dir YOUR COMMAND"
+        yield Finding("huge pages", Level.WARN, inherited, fix)
+    elif process.traits:
+        yield Finding("huge pages", Level.OK, f"{pid} has not inherited a THP ban")
+    with suppress(OSError, psutil.Error):
+        cpus = len(psutil.Process(pid).cpu_affinity() or ())
+        cpus = min(cpus, library.cpu_limit(pid) or cpus)
+        yield Finding("CPUs", Level.OK, f"boost may use {cpus} in {pid}")
+
+
+def _from_check(check: Check) -> Finding:
+    levels = {Verdict.PASS: Level.OK, Verdict.WARN: Level.WARN, Verdict.REFUSE: Level.FAIL}
+    topic = "memory" if check.name in (room.HOST_ROOM, room.GPU_ROOM) else check.name
+    return Finding(topic, levels[check.verdict], check.message, check.remedy)
+
+
+def _number(path: Path) -> int | None:
+    with suppress(OSError):
+        if (found := path.read_text().strip()).isdecimal():
+            return int(found)
+    return None

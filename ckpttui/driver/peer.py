@@ -1,0 +1,145 @@
+"""A handle on one process that opens its pipes, and only its pipes.
+
+Any process can give a thread a service thread's name. Reopening the fds that the name spells
+would then let it borrow our privileges to write into whatever it has open.
+"""
+
+import fcntl
+import os
+import re
+import select
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ckpttui.errors import DriverError, NoAnswer, ProcessGone
+from ckpttui.host import procfs
+from ckpttui.model import ProcessId, Target
+
+NO_PERMISSION = "no permission: it belongs to another user. Run ckpttui with sudo"
+_LIVENESS_INTERVAL = 0.05
+
+
+def request_and_answer_fds(thread_name: str) -> tuple[int, int]:
+    return divmod(int(thread_name.removeprefix("cuda"), 16), 1 << 22)
+
+
+class Peer:
+    def __init__(self, process: ProcessId, cleanup: ExitStack) -> None:
+        self.process = process
+        self._cleanup = cleanup
+        # The directory stays bound to this very process, whatever becomes of its pid.
+        self._directory = self._keep(os.open(f"/proc/{process.pid}", os.O_PATH | os.O_DIRECTORY))
+        if not procfs.is_alive(process):
+            raise ProcessGone
+
+    def verify_pipe(self, number: int) -> int:
+        """An `O_PATH` handle on the process's fd, if it is a pipe whose both ends it holds."""
+        refusal = DriverError(
+            f"its fd {number} is not a pipe of its own, so this is no service thread that "
+            "ckpttui knows. Nothing was written there"
+        )
+        try:
+            handle = self._keep(os.open(f"fd/{number}", os.O_PATH, dir_fd=self._directory))
+        except FileNotFoundError:
+            raise (refusal if procfs.is_alive(self.process) else ProcessGone()) from None
+        found = os.fstat(handle)
+        name = f"pipe:[{found.st_ino}]"
+        anonymous = stat.S_ISFIFO(found.st_mode) and os.readlink(f"/proc/self/fd/{handle}") == name
+        if not anonymous or not self._holds_both_ends(name, number):
+            raise refusal
+        return handle
+
+    def open_pipe(self, number: int, access: int) -> int:
+        handle = self.verify_pipe(number)
+        return self._keep(os.open(f"/proc/self/fd/{handle}", access | os.O_NONBLOCK))
+
+    def read(self, fd: int, count: int, until: float | None) -> bytes:
+        """Wait for exactly `count` bytes, until a moment on `time.monotonic` or for ever."""
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        data = b""
+        while len(data) < count:
+            # A forked child may keep the pipe open, so its closing is not enough to go by.
+            if poller.poll(_LIVENESS_INTERVAL * 1000):
+                with suppress(BlockingIOError):
+                    piece = os.read(fd, count - len(data))
+                    if not piece:
+                        raise BrokenPipeError
+                    data += piece
+            elif not procfs.is_alive(self.process):
+                raise ProcessGone
+            if len(data) < count and until is not None and time.monotonic() > until:
+                raise NoAnswer("its service thread does not answer. Try again when it is idle")
+        return data
+
+    def _holds_both_ends(self, name: str, number: int) -> bool:
+        def access_modes(numbers: Iterator[int]) -> set[int | None]:
+            return {self._access_mode(each, name) for each in numbers}
+
+        both = {os.O_RDONLY, os.O_WRONLY}
+        # The ends of a pipe are nearly always neighbours, and a server may hold 100,000 fds.
+        if both <= access_modes(iter(range(number - 1, number + 2))):
+            return True
+        files = procfs.open_files(self.process.pid)
+        return both <= access_modes(each for each, path in files.items() if path == name)
+
+    def _access_mode(self, number: int, name: str) -> int | None:
+        try:
+            if os.readlink(f"fd/{number}", dir_fd=self._directory) != name:
+                return None
+            info = procfs.read(self.process.pid, f"fdinfo/{number}")
+        except FileNotFoundError:
+            return None
+        fields = dict(re.findall(r"^(flags|ino):\s*(\d+)$", info, re.MULTILINE))
+        # The fd may have been swapped between the two reads. Before Linux 5.14 there is no `ino`.
+        if "ino" in fields and f"pipe:[{fields['ino']}]" != name:
+            return None
+        flags = int(fields["flags"], 8)
+        return None if flags & os.O_PATH else flags & os.O_ACCMODE
+
+    def _keep(self, fd: int) -> int:
+        self._cleanup.callback(os.close, fd)
+        return fd
+
+
+@contextmanager
+def reach(target: Target) -> Iterator[Peer]:
+    """Yield the target as a peer, and tell every system error on the way in plain words."""
+    with ExitStack() as cleanup:
+        try:
+            peer = Peer(target.id, cleanup)
+            # A question to a stopped thread would wait for ever: better not to start.
+            thread = procfs.service_thread(target.id.pid, target.service.tid)
+            if thread.name != target.service.name:
+                raise DriverError("its service thread has gone")
+            if thread.stopped:
+                raise NoAnswer("it is stopped, so it cannot answer")
+            yield peer
+        except PermissionError:
+            raise DriverError(NO_PERMISSION) from None
+        except OSError as error:
+            if has_exited(target.id):
+                raise ProcessGone from None
+            reason = error.strerror or "it closed the pipe"
+            raise DriverError(f"its service thread cannot be reached: {reason}") from None
+
+
+def has_exited(process: ProcessId) -> bool:
+    """Whether it has gone or is on its way: its fds close well before it becomes a zombie."""
+    try:
+        return not procfs.is_alive(process) or procfs.stat(process.pid).virtual_bytes == 0
+    except OSError:
+        return True
+
+
+def claim(answers: int, until: float) -> None:
+    """Take the answer pipe's lock, which says that a question is waiting there."""
+    while True:
+        try:
+            return fcntl.flock(answers, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > until:
+                raise NoAnswer("its service thread has an earlier question to answer") from None
+            time.sleep(0.002)

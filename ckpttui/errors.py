@@ -1,0 +1,44 @@
+"""The errors that reach a user. Each message names the cause and the next step."""
+
+
+class CkpttuiError(Exception):
+    """Base of every error that ckpttui raises on purpose."""
+
+
+class DriverError(CkpttuiError):
+    """The driver refused a request, or could not be reached."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class NoAnswer(DriverError):
+    """The service thread did not answer in time. It may answer later."""
+
+
+class ProcessGone(DriverError):
+    """The process exited, or its pid now belongs to another one."""
+
+    def __init__(self, message: str = "the process has exited") -> None:
+        super().__init__(message)
+
+
+class BoostUnavailable(CkpttuiError):
+    """Boost cannot be used here. The stock path still can."""
+
+
+class Refused(CkpttuiError):
+    """A check refused the request. Nothing was touched."""
+
+
+class Failed(CkpttuiError):
+    """A step failed. The message says where each process is now."""
+
+
+class BadFile(CkpttuiError):
+    """A recording cannot be used."""
+
+
+class BadSettings(CkpttuiError):
+    """A config or a theme cannot be used."""

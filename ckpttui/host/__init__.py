@@ -1,0 +1,1 @@
+"""Reads /proc, NVML, cgroups and the ledger. Sends nothing to any process."""

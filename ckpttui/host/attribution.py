@@ -1,0 +1,41 @@
+"""Matches NVML's pids with the processes in /proc. The two need not share a PID namespace."""
+
+from msgspec.structs import replace
+
+from ckpttui.model import Gpu, Process, Share, State, total_bytes
+from ckpttui.text import size
+
+
+def attribute(
+    processes: list[Process], gpus: tuple[Gpu, ...]
+) -> tuple[list[Process], tuple[Share, ...]]:
+    """The CUDA processes with their GPU memory, and the shares that belong to none of them."""
+    by_pid: dict[int, tuple[Share, ...]] = {}
+    for share in (share for gpu in gpus for share in gpu.shares or ()):
+        by_pid[share.pid] = (*by_pid.get(share.pid, ()), share)
+
+    # A process that has no NVIDIA fd merely shares its number with the one that NVML means.
+    owners = {each.pid for each in processes if each.pid in by_pid and each.nvidia_fds != 0}
+    unmatched = tuple(share for pid in by_pid.keys() - owners for share in by_pid[pid])
+    complete = bool(gpus) and all(gpu.shares is not None for gpu in gpus)
+
+    def shares_of(process: Process) -> tuple[Share, ...] | None:
+        if process.pid in owners:
+            return by_pid[process.pid]
+        # NVML omits a process during its whole restore.
+        if not complete or (process.service and process.service.busy):
+            return None
+        holds_nothing = process.state is State.CHECKPOINTED or process.nvidia_fds == 0
+        return () if holds_nothing or not unmatched else None
+
+    cuda = [each for each in processes if each.service or each.pid in owners]
+    return [replace(each, shares=shares_of(each)) for each in cuda], unmatched
+
+
+def describe_unmatched(unmatched: tuple[Share, ...]) -> str:
+    pids = sorted({share.pid for share in unmatched})
+    some = ", ".join(map(str, pids[:4])) + (", …" if len(pids) > 4 else "")
+    return (
+        f"NVML lists pids that cannot be seen from here ({some}: {size(total_bytes(unmatched))}). "
+        "In a container, use --pid=host; under hidepid, use sudo."
+    )

@@ -1,0 +1,95 @@
+"""A process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ckpttui.host import procfs
+from ckpttui.model import Limit
+
+MOUNTS = Path("/proc/self/mountinfo")
+_V2 = ""  # the unified hierarchy names no controller
+_NO_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
+
+
+def container_id(pid: int) -> str | None:
+    """Docker, containerd, Podman and CRI-O all put the container's 64 hex digits in the path."""
+    ids = re.findall(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])", procfs.read(pid, "cgroup"))
+    return ids[-1][:12] if ids else None
+
+
+def memory_limits(pid: int) -> Iterator[Limit]:
+    """The room under each limit at or above the process. Page cache counts as room."""
+    for controller, limit_files, usage_file, prefix in (
+        (_V2, ("memory.max", "memory.high"), "memory.current", ""),
+        ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    ):
+        for directory in _lineage(pid, controller):
+            for limit_file in limit_files:
+                limit, usage = _number(directory / limit_file), _number(directory / usage_file)
+                if limit is None or usage is None or limit >= _NO_LIMIT:
+                    continue
+                counts = _counts(directory / "memory.stat")
+                cache = sum(counts.get(f"{prefix}{lru}_file", 0) for lru in ("active", "inactive"))
+                yield Limit(str(directory / limit_file), max(0, limit - usage + cache))
+
+
+def cpu_quota(pid: int) -> float | None:
+    """The tightest quota at or above the process, in cores."""
+    quotas = []
+    for directory in _lineage(pid, _V2):
+        quota, _, period = _text(directory / "cpu.max").partition(" ")
+        if quota.isdecimal() and period.isdecimal():
+            quotas.append(int(quota) / int(period))
+    for directory in _lineage(pid, "cpu"):
+        budget = _number(directory / "cpu.cfs_quota_us")
+        window = _number(directory / "cpu.cfs_period_us")
+        if budget and window:
+            quotas.append(budget / window)
+    return min(quotas, default=None)
+
+
+def is_frozen(pid: int) -> bool:
+    return any(_text(path / "cgroup.freeze") == "1" for path in _lineage(pid, _V2)) or any(
+        _text(path / "freezer.state") in ("FROZEN", "FREEZING") for path in _lineage(pid, "freezer")
+    )
+
+
+def _lineage(pid: int, controller: str) -> Iterator[Path]:
+    """The process's own directory in a hierarchy, then each one above it."""
+    for line in procfs.read(pid, "cgroup").split("\n")[:-1]:
+        _, controllers, path = line.split(":", 2)
+        if controller not in controllers.split(",") or ".." in path.split("/"):
+            continue
+        for root, mount_point in _mounts(controller):
+            with suppress(ValueError):
+                below = Path(path).relative_to(root)
+                yield from (mount_point / part for part in (below, *below.parents))
+                return
+
+
+def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
+    for line in _text(MOUNTS).split("\n"):
+        mount, _, source = line.partition(" - ")
+        kind, *_, options = source.split(" ") if " " in source else ("", "")
+        v1 = kind == "cgroup" and controller in options.split(",")
+        if v1 or (kind == "cgroup2" and controller == _V2):
+            root, mount_point = mount.split(" ")[3:5]
+            yield root, Path(mount_point)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdecimal() else None
+
+
+def _counts(path: Path) -> dict[str, int]:
+    return {key: int(value) for key, value in re.findall(r"(\w+) (\d+)", _text(path))}

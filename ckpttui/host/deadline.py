@@ -1,0 +1,67 @@
+"""Deadlines for calls that cannot be interrupted, such as a /proc read or an NVML call."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Overdue(TimeoutError):
+    """The call is still running; its result will be dropped."""
+
+
+class Deadlines:
+    """Runs calls on daemon threads. `concurrent.futures` would join a hung one at exit."""
+
+    def __init__(self) -> None:
+        self._overdue: dict[Hashable, threading.Event] = {}
+
+    def call(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
+        """While a call with this key is overdue, fail at once, so threads do not pile up."""
+        earlier = self._overdue.get(key)
+        if earlier and not earlier.is_set():
+            raise Overdue
+        self._overdue.pop(key, None)
+        values: list[T] = []
+        errors: list[Exception] = []
+
+        def run() -> None:
+            try:
+                values.append(function())
+            except Exception as error:
+                errors.append(error)
+
+        done = _submit(run)
+        if not done.wait(seconds):
+            self._overdue[key] = done
+            raise Overdue
+        if errors:
+            raise errors.pop()
+        return values[0]
+
+
+_Inbox = queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _submit(job: Callable[[], None]) -> threading.Event:
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = _Inbox()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    done = threading.Event()
+    inbox.put((job, done))
+    return done
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        job, done = inbox.get()
+        job()
+        _idle.append(inbox)
+        done.set()

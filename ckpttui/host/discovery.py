@@ -1,0 +1,70 @@
+"""Finds the processes with a service thread, without reading every thread's name each time."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckpttui.host import procfs
+
+# A thread can be replaced, or renamed, with no change in the count. Each look therefore reads
+# one in so many processes afresh.
+_LOOKS_PER_SWEEP = 16
+
+
+class Threads(NamedTuple):
+    service_tid: int | None
+    event_tid: int | None
+    names: frozenset[str]
+
+    @property
+    def use_nccl(self) -> bool:
+        """Every PyTorch process maps libnccl; only one that uses it has these threads."""
+        return any(name.startswith(("pt_nccl_", "NCCL ")) for name in self.names)
+
+
+class _Seen(NamedTuple):
+    fingerprint: tuple[int, int]
+    threads: Threads
+
+
+def read_threads(pid: int) -> Threads:
+    names = procfs.thread_names(pid)
+    # A thread inherits its creator's name, so the oldest bearer is the real one.
+    service = (tid for tid, name in names.items() if procfs.SERVICE_THREAD_NAME.fullmatch(name))
+    event = (tid for tid, name in names.items() if name == procfs.EVENT_THREAD_NAME)
+    return Threads(next(service, None), next(event, None), frozenset(names.values()))
+
+
+class Discovery:
+    def __init__(self) -> None:
+        self._seen: dict[int, _Seen] = {}
+        self._looks = 0
+
+    def look(self, pids: Iterable[int], always: set[int]) -> dict[int, Threads]:
+        """The pids with a service thread, and those in `always` with or without one."""
+        self._looks += 1
+        seen = {}
+        for pid in pids:
+            try:
+                tasks = os.stat(f"{procfs.ROOT}/{pid}/task")
+                # The directory has two links, and one more for each thread.
+                if tasks.st_nlink == 3 and pid not in always:
+                    continue
+                fingerprint = (tasks.st_ino, tasks.st_nlink)
+                known = self._seen.get(pid)
+                if (
+                    known is None
+                    or known.fingerprint != fingerprint
+                    or (pid + self._looks) % _LOOKS_PER_SWEEP == 0
+                    or (pid in always and known.threads.service_tid is None)
+                ):
+                    known = _Seen(fingerprint, read_threads(pid))
+                seen[pid] = known
+            except OSError:
+                continue
+        self._seen = seen
+        return {
+            pid: known.threads
+            for pid, known in seen.items()
+            if known.threads.service_tid or pid in always
+        }

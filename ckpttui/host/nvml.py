@@ -1,0 +1,224 @@
+"""The one module that calls NVML. It turns every gap into `None` or a sentence."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pynvml
+from msgspec.structs import replace
+
+from ckpttui.host.deadline import Deadlines, Overdue
+from ckpttui.model import Gpu, Share
+
+KERNEL_MODULE_VERSION = Path("/proc/driver/nvidia/version")
+_START_DEADLINE = 10.0  # without persistence mode, starting NVML wakes every GPU
+_CALL_DEADLINE = 1.0
+_RETRY_START_AFTER = 10.0
+_START_PROBLEMS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "No NVIDIA driver found (libnvidia-ml.so.1 is missing). Install the driver, start the "
+        "container with --gpus all, or try `ckpttui --demo`."
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "The NVIDIA driver is not loaded. Run `sudo modprobe nvidia`, or try `ckpttui --demo`."
+    ),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "The NVIDIA library and the loaded driver differ in version, as after an upgrade. "
+        "Thaw what is frozen, then reboot."
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: (
+        "No permission to open /dev/nvidiactl. Run with sudo, or join the group that owns it."
+    ),
+}
+
+
+class Traffic(NamedTuple):
+    to_host: int
+    to_gpu: int
+
+
+class Activity(NamedTuple):
+    utilization: int | None = None
+    celsius: int | None = None
+    watts: float | None = None
+    by_pid: dict[int, int] | None = None  # percent; an idle process is left out
+
+
+class Nvml:
+    """`library` is pynvml, or the demo's imitation of it."""
+
+    def __init__(self, library: Any = pynvml) -> None:
+        self._library = library
+        self._deadlines = Deadlines()
+        self._starting = threading.Lock()
+        self._tried_at: float | None = None
+        self._count: int | None = None
+        self._known: dict[int, tuple[Any, Gpu]] = {}
+        self._version: str | None = None
+        self.problem: str | None = None
+
+    def driver_version(self) -> str | None:
+        self._start()
+        if self._version is None:
+            try:
+                found = re.search(r" (\d{3}\.[\d.]+) ", KERNEL_MODULE_VERSION.read_text())
+            except OSError:
+                return None
+            return found[1] if found else None
+        return self._version
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        self._start()
+        return tuple(self._gpu(index) for index in range(self._count or 0))
+
+    def activity(self, index: int, since_microseconds: int) -> Activity:
+        """The figures that only a screen wants. They cost more than all the others."""
+
+        def read(handle: Any) -> Activity:
+            rates = self._get(handle, "UtilizationRates")
+            milliwatts = self._get(handle, "PowerUsage")
+            return Activity(
+                utilization=rates and rates.gpu,
+                celsius=self._get(handle, "Temperature", pynvml.NVML_TEMPERATURE_GPU),
+                watts=milliwatts and milliwatts / 1000,
+                by_pid=self._process_utilization(handle, since_microseconds),
+            )
+
+        try:
+            handle = self._known[index][0]
+            return self._deadlines.call((index, "activity"), _CALL_DEADLINE, lambda: read(handle))
+        except (KeyError, Overdue, pynvml.NVMLError):
+            return Activity()
+
+    def _process_utilization(self, handle: Any, since: int) -> dict[int, int] | None:
+        try:
+            samples = self._library.nvmlDeviceGetProcessUtilization(handle, since)
+        except AttributeError:
+            return None
+        except pynvml.NVMLError as error:
+            return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+        return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.smUtil)}
+
+    def pcie_counters(self, index: int) -> Traffic | None:
+        """Bytes so far, modulo 2**32. Raises `Overdue`; `None` where they are unsupported."""
+        fields = [pynvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES, pynvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES]
+        values = self._on_device(index, "FieldValues", fields)
+        if values is None or any(value.nvmlReturn != pynvml.NVML_SUCCESS for value in values):
+            return None
+        return Traffic(*(value.value.uiVal for value in values))
+
+    def pcie_throughput(self, index: int) -> Traffic | None:
+        """Bytes a second. Blocks for 21 ms a direction. Raises `Overdue`."""
+        directions = (pynvml.NVML_PCIE_UTIL_TX_BYTES, pynvml.NVML_PCIE_UTIL_RX_BYTES)
+        rates = [self._on_device(index, "PcieThroughput", direction) for direction in directions]
+        return None if None in rates else Traffic(*(rate * 1024 for rate in rates))
+
+    def _start(self) -> None:
+        with self._starting:
+            now = time.monotonic()
+            if self._count is not None or now - (self._tried_at or -1e9) < _RETRY_START_AFTER:
+                return
+            self._tried_at = now
+            try:
+                self._deadlines.call("start", _START_DEADLINE, self._initialise)
+            except Overdue:
+                self.problem = "NVML does not answer. Look for Xid errors in `dmesg`."
+            except pynvml.NVMLError as error:
+                fallback = f"NVML cannot start ({error}). See what `nvidia-smi` says."
+                self.problem = _START_PROBLEMS.get(error.value, fallback)
+
+    def _initialise(self) -> None:
+        self._library.nvmlInit()
+        self._version = _optional(self._library.nvmlSystemGetDriverVersion)
+        self._count = self._library.nvmlDeviceGetCount()
+        self.problem = None if self._count else "The driver sees no GPU. See `nvidia-smi`."
+
+    def _gpu(self, index: int) -> Gpu:
+        try:
+            return self._deadlines.call(index, _CALL_DEADLINE, lambda: self._read_gpu(index))
+        except Overdue:
+            problem = "NVML is slow to answer"
+        except pynvml.NVMLError as error:
+            problem = f"NVML reports: {error}"
+        known = self._known[index][1] if index in self._known else _unnamed(index)
+        return replace(known, problem=problem)
+
+    def _read_gpu(self, index: int) -> Gpu:
+        if index not in self._known:
+            self._known[index] = self._read_constants(index)
+        handle, gpu = self._known[index]
+        # Version 1 counts the driver's reserve as used; `free` is the same in both.
+        memory = self._get(handle, "MemoryInfo", pynvml.nvmlMemory_v2) or self._get(
+            handle, "MemoryInfo"
+        )
+        persistence = self._get(handle, "PersistenceMode")
+        mig = self._get(handle, "MigMode")
+        listed = self._get(handle, "ComputeRunningProcesses")
+        mps = self._get(handle, "MPSComputeRunningProcesses") or ()
+        return replace(
+            gpu,
+            total_bytes=memory and memory.total,
+            used_bytes=memory and memory.used,
+            free_bytes=memory and memory.free,
+            persistent=None if persistence is None else bool(persistence),
+            mig=mig and bool(mig[0]),
+            shares=None
+            if listed is None
+            else tuple(Share(each.pid, gpu.uuid, each.usedGpuMemory) for each in listed),
+            mps_pids=tuple(each.pid for each in mps),
+        )
+
+    def _read_constants(self, index: int) -> tuple[Any, Gpu]:
+        handle = self._library.nvmlDeviceGetHandleByIndex(index)
+        unnamed = _unnamed(index)
+        best = (
+            self._get(handle, "GpuMaxPcieLinkGeneration"),
+            self._get(handle, "MaxPcieLinkWidth"),
+        )
+        bus_id = getattr(self._get(handle, "PciInfo"), "busId", None)
+        return handle, Gpu(
+            index,
+            uuid=self._get(handle, "UUID") or unnamed.uuid,
+            name=self._get(handle, "Name") or unnamed.name,
+            # An idle link drops to a slower generation; a transfer runs at the highest.
+            link_generation=self._get(handle, "MaxPcieLinkGeneration"),
+            link_width=self._get(handle, "CurrPcieLinkWidth"),
+            best_link=best if all(best) else None,
+            # As sysfs spells it: NVML's domain has eight digits.
+            bus_id=bus_id and os.fsdecode(bus_id).lower()[-12:],
+        )
+
+    def _get(self, handle: Any, what: str, *arguments: object) -> Any:
+        function = getattr(self._library, f"nvmlDeviceGet{what}", None)
+        return function and _optional(lambda: function(handle, *arguments))
+
+    def _on_device(self, index: int, what: str, argument: object) -> Any:
+        if index not in self._known:
+            return None
+        handle = self._known[index][0]
+        try:
+            return self._deadlines.call(
+                (index, what), _CALL_DEADLINE, lambda: self._get(handle, what, argument)
+            )
+        except pynvml.NVMLError:
+            return None
+
+
+def _unnamed(index: int) -> Gpu:
+    return Gpu(index, f"unknown-{index}", "unknown GPU")
+
+
+def _optional(call: Callable[[], Any]) -> Any:
+    """`None` for any failure but the loss of the whole GPU."""
+    try:
+        return call()
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        return None

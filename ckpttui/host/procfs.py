@@ -1,0 +1,195 @@
+"""The parts of /proc that psutil lacks, or reads at too high a cost.
+
+Readers raise `OSError` when the process has gone or is not ours to read.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpttui.model import ProcessId, ServiceThread, Work
+
+ROOT = "/proc"
+SERVICE_THREAD_NAME = re.compile(r"cuda[0-9a-f]{11}")
+EVENT_THREAD_NAME = "cuda-EvtHandlr"
+MAX_COMMAND_BYTES = 4096
+
+
+def read(pid: int, name: str, limit: int = 1 << 16) -> str:
+    """One small file, in one system call."""
+    fd = os.open(f"{ROOT}/{pid}/{name}", os.O_RDONLY)
+    try:
+        return os.read(fd, limit).decode(errors="replace")
+    finally:
+        os.close(fd)
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    work: Work
+    threads: int
+    started: int
+    virtual_bytes: int
+
+    @property
+    def dead(self) -> bool:
+        # A main thread that called pthread_exit shows as a zombie while the others live on.
+        return self.state in "ZX" and self.threads <= 1
+
+
+def stat(pid: int, tid: int | None = None) -> Stat:
+    # The name may hold ") ", so the last one ends it.
+    head, _, tail = read(pid, f"task/{tid}/stat" if tid else "stat").rpartition(") ")
+    fields = tail.split()
+    if len(fields) < 21:
+        raise ProcessLookupError(pid)
+    return Stat(
+        name=head.partition("(")[2],
+        state=fields[0],
+        parent=int(fields[1]),
+        work=Work(cpu_ticks=int(fields[11]) + int(fields[12]), page_faults=int(fields[7])),
+        threads=int(fields[17]),
+        started=int(fields[19]),
+        virtual_bytes=int(fields[20]),
+    )
+
+
+def identify(pid: int) -> ProcessId:
+    return ProcessId(pid, stat(pid).started)
+
+
+def is_alive(process: ProcessId) -> bool:
+    try:
+        now = stat(process.pid)
+    except OSError:
+        return False
+    return now.started == process.started and not now.dead
+
+
+def is_process(pid: int) -> bool:
+    """Whether the pid is a live process, and not just one of its threads."""
+    try:
+        return status(pid).number("Tgid") == pid and not stat(pid).dead
+    except OSError:
+        return False
+
+
+class Status:
+    """/proc/PID/status, parsed only as far as it is asked."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def words(self, key: str) -> list[str]:
+        return self._text.partition(f"\n{key}:")[2].partition("\n")[0].split()
+
+    def number(self, key: str) -> int | None:
+        words = self.words(key)
+        if not words:
+            return None
+        return int(words[0]) * (1024 if words[-1] == "kB" else 1)
+
+
+def status(pid: int, tid: int | None = None) -> Status:
+    return Status(read(pid, f"task/{tid}/status" if tid else "status"))
+
+
+def command(pid: int) -> str:
+    words = read(pid, "cmdline", MAX_COMMAND_BYTES).rstrip("\0").replace("\0", " ")
+    return words or f"[{stat(pid).name}]"
+
+
+def environment_variable(pid: int, name: str) -> str | None:
+    entries = "\0" + read(pid, "environ", 1 << 20)
+    _, found, rest = entries.partition(f"\0{name}=")
+    return rest.partition("\0")[0] if found else None
+
+
+def thread_names(pid: int) -> dict[int, str]:
+    """By tid, oldest first."""
+    names = {}
+    for tid in os.listdir(f"{ROOT}/{pid}/task"):
+        with suppress(OSError):
+            names[int(tid)] = read(pid, f"task/{tid}/comm").removesuffix("\n")
+    return names
+
+
+def wait_channel(pid: int, tid: int) -> str | None:
+    """`None` while the thread runs, and where the kernel will not say."""
+    try:
+        channel = read(pid, f"task/{tid}/wchan")
+    except (FileNotFoundError, PermissionError):
+        return None
+    return None if channel in ("", "0") else channel
+
+
+def service_thread(pid: int, tid: int) -> ServiceThread:
+    thread = stat(pid, tid)
+    channel = wait_channel(pid, tid)
+    stopped = thread.state in "Tt"
+    polling = channel is None or "poll" in channel or "select" in channel
+    frozen = channel is not None and ("freezer" in channel or "refrigerator" in channel)
+    idle = stopped or frozen or (thread.state == "S" and polling)
+    return ServiceThread(tid, thread.name, not idle, stopped or frozen, channel)
+
+
+def open_files(pid: int) -> dict[int, str]:
+    directory = os.open(f"{ROOT}/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        files = {}
+        for fd in os.listdir(directory):
+            with suppress(FileNotFoundError):
+                files[int(fd)] = os.readlink(fd, dir_fd=directory)
+        return files
+    finally:
+        os.close(directory)
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    file_id: str
+    path: str
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def is_private_memory(self) -> bool:
+        return not self.path and self.permissions == "rw-p"
+
+
+def mappings(pid: int) -> list[Mapping]:
+    found = []
+    text = Path(f"{ROOT}/{pid}/maps").read_bytes().decode(errors="replace")
+    # Not splitlines(): a path may hold a form feed or a Unicode line separator.
+    for line in text.split("\n")[:-1]:
+        span, permissions, offset, device, inode, *path = line.split(maxsplit=5)
+        start, _, end = span.partition("-")
+        found.append(
+            Mapping(
+                int(start, 16),
+                int(end, 16),
+                permissions,
+                int(offset, 16),
+                f"{device}:{inode}",
+                "".join(path),
+            )
+        )
+    return found
+
+
+def ancestors(pid: int) -> tuple[int, ...]:
+    """Nearest first, as far as they can be seen."""
+    found: list[int] = []
+    with suppress(OSError):
+        while (pid := stat(pid).parent) and pid not in found:
+            found.append(pid)
+    return tuple(found)

@@ -1,0 +1,59 @@
+"""The host that ckpttui looks at, and its facts that belong to no process."""
+
+import ctypes
+import functools
+import os
+import pwd
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ckpttui.host.ledger import Ledger
+from ckpttui.host.nvml import Nvml
+
+OWN_PROCESS_NAME = "ckpttui"
+STAND_IN_THREAD_NAME = "ckpttui-standin"
+THP_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_PR_SET_NAME = 15
+
+
+@dataclass(frozen=True)
+class Host:
+    """The demo replaces these and nothing else."""
+
+    nvml: Nvml
+    ledger: Ledger
+    device_prefix: str = "/dev/nvidia"
+    pids: Callable[[], Iterable[int]] = psutil.pids
+    simulated: bool = False
+    history_directory: Path | None = None  # if not the user's own
+
+
+def thp_mode() -> str | None:
+    try:
+        chosen = re.search(r"\[(\w+)\]", THP_MODE.read_text())
+    except OSError:
+        return None
+    return chosen[1] if chosen else None
+
+
+@functools.lru_cache(maxsize=1024)
+def user_name(uid: int) -> str:
+    try:
+        return os.fsencode(pwd.getpwuid(uid).pw_name).decode(errors="replace")
+    except KeyError:
+        return str(uid)
+
+
+def operator_name() -> str:
+    """The person at the keyboard, also behind sudo."""
+    sudo_uid = os.environ.get("SUDO_UID", "")
+    behind_sudo = os.geteuid() == 0 and sudo_uid.isdecimal()
+    return user_name(int(sudo_uid) if behind_sudo else os.geteuid())
+
+
+def name_this_thread(name: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)

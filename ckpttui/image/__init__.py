@@ -1,0 +1,1 @@
+"""Looks inside a frozen process's image: find it, map it, search it, change it."""

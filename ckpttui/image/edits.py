@@ -1,0 +1,96 @@
+"""Writes into an image. Every write is logged first, and can be undone until the thaw."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ckpttui.control.locks import Locks
+from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.host.system import Host, operator_name
+from ckpttui.image.locate import Image, open_image
+from ckpttui.measure.history import History
+from ckpttui.model import ProcessId, Work
+from ckpttui.monitor import Monitor
+
+VERSION = 1
+
+
+class Edit(Struct, frozen=True):
+    version: int
+    at: float
+    operator: str
+    process: ProcessId
+    # These two tell one freeze of the process from the next.
+    frozen_at: float | None
+    work: Work
+    offset: int
+    old: str  # hex
+    new: str
+    undoes: bool = False
+
+
+def log_path(host: Host) -> Path:
+    return History(host).directory.with_name("edits.jsonl")
+
+
+def write(
+    monitor: Monitor, shown: Image, offset: int, old: bytes, new: bytes, undoes: bool = False
+) -> None:
+    """`shown` and `old` are what the operator confirmed. If either has changed, refuse."""
+    pid = shown.process.pid
+    with Locks(monitor.host.ledger.directory) as locks:
+        if not locks.take_process(pid):
+            raise Refused(f"Another ckpttui is working on {pid}. Try again when that is over")
+        image = open_image(monitor, pid)
+        shown.check_unchanged()
+        if image.span != shown.span or image.read(offset, len(new)) != old:
+            raise Refused(f"The image has changed at {offset:#x} meanwhile. Look again")
+        edit = Edit(
+            *(VERSION, time.time(), operator_name(), image.process.id, _frozen_at(image)),
+            *(image.work, offset, old.hex(), new.hex(), undoes),
+        )
+        with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
+            _log(log_path(monitor.host), edit)
+            os.pwrite(memory.fileno(), new, image.span.start + offset)
+
+
+def undo(monitor: Monitor, image: Image) -> Edit:
+    """Takes back this user's latest write to this image, and returns it."""
+    standing: list[Edit] = []
+    for edit in _logged(log_path(monitor.host)):
+        same_freeze = edit.frozen_at == _frozen_at(image) and not image.work.transferred_since(
+            edit.work
+        )
+        if edit.process == image.process.id and same_freeze:
+            standing = standing[:-1] if edit.undoes else [*standing, edit]
+    if not standing:
+        raise Refused(f"You have written nothing to this image of {image.process.pid}")
+    last = standing[-1]
+    write(monitor, image, last.offset, bytes.fromhex(last.new), bytes.fromhex(last.old), True)
+    return last
+
+
+def _frozen_at(image: Image) -> float | None:
+    return image.process.freezer.at if image.process.freezer else None
+
+
+def _log(path: Path, edit: Edit) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(msgspec.json.encode(edit) + b"\n")
+    except OSError as error:
+        raise CkpttuiError(f"Nothing was written: cannot log to {path}: {error.strerror}") from None
+
+
+def _logged(path: Path) -> list[Edit]:
+    edits = []
+    with suppress(FileNotFoundError):
+        for line in path.read_bytes().splitlines():
+            with suppress(msgspec.DecodeError, ValueError):
+                edits.append(msgspec.json.decode(line, type=Edit))
+    return edits

@@ -1,0 +1,1 @@
+"""Samples transfers, and makes sense of the samples."""

@@ -1,0 +1,72 @@
+"""The figures that need two looks, or that only a screen wants: load, heat, idle time."""
+
+import os
+import time
+
+from msgspec.structs import replace
+
+from ckpttui.host.nvml import Nvml
+from ckpttui.measure.traffic import LinkMeter
+from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State
+
+# The counters wrap too soon to span two refreshes, so traffic is a spot sample.
+_TRAFFIC_WINDOW = 0.02
+# NVML samples a process a few times a second: a shorter look could miss a busy one.
+_UTILIZATION_WINDOW = 1.0
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class ActivityTracker:
+    def __init__(self, nvml: Nvml) -> None:
+        self._nvml = nvml
+        self._previous: Snapshot | None = None
+        self._busy_at: dict[ProcessId, float] = {}
+
+    def add_to(self, snapshot: Snapshot) -> Snapshot:
+        now, previous = snapshot.taken_at, self._previous
+        since = min(previous.taken_at if previous else now, now - _UTILIZATION_WINDOW)
+        gpus: list[Gpu] = []
+        by_gpu: dict[str, dict[int, int] | None] = {}
+        for gpu in self._with_traffic(snapshot.gpus):
+            load = self._nvml.activity(gpu.index, int(since * 1e6)) if not gpu.problem else None
+            by_gpu[gpu.uuid] = load and load.by_pid
+            if load:
+                gpu = replace(
+                    gpu, utilization=load.utilization, celsius=load.celsius, watts=load.watts
+                )
+            gpus.append(gpu)
+        earlier = {each.id: each for each in previous.processes} if previous else {}
+        self._busy_at = {each.id: self._busy_at.get(each.id, now) for each in snapshot.processes}
+        processes = []
+        for process in snapshot.processes:
+            if previous and process.id in earlier and now > previous.taken_at:
+                ticks = process.cpu_ticks - earlier[process.id].cpu_ticks
+                cpu = 100 * ticks / _TICKS_PER_SECOND / (now - previous.taken_at)
+                process = replace(process, cpu_percent=cpu)
+            processes.append(self._with_gpu_load(process, by_gpu, now))
+        self._previous = snapshot
+        return replace(snapshot, gpus=tuple(gpus), processes=tuple(processes))
+
+    def _with_gpu_load(
+        self, process: Process, by_gpu: dict[str, dict[int, int] | None], now: float
+    ) -> Process:
+        loads = [by_gpu.get(share.gpu_uuid) for share in process.shares or ()]
+        if not loads or None in loads or process.state is State.CHECKPOINTED:
+            self._busy_at[process.id] = now
+            return process
+        percent = max(load.get(process.pid, 0) for load in loads if load is not None)
+        if percent:
+            self._busy_at[process.id] = now
+        idle = now - self._busy_at[process.id]
+        return replace(process, gpu_percent=percent, gpu_idle_seconds=idle)
+
+    def _with_traffic(self, gpus: tuple[Gpu, ...]) -> list[Gpu]:
+        meters = {gpu.index: LinkMeter(self._nvml, gpu) for gpu in gpus if not gpu.problem}
+        if meters:
+            time.sleep(_TRAFFIC_WINDOW)
+        found = []
+        for gpu in gpus:
+            if gpu.index in meters and (rates := meters[gpu.index].spot_rates()):
+                gpu = replace(gpu, to_host_rate=rates[0], to_gpu_rate=rates[1])
+            found.append(gpu)
+        return found

@@ -1,0 +1,148 @@
+"""A user's past transitions, one recording to a file, and the recorder that writes them."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckpttui import __version__, xdg
+from ckpttui.errors import BadFile
+from ckpttui.events import (
+    Event,
+    Finished,
+    Notice,
+    Phase,
+    Plan,
+    Request,
+    Sample,
+    StepFinished,
+    StepStarted,
+)
+from ckpttui.host import system, tally
+from ckpttui.measure import recording
+from ckpttui.measure.recording import Member, RecordedEvent, Recording, Settings, Summary
+from ckpttui.measure.transfer import Transfer
+from ckpttui.monitor import Monitor
+
+KEPT = 500
+_MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
+
+
+class History:
+    def __init__(self, host: system.Host) -> None:
+        self.directory = host.history_directory or xdg.state_directory() / "history"
+
+    def summaries(self) -> tuple[list[Summary], list[str]]:
+        """Newest first, and what was wrong with the files that were skipped."""
+        found, problems = [], []
+        for path in self._paths():
+            try:
+                found.append(recording.load_summary(path))
+            except BadFile as error:
+                problems.append(str(error))
+        return sorted(found, key=lambda summary: -summary.began_at), problems
+
+    def load(self, name: str) -> Recording:
+        """By id, by the start of one, or `last`."""
+        if name == "last" and (summaries := self.summaries()[0]):
+            name = summaries[0].id
+        matches = [path for path in self._paths() if path.stem.startswith(name)]
+        if len(matches) != 1:
+            count = "Several transitions" if matches else "No transition"
+            raise BadFile(f"{count} in the history can be called {name!r}. See `ckpttui history`")
+        return recording.load(matches[0])
+
+    def save(self, new: Recording) -> None:
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self.directory / f"{new.id}.draft"
+        try:
+            draft.write_bytes(recording.encode(new))
+            draft.rename(draft.with_suffix(".json"))
+        finally:
+            draft.unlink(missing_ok=True)
+        if len(paths := self._paths()) > KEPT:
+            with suppress(FileNotFoundError):
+                for path in sorted(paths, key=lambda path: path.stat().st_mtime)[:-KEPT]:
+                    path.unlink()
+
+    def _paths(self) -> list[Path]:
+        try:
+            return list(self.directory.glob("*.json"))
+        except OSError:
+            return []
+
+
+class Recorder:
+    """Passes a transition's events on, and saves them if any step was taken."""
+
+    def __init__(self, request: Request, monitor: Monitor, forward: Callable[[Event], None]):
+        self._request, self._monitor, self._forward = request, monitor, forward
+        self._events: list[Event] = []
+
+    def emit(self, event: Event) -> None:
+        self._forward(event)
+        last = self._events[-1] if self._events else None
+        if isinstance(event, Sample) and isinstance(last, Sample):
+            if event.phase is last.phase is Phase.WAIT:  # it may last for days
+                self._events[-1] = replace(event, seconds=last.seconds + event.seconds)
+                return
+            if len(self._events) > _MAX_SAMPLES:
+                return
+        self._events.append(event)
+
+    def finish(self, finished: Finished) -> Finished:
+        transfer = Transfer.of(self._events)
+        if not transfer.legs or not transfer.plan:
+            return finished
+        new = self._recording(transfer, transfer.plan, finished)
+        with suppress(OSError):
+            ledger_directory = self._monitor.host.ledger.directory
+            tally.add(ledger_directory, new.goal, new.outcome, new.seconds)
+        try:
+            History(self._monitor.host).save(new)
+        except OSError as error:
+            self._forward(Notice(f"Not saved in the history: {error.strerror} at {error.filename}"))
+            return finished
+        return replace(finished, history_id=new.id)
+
+    def _recording(self, transfer: Transfer, plan: Plan, finished: Finished) -> Recording:
+        host, machine, start = self._monitor.host, os.uname(), transfer.legs[0].started.at
+        sizes = [leg.started.image_bytes for leg in transfer.legs if leg.copies]
+        events = [_rebased(each, start) for each in self._events if not isinstance(each, Plan)]
+        return Recording(
+            format=recording.FORMAT,
+            version=recording.VERSION,
+            id=os.urandom(4).hex(),
+            began_at=time.time() - (time.monotonic() - start),
+            goal=self._request.goal,
+            outcome=finished.outcome,
+            seconds=transfer.seconds,
+            bytes=None if None in sizes else sum(filter(None, sizes)),
+            boosted=transfer.boosted,
+            simulated=host.simulated,
+            members=tuple(Member(each.pid, each.user, each.command) for each in plan.members),
+            settings=Settings(
+                ckpttui=__version__,
+                driver=host.nvml.driver_version(),
+                route=self._monitor.driver.route,
+                kernel=machine.release,
+                cpus=os.cpu_count(),
+                thp=system.thp_mode(),
+                gpus=tuple(f"{gpu.name}, {gpu.link}" for gpu in host.nvml.gpus()),
+                hostname=machine.nodename,
+            ),
+            operator=system.operator_name(),
+            note=self._request.note,
+            events=(*events, finished),
+        )
+
+
+def _rebased(event: RecordedEvent, start: float) -> RecordedEvent:
+    if isinstance(event, Sample):
+        event = replace(event, seconds=round(event.seconds, 6))
+    if isinstance(event, StepStarted | Sample | StepFinished):
+        return replace(event, at=round(event.at - start, 6))
+    return event

@@ -1,0 +1,34 @@
+"""Tells a step's phase from what moves: RssAnon, then the link, then nothing."""
+
+from ckpttui.events import Phase, StepStarted, Task
+from ckpttui.text import MIB
+
+_NOISE = 200 * MIB  # bytes a second; an idle link carries a few MiB
+_NEARLY_ALL = 0.9
+
+
+def first_phase(step: Task) -> Phase:
+    return Phase.REBUILD if step is Task.RESTORE else Phase.STAGE
+
+
+class PhaseTracker:
+    def __init__(self, started: StepStarted) -> None:
+        self._step = started.step
+        self._nearly_all = _NEARLY_ALL * (started.image_bytes or 0)
+        self._noise = min(_NOISE, 0.05 * (started.link_bytes_per_second or float("inf")))
+        self._phase = first_phase(started.step)
+        self._copied = 0
+
+    def advance(self, seconds: float, moved: int | None, staged: int | None, exact: bool) -> Phase:
+        """`moved` is the traffic in the step's own direction; `exact` if it is all the step's."""
+        if self._step is Task.PREPARE or moved is None:
+            return self._phase
+        threshold = 0 if exact else self._noise * seconds
+        # While the image is still being mapped, any traffic is some other tenant's.
+        staging = self._phase is Phase.STAGE and not exact and (staged or 0) > max(threshold, moved)
+        if moved > threshold and not staging and self._phase is not Phase.RELEASE:
+            self._phase = Phase.COPY
+            self._copied += moved
+        elif self._phase is Phase.COPY and self._copied >= self._nearly_all > 0:
+            self._phase = Phase.RELEASE
+        return self._phase

@@ -1,0 +1,106 @@
+"""Samples one step on a thread of its own, from its start to its end."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from ckpttui.boost.status import StatusPage
+from ckpttui.events import Phase, Sample, Source, StepStarted, Task
+from ckpttui.host import procfs
+from ckpttui.host.deadline import Deadlines
+from ckpttui.host.nvml import Nvml, Traffic
+from ckpttui.measure.phases import PhaseTracker
+from ckpttui.measure.traffic import LinkMeter, wrap_time
+from ckpttui.model import Gpu
+
+_INTERVAL = 0.015
+_READ_DEADLINE = 0.5
+_ROOM_INTERVAL = 0.25
+_deadlines = Deadlines()
+
+
+class Sampler:
+    """With boost's status page the bytes are the process's own; without, the whole link's."""
+
+    def __init__(
+        self,
+        started: StepStarted,
+        nvml: Nvml,
+        gpus: tuple[Gpu, ...],
+        page: StatusPage | None,
+        emit: Callable[[Sample], None],
+    ) -> None:
+        self._started, self._nvml, self._gpus, self._page = started, nvml, gpus, page
+        self._emit = emit
+        self._meters = [] if page else [LinkMeter(nvml, gpu) for gpu in gpus]
+        self._tracker = PhaseTracker(started)
+        self._copied = self._exact_totals()
+        self._rss_anon = self._read_rss_anon()
+        self._sampled_at = started.at
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        interval = min(_INTERVAL, wrap_time(self._started.link_bytes_per_second) / 4)
+        over = waiting = False
+        while not over:
+            over = self._over.wait(_ROOM_INTERVAL if waiting else interval)
+            sample = self._sample()
+            waiting = sample.phase is Phase.WAIT
+            self._emit(sample)
+
+    def _sample(self) -> Sample:
+        source, traffic = self._traffic()
+        now, rss_anon = time.monotonic(), self._read_rss_anon()
+        staged = None
+        if rss_anon is not None and self._rss_anon is not None:
+            staged = max(0, rss_anon - self._rss_anon)
+        seconds, self._sampled_at, self._rss_anon = now - self._sampled_at, now, rss_anon
+        to_host, to_gpu = traffic or (None, None)
+        moved = to_gpu if self._started.step is Task.RESTORE else to_host
+        phase = self._tracker.advance(seconds, moved, staged, exact=source is Source.BOOST)
+        lacking = None
+        if self._page and (wanted := self._page.read().waiting_bytes):
+            phase, lacking = Phase.WAIT, self._lacking(wanted)
+        pid = self._started.pid
+        return Sample(pid, now, seconds, to_host, to_gpu, staged, phase, source, lacking)
+
+    def _traffic(self) -> tuple[Source, Traffic | None]:
+        if self._page:
+            before, self._copied = self._copied, self._exact_totals()
+            grown = (max(0, new - old) for old, new in zip(before, self._copied, strict=True))
+            return Source.BOOST, Traffic(*grown)
+        readings = [meter.read() for meter in self._meters]
+        source = self._meters[0].source if self._meters else Source.NONE
+        if not readings or None in readings:
+            return source, None
+        return source, Traffic(*map(sum, zip(*filter(None, readings), strict=True)))
+
+    def _exact_totals(self) -> Traffic:
+        status = self._page.read() if self._page else None
+        return Traffic(status.bytes_to_host, status.bytes_to_gpu) if status else Traffic(0, 0)
+
+    def _lacking(self, wanted: int) -> int | None:
+        """For the allocation at hand. More may follow it."""
+        uuids = {gpu.uuid for gpu in self._gpus}
+        free = [gpu.free_bytes for gpu in self._nvml.gpus() if gpu.uuid in uuids]
+        least = min((each for each in free if each is not None), default=None)
+        return None if least is None else max(wanted - least, 0) or wanted
+
+    def _read_rss_anon(self) -> int | None:
+        pid = self._started.pid
+        try:
+            return _deadlines.call(pid, _READ_DEADLINE, lambda: procfs.status(pid)).number(
+                "RssAnon"
+            )
+        except OSError:
+            return None

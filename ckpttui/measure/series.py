@@ -1,0 +1,71 @@
+"""A transfer's samples as lines to plot: rates over time, broken wherever a sample is missing."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from ckpttui.events import Sample
+from ckpttui.measure.transfer import Transfer
+from ckpttui.text import MIB
+
+Quantity = Literal["to_host", "to_gpu", "staged"]
+# The driver copies 2 MiB at a time: a bucket with only a few pieces would show their rounding.
+_SMALLEST_BUCKET = 16 * MIB
+
+
+class Point(NamedTuple):
+    end: float  # seconds into the transfer
+    seconds: float
+    rate: float  # bytes a second
+
+
+class Mark(NamedTuple):
+    at: float
+    label: str
+
+
+def lines(transfer: Transfer, quantity: Quantity, resolution: float) -> Iterator[list[Point]]:
+    """Unbroken runs of points at least `resolution` seconds long. No byte is lost or made up."""
+    for leg in transfer.legs:
+        start = transfer.legs[0].started.at
+        link = leg.started.link_bytes_per_second
+        shortest = max(resolution, _SMALLEST_BUCKET / link if link else 0)
+        for missing, run in groupby(leg.samples, lambda each: getattr(each, quantity) is None):
+            if not missing:
+                yield [
+                    Point(bucket[-1].at - start, seconds, _total(bucket, quantity) / seconds)
+                    for bucket, seconds in _buckets(list(run), shortest)
+                    if seconds > 0
+                ]
+
+
+def marks(transfer: Transfer) -> Iterator[Mark]:
+    """Where each step, or each phase of a copying step, begins."""
+    for leg in transfer.legs:
+        start = transfer.legs[0].started.at
+        if not (leg.copies and leg.samples):
+            yield Mark(leg.started.at - start, leg.step)
+            continue
+        for phase, run in groupby(leg.samples, lambda sample: sample.phase):
+            first = next(run)
+            yield Mark(max(0.0, first.at - first.seconds - start), phase)
+
+
+def _buckets(samples: list[Sample], shortest: float) -> list[tuple[list[Sample], float]]:
+    buckets: list[tuple[list[Sample], float]] = []
+    held: list[Sample] = []
+    seconds = 0.0
+    for sample in samples:
+        held.append(sample)
+        seconds += sample.seconds
+        if seconds >= shortest:
+            buckets.append((held, seconds))
+            held, seconds = [], 0.0
+    if held:  # too short to stand alone, if it can join the one before
+        earlier, earlier_seconds = buckets.pop() if buckets else ([], 0.0)
+        buckets.append((earlier + held, earlier_seconds + seconds))
+    return buckets
+
+
+def _total(samples: list[Sample], quantity: Quantity) -> int:
+    return sum(getattr(sample, quantity) for sample in samples)

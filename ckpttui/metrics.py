@@ -1,0 +1,87 @@
+"""The Prometheus collector. It asks processes for their state, and sends nothing else."""
+
+import threading
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from ckpttui.host import tally
+from ckpttui.host.system import user_name
+from ckpttui.model import Snapshot, State
+from ckpttui.monitor import Monitor
+from ckpttui.views import process_info
+
+_STATES = (*(state.value for state in State), "unknown")
+# Fields of `ProcessInfo`.
+_PROCESS_GAUGES = {
+    "gpu_bytes": "GPU memory that the process holds.",
+    "frozen_bytes": "GPU state in host memory; estimated after another tool.",
+    "frozen_seconds": "Time since ckpttui froze the process.",
+    "prepared_bytes": "Host memory that boost holds for the next freeze.",
+}
+
+
+class HostCollector(Collector):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._lock = threading.Lock()
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            snapshot = self._monitor.snapshot()
+        yield from _host(snapshot)
+        yield from _processes(snapshot)
+        yield self._transitions()
+
+    def _transitions(self) -> Metric:
+        totals: dict[tuple[str, str, str], tuple[int, float]] = {}
+        for uid, goal, outcome, count in tally.read(self._monitor.host.ledger.directory):
+            key = (user_name(uid), goal.value, outcome.value)
+            transitions, seconds = totals.get(key, (0, 0.0))
+            totals[key] = (transitions + count.transitions, seconds + count.seconds)
+        family = SummaryMetricFamily(
+            "ckpttui_transition_seconds",
+            "Transitions that took a step, by every user of the host.",
+            labels=("user", "goal", "outcome"),
+        )
+        for key, (transitions, seconds) in totals.items():
+            family.add_metric(key, transitions, seconds)
+        return family
+
+
+def _host(snapshot: Snapshot) -> Iterator[Metric]:
+    yield GaugeMetricFamily("ckpttui_simulated", "1 if these are stand-ins.", snapshot.simulated)
+    problems = "Problems that keep ckpttui from seeing the whole host."
+    yield GaugeMetricFamily("ckpttui_warnings", problems, len(snapshot.warnings))
+    free = GaugeMetricFamily("ckpttui_gpu_free_bytes", "Free GPU memory.", labels=("gpu", "uuid"))
+    for gpu in snapshot.gpus:
+        if gpu.free_bytes is not None:
+            free.add_metric((str(gpu.index), gpu.uuid), gpu.free_bytes)
+    yield free
+
+
+def _processes(snapshot: Snapshot) -> Iterator[Metric]:
+    infos = [process_info(process, snapshot) for process in snapshot.processes]
+    counts = GaugeMetricFamily("ckpttui_processes", "CUDA processes.", labels=("state",))
+    for state in _STATES:
+        counts.add_metric((state,), sum((info.state or "unknown") == state for info in infos))
+    yield counts
+    labels = ("pid", "user")
+    states = GaugeMetricFamily(
+        "ckpttui_process_state", "1 for its state.", labels=(*labels, "state")
+    )
+    alarms = GaugeMetricFamily(
+        "ckpttui_process_alarm", "1 while left locked or stranded.", labels=(*labels, "alarm")
+    )
+    for info in infos:
+        states.add_metric((str(info.pid), info.user, info.state or "unknown"), 1)
+        if info.alarm:
+            alarms.add_metric((str(info.pid), info.user, info.alarm), 1)
+    yield from (states, alarms)
+    for field, meaning in _PROCESS_GAUGES.items():
+        family = GaugeMetricFamily(f"ckpttui_process_{field}", meaning, labels=labels)
+        for info in infos:
+            if (value := getattr(info, field)) is not None:
+                family.add_metric((str(info.pid), info.user), value)
+        yield family

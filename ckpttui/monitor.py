@@ -1,0 +1,295 @@
+"""Builds snapshots, and asks a process for its state only when /proc gives a reason."""
+
+import os
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import psutil
+from msgspec.structs import replace
+
+from ckpttui.boost.attach import obstacle
+from ckpttui.boost.status import StatusPage
+from ckpttui.driver import Driver, choose_driver
+from ckpttui.driver.peer import NO_PERMISSION
+from ckpttui.errors import BoostUnavailable, DriverError, ProcessGone
+from ckpttui.host import attribution, cgroups, procfs, system
+from ckpttui.host.deadline import Deadlines, Overdue
+from ckpttui.host.discovery import Discovery, Threads
+from ckpttui.host.holdings import Holdings, read_holdings, read_traits
+from ckpttui.host.ledger import Index
+from ckpttui.model import Alarm, Process, ProcessId, Route, ServiceThread, Share, Snapshot, State
+
+BUSY = "its service thread is busy with a step"
+STOPPED = "it is stopped, so it cannot be asked"
+NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
+
+_SCAN_DEADLINE = 3.0
+_READ_DEADLINE = 1.0
+_ASK_DEADLINE = 1.0
+_ASK_AGAIN_AFTER_FAILURE = 5.0
+_HOLDINGS_MAX_AGE = 30.0
+# Somebody else's query keeps a service thread busy for a moment, which is not worth showing.
+_BUSY_MOMENT, _BUSY_MOMENT_IN_FOCUS = 0.02, 0.5
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The processes of a request: they are asked afresh and read in depth, the rest not asked."""
+
+    pids: tuple[int, ...]
+    tree: bool = False
+
+    def covers(self, process: Process) -> bool:
+        return process.pid in self.pids or (
+            self.tree and not set(self.pids).isdisjoint(process.ancestors)
+        )
+
+
+@dataclass
+class _Memo:
+    """What earlier looks found out about one process."""
+
+    process: Process
+    holdings: Holdings
+    holdings_key: Hashable = None
+    holdings_read_at: float = 0.0
+    events_paused: bool | None = None
+    asked_for: Hashable = None
+    ask_again_at: float | None = None
+    state: State | None = None
+    problem: str | None = None
+    gpu_uuids: tuple[str, ...] = ()
+
+
+class Monitor:
+    """Not for use from two threads at once."""
+
+    def __init__(self, host: system.Host, route: Route = Route.AUTO) -> None:
+        self.host = host
+        self.route = route
+        self._deadlines = Deadlines()
+        self._discovery = Discovery()
+        self._found: dict[int, Threads] = {}
+        self._memos: dict[int, _Memo] = {}
+
+    @cached_property
+    def driver(self) -> Driver:
+        return choose_driver(self.route, self.host.nvml.driver_version())
+
+    def sibling(self) -> "Monitor":
+        """For another thread."""
+        return Monitor(self.host, self.route)
+
+    def snapshot(self, focus: Focus | None = None) -> Snapshot:
+        nvml = self.host.nvml
+        gpus = nvml.gpus()
+        warnings = [nvml.problem] if nvml.problem else []
+        warnings += [f"GPU {gpu.index}: {gpu.problem}." for gpu in gpus if gpu.problem]
+        wanted = {share.pid for gpu in gpus for share in gpu.shares or ()}
+        named = set(focus.pids) if focus else set()
+        records: Index = {}
+        try:
+            self._found, records = self._deadlines.call(
+                "scan", _SCAN_DEADLINE, partial(self._scan, wanted | named)
+            )
+        except Overdue:
+            warnings.append("/proc is slow to answer, so new processes may be missing.")
+        self._memos = {pid: memo for pid, memo in self._memos.items() if pid in self._found}
+        looks = (self._look(pid, threads, records, focus) for pid, threads in self._found.items())
+        processes, unmatched = attribution.attribute([each for each in looks if each], gpus)
+        processes = [self._with_past_gpus(process) for process in processes]
+        if unmatched:
+            warnings.append(attribution.describe_unmatched(unmatched))
+        if foreign := sum(process.problem == NO_PERMISSION for process in processes):
+            warnings.append(f"No permission to ask {foreign} of the processes. Run with sudo.")
+        memory, machine = psutil.virtual_memory(), os.uname()
+        listed = {process.pid for process in processes}
+        return Snapshot(
+            taken_at=time.time(),
+            hostname=machine.nodename,
+            machine=machine.machine,
+            driver_version=nvml.driver_version(),
+            simulated=self.host.simulated,
+            memory_total_bytes=memory.total,
+            memory_available_bytes=memory.available,
+            thp=system.thp_mode(),
+            gpus=gpus,
+            processes=tuple(sorted(processes, key=lambda process: process.pid)),
+            bystanders=frozenset(filter(procfs.is_process, named - listed)),
+            warnings=tuple(warnings),
+        )
+
+    def _scan(self, always: set[int]) -> tuple[dict[int, Threads], Index]:
+        return self._discovery.look(self.host.pids(), always), self.host.ledger.index()
+
+    def _look(
+        self, pid: int, threads: Threads, records: Index, focus: Focus | None
+    ) -> Process | None:
+        try:
+            process = self._deadlines.call(
+                pid,
+                _READ_DEADLINE * (3 if focus else 1),
+                partial(self._read, pid, threads, records, focus),
+            )
+            if process is None or (focus and not focus.covers(process)):
+                return process
+            return self._with_state(process, afresh=focus is not None)
+        except Overdue:
+            if pid not in self._memos:
+                return None
+            return replace(self._memos[pid].process, problem="/proc is slow to answer for it")
+        except (OSError, ProcessGone):
+            return None
+
+    def _read(
+        self, pid: int, threads: Threads, records: Index, focus: Focus | None
+    ) -> Process | None:
+        stat = procfs.stat(pid)
+        if stat.dead or self._is_own_kind(pid, stat, threads):
+            return None
+        status = procfs.status(pid)
+        owner = int(status.words("Uid")[0])
+        memo = self._memos.get(pid)
+        if memo is None or memo.process.id.started != stat.started:
+            memo = self._memos[pid] = _Memo(_introduce(pid, stat, owner), Holdings())
+        process = memo.process
+        if focus:
+            process = replace(process, ancestors=procfs.ancestors(pid))
+        in_focus = focus is not None and focus.covers(process)
+        service = _settled_service_thread(pid, threads.service_tid, in_focus, process.service)
+
+        record = self.host.ledger.latest(process.id, owner, records)
+        in_transition = bool(record and record.runner and procfs.is_alive(record.runner))
+        if record and record.work and service and not in_transition:
+            # If another tool has thawed it since, both the name and the size are out of date.
+            now = procfs.stat(pid, service.tid).work
+            record = None if now.transferred_since(record.work) else record
+
+        if threads.event_tid and (channel := procfs.wait_channel(pid, threads.event_tid)):
+            memo.events_paused = "futex" in channel
+        fd_count = os.stat(f"{procfs.ROOT}/{pid}/fd").st_size
+        key = (stat.virtual_bytes, fd_count, memo.events_paused, record, service and service.busy)
+        if key != memo.holdings_key or time.monotonic() > memo.holdings_read_at + _HOLDINGS_MAX_AGE:
+            memo.holdings = read_holdings(pid, self.host.device_prefix)
+            memo.holdings_key, memo.holdings_read_at = key, time.monotonic()
+            process = replace(process, command=procfs.command(pid))
+        holdings = memo.holdings
+
+        rss_anon = status.number("RssAnon")
+        private = (rss_anon or 0) + (status.number("VmSwap") or 0)
+        largest = max((span.size for span in holdings.private_memory or ()), default=None)
+        process = replace(
+            process,
+            service=service,
+            cpu_ticks=stat.work.cpu_ticks,
+            nvidia_fds=holdings.nvidia_fds,
+            nvidia_vmas=holdings.nvidia_vmas,
+            rss_anon_bytes=rss_anon,
+            # The image is one mapping, wholly populated, so neither figure can be below it.
+            image_bound_bytes=None if largest is None else min(largest, private or largest),
+            footprint=record.footprint if record and (in_transition or record.work) else (),
+            ipc_files=holdings.ipc_files,
+            uses_nccl=threads.use_nccl,
+            record=record,
+            in_transition=in_transition,
+        )
+        memo.process = process
+        process = _with_boost(process, holdings.boost_fd)
+        if in_focus and process.target:
+            traits = read_traits(pid, threads, holdings)
+            reason = None if holdings.boost_fd else obstacle(process.target)
+            process = replace(process, traits=replace(traits, boost_obstacle=reason))
+        return process
+
+    def _is_own_kind(self, pid: int, stat: procfs.Stat, threads: Threads) -> bool:
+        """NVML alone starts a service thread, so every ckpttui has one, but no CUDA context."""
+        if system.STAND_IN_THREAD_NAME in threads.names:
+            return not self.host.simulated
+        ours = pid == os.getpid() or stat.name == system.OWN_PROCESS_NAME
+        return ours and threads.event_tid is None
+
+    def _with_state(self, process: Process, afresh: bool) -> Process:
+        memo, target = self._memos[process.pid], process.target
+        if target is None:
+            return replace(process, problem=NO_SERVICE_THREAD)
+        if target.service.busy:
+            memo.asked_for = None
+            return replace(process, problem=BUSY)
+        signs = (target.service.tid, process.nvidia_fds, memo.events_paused, process.record)
+        retry = memo.ask_again_at is not None and time.monotonic() > memo.ask_again_at
+        if afresh or retry or signs != memo.asked_for:
+            if target.service.stopped:
+                return replace(process, problem=STOPPED)
+            memo.asked_for = signs
+            try:
+                memo.state = self.driver.state(target, _ASK_DEADLINE)
+                memo.problem = memo.ask_again_at = None
+            except ProcessGone:
+                raise
+            except DriverError as error:
+                memo.state, memo.problem = None, str(error)
+                memo.ask_again_at = time.monotonic() + _ASK_AGAIN_AFTER_FAILURE
+        process = replace(process, state=memo.state, problem=memo.problem)
+        return replace(process, alarm=self._alarm(process))
+
+    def _alarm(self, process: Process) -> Alarm | None:
+        if process.in_transition:
+            return None
+        if process.state is State.CHECKPOINTED and process.nvidia_fds:
+            # The count may date from before a checkpoint that has ended since.
+            with suppress(OSError, Overdue):
+                recount = partial(read_holdings, process.pid, self.host.device_prefix)
+                if self._deadlines.call(process.pid, _READ_DEADLINE, recount).nvidia_fds:
+                    return Alarm.STRANDED
+        return Alarm.LEFT_LOCKED if process.state is State.LOCKED else None
+
+    def _with_past_gpus(self, process: Process) -> Process:
+        """Of a process that another tool froze, we may still know where it was."""
+        memo = self._memos[process.pid]
+        memo.gpu_uuids = process.gpu_uuids or memo.gpu_uuids
+        if process.gpu_uuids or process.state in (State.RUNNING, State.LOCKED):
+            return process
+        past = tuple(Share(process.pid, uuid, None) for uuid in memo.gpu_uuids)
+        return replace(process, footprint=past)
+
+
+def _introduce(pid: int, stat: procfs.Stat, owner: int) -> Process:
+    return Process(
+        id=ProcessId(pid, stat.started),
+        user=system.user_name(owner),
+        command=stat.name,
+        ancestors=procfs.ancestors(pid),
+        container=cgroups.container_id(pid),
+    )
+
+
+def _settled_service_thread(
+    pid: int, tid: int | None, in_focus: bool, before: ServiceThread | None
+) -> ServiceThread | None:
+    if tid is None:
+        return None
+    moment = _BUSY_MOMENT_IN_FOCUS if in_focus else 0 if before and before.busy else _BUSY_MOMENT
+    until = time.monotonic() + moment
+    while (thread := procfs.service_thread(pid, tid)).busy and time.monotonic() < until:
+        time.sleep(0.002)
+    return thread
+
+
+def _with_boost(process: Process, status_fd: int | None) -> Process:
+    if status_fd is None:
+        return process
+    try:
+        with StatusPage(process.pid, status_fd) as page:
+            status = page.read()
+    except (BoostUnavailable, OSError):
+        return process
+    return replace(
+        process,
+        boosted=status.speeds_up,
+        spare_bytes=status.spare_bytes,
+        waiting_bytes=status.waiting_bytes,
+        image_bound_bytes=status.image_bytes or process.image_bound_bytes,
+    )

@@ -1,0 +1,108 @@
+"""The monitor app: it connects the watcher's and the workers' threads to the main screen."""
+
+import queue
+from collections.abc import Hashable, Iterable
+from functools import partial
+
+from textual.app import SystemCommand
+from textual.screen import Screen
+
+from ckpttui.config import Config
+from ckpttui.control.client import Transition
+from ckpttui.events import Event, Request, Sample
+from ckpttui.measure.watcher import Watcher
+from ckpttui.model import Snapshot
+from ckpttui.monitor import Monitor
+from ckpttui.tui import commands
+from ckpttui.tui.base import BaseApp, Look, in_background, post
+from ckpttui.tui.journal import Journal, Tone
+from ckpttui.tui.main_screen import MainScreen
+
+
+class MonitorApp(BaseApp):
+    def __init__(
+        self, monitor: Monitor, config: Config, look: Look, readonly: bool = False
+    ) -> None:
+        super().__init__(look)
+        self.journal = Journal()
+        self._monitor, self._config, self._readonly = monitor, config, readonly
+        self._transitions: set[Transition] = set()
+        self._snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
+        self._events_announced = False
+        self.watcher = Watcher(
+            monitor, config.refresh, self.offer_snapshot, self.offer_event, self._offer_error
+        )
+
+    def get_default_screen(self) -> Screen[None]:
+        self.main = MainScreen(self._monitor, self._config, self._readonly, self.journal, self)
+        return self.main
+
+    def on_mount(self) -> None:
+        for problem in self.theme_problems:
+            self.journal.say(problem, Tone.WARNING)
+        self.watcher.start()
+
+    def on_unmount(self) -> None:
+        self.watcher.stop()
+
+    def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
+        if screen is self.main:
+            for name, command in commands.available(self._readonly).items():
+                run = partial(self.main.run_action, command.action)
+                yield SystemCommand(command.meaning, f"Key: {self._config.keys[name]}", run)
+        for name in self.palettes:
+            if name.isidentifier():  # a file name could hold markup
+                yield SystemCommand(f"Theme: {name}", "", partial(setattr, self, "theme", name))
+
+    def parting_words(self) -> list[str]:
+        pids = ", ".join(map(str, sorted(self.journal.own_pids())))
+        return [f"The transition of {pids} goes on. See `ckpttui list`."] if pids else []
+
+    def start(self, request: Request) -> None:
+        def follow() -> None:
+            transition = Transition(request)
+            self._transitions.add(transition)
+            for event in transition.events():
+                self.offer_event(transition, event)
+            self._transitions.discard(transition)
+
+        in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
+
+    def stop_waiting(self) -> None:
+        for transition in list(self._transitions):
+            transition.stop_waiting()
+
+    def offer_snapshot(self, snapshot: Snapshot) -> None:
+        """From any thread."""
+        self._snapshots.put(snapshot)
+        post(self, self._take_snapshot)
+
+    def offer_event(self, source: Hashable, event: Event) -> None:
+        """From any thread. Samples come faster than the screen is drawn, so they are batched."""
+        self._events.put((source, event))
+        if not self._events_announced:
+            self._events_announced = True
+            post(self, self._take_events)
+
+    def _offer_error(self, error: Exception) -> None:
+        post(self, self.main.say, f"The list is out of date: {error!r}", Tone.FAILURE)
+
+    def _take_snapshot(self) -> None:
+        snapshot = None
+        while not self._snapshots.empty():  # a fresh one replaces any stale ones
+            snapshot = self._snapshots.get()
+        if snapshot:
+            self.journal.compare(snapshot)
+            self.main.overview.receive(snapshot)
+
+    def _take_events(self) -> None:
+        self._events_announced = False
+        while not self._events.empty():
+            source, event = self._events.get()
+            self.journal.apply(source, event)
+            if not isinstance(event, Sample):
+                self.watcher.own_pids = self.journal.own_pids()
+                self.watcher.poke()
+                self.main.overview.redraw_log()
+        self.main.overview.replot()

@@ -1,0 +1,143 @@
+"""What every ckpttui app and widget has: themes, plain terminals, and a safe hang-up."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from rich.segment import Segment
+from rich.text import Text
+from textual.app import App
+from textual.color import Color
+from textual.dom import DOMNode
+from textual.filter import LineFilter, NoColor
+from textual.message_pump import MessagePump
+from textual.theme import Theme
+from textual.widgets import Static
+
+from ckpttui.errors import CkpttuiError
+from ckpttui.palette import Palette, load_palettes
+from ckpttui.text import ascii_only
+
+T = TypeVar("T")
+
+
+class Look(NamedTuple):
+    theme: str = "dark"
+    ascii: bool = False
+
+
+class _Ascii(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(ascii_only(text), style, control) for text, style, control in segments]
+
+
+class BaseApp(App[None]):
+    CSS_PATH = "style.tcss"
+    TITLE = "ckpttui"
+
+    def __init__(self, look: Look) -> None:
+        self._plain_filters: list[LineFilter] = [_Ascii()] if look.ascii else []
+        if os.environ.get("NO_COLOR"):
+            self._plain_filters.append(NoColor())  # Textual's own choice is shades of grey
+        super().__init__()
+        self.animation_level = "none"
+        self.palettes, self.theme_problems = load_palettes()
+        foreign = set(self.available_themes) - set(self.palettes)
+        for palette in self.palettes.values():
+            self.register_theme(_theme_of(palette))
+        self.theme = look.theme if look.theme in self.palettes else "dark"
+        for name in foreign:
+            self.unregister_theme(name)
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._plain_filters]
+
+    def on_load(self) -> None:
+        # Left to itself, Textual dies on these with the terminal still in its own mode.
+        if not self.is_headless:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, self.exit)
+            loop.add_signal_handler(signal.SIGHUP, self._hang_up)
+
+    def action_theme(self) -> None:
+        names = list(self.palettes)
+        self.theme = names[(names.index(self.theme) + 1) % len(names)]
+
+    def _hang_up(self) -> None:
+        """With the terminal gone, Textual's own threads would spin on it or fail on it."""
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):
+            os.dup2(nowhere, fd)
+        self.exit()
+
+
+class Painted(Static):
+    """Shows what `paint` made, and is redrawn only when that differs."""
+
+    def show(self, text: Text) -> None:
+        if text != self.content:
+            self.update(text, layout=self.styles.height is None or self.styles.height.is_auto)
+
+    def entitle(self, title: Text) -> None:
+        if title != getattr(self, "_title_shown", None):
+            self._title_shown = self.border_title = title
+
+
+def palette_of(node: DOMNode) -> Palette:
+    app = node.app
+    assert isinstance(app, BaseApp)
+    return app.palettes[app.theme]
+
+
+def post(receiver: MessagePump, callback: Callable[..., object], *arguments: Any) -> None:
+    """From any thread: run this on the UI thread, unless the receiver has closed."""
+    with suppress(RuntimeError):
+        receiver.call_later(callback, *arguments)
+
+
+def in_background(
+    receiver: MessagePump,
+    work: Callable[[], T],
+    on_result: Callable[[T], object],
+    on_error: Callable[[str], object],
+) -> None:
+    """On a daemon thread, which unlike one of Textual's workers cannot hold up quitting."""
+
+    def run() -> None:
+        try:
+            result = work()
+        except (CkpttuiError, OSError) as error:
+            post(receiver, on_error, str(error))
+        except Exception as error:
+            post(receiver, on_error, f"ckpttui failed: {error!r}. Please report it")
+        else:
+            post(receiver, on_result, result)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _theme_of(palette: Palette) -> Theme:
+    return Theme(
+        name=palette.name,
+        primary=palette.accent,
+        secondary=palette.border,
+        accent=palette.accent,
+        foreground=palette.text,
+        background=palette.background,
+        surface=palette.background,
+        panel=palette.panel,
+        warning=palette.locked,
+        error=palette.danger,
+        success=palette.running,
+        dark=palette.dark,
+        variables={
+            "scrollbar": palette.border,
+            "scrollbar-background": palette.background,
+            "block-cursor-background": palette.selection,
+            "block-cursor-foreground": palette.text,
+        },
+    )

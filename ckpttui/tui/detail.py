@@ -1,0 +1,77 @@
+"""The pane about the selected process."""
+
+import textwrap
+
+from rich.text import Text
+
+from ckpttui import text
+from ckpttui.columns import COLUMNS, state_mark, state_words
+from ckpttui.model import Alarm, Process, Snapshot, State
+from ckpttui.palette import Palette
+from ckpttui.tui import paint
+
+_FIGURES = {
+    "gpu_mem": "GPU memory",
+    "rss_anon": "RssAnon",
+    "fds": "NVIDIA fds",
+    "vmas": "NVIDIA VMAs",
+}
+_ADVICE = {
+    Alarm.LEFT_LOCKED: "Its CUDA calls wait. Thaw it.",
+    Alarm.STRANDED: "A restore failed half-way.",
+}
+
+
+def describe(
+    process: Process, before: Process | None, snapshot: Snapshot, width: int, palette: Palette
+) -> Text:
+    """`before` is the process on the other side of its last transfer."""
+    colour = paint.state_colour(process, palette)
+    state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
+    lines = [paint.line(state, ("  boosted" * process.boosted, palette.accent))]
+    if process.alarm:
+        lines.append(paint.line((_ADVICE[process.alarm], palette.danger)))
+    if process.service:
+        lines.append(
+            paint.line(
+                COLUMNS["service"].cell(process, snapshot),
+                (f" {process.service.name}", palette.muted),
+            )
+        )
+    lines.append(paint.line((f"{'before':>20}{'now':>9}", palette.muted)))
+    for name, label in _FIGURES.items():
+        cell = COLUMNS[name].cell
+        earlier = cell(before, snapshot) if before else ""
+        lines.append(
+            paint.line((f"{label:<11}{earlier:>9}", palette.muted), f"{cell(process, snapshot):>9}")
+        )
+    remarks = _remarks(process, snapshot, palette)
+    # What is wrong matters more than the figures, which are unknown then anyway.
+    at = 1 if process.state is None and not process.step else len(lines)
+    lines[at:at] = [
+        paint.line((part, style))
+        for remark, style in remarks
+        for part in textwrap.wrap(
+            text.printable(remark), max(8, width), max_lines=4, placeholder="…"
+        )
+    ]
+    return paint.block(lines)
+
+
+def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
+    remarks = []
+    if process.in_transition and process.record:
+        remarks.append((f"{process.record.goal} by {process.record.operator}", palette.locked))
+    elif process.problem:
+        remarks.append((process.problem.capitalize()[:1] + process.problem[1:], palette.locked))
+    if image := COLUMNS["frozen"].cell(process, snapshot):
+        remarks.append((image, palette.frozen))
+    if process.gpu_idle_seconds is not None and process.state is State.RUNNING:
+        load, idle, cpu = (
+            COLUMNS[name].cell(process, snapshot) for name in ("gpu_util", "idle", "cpu")
+        )
+        gpu = f"GPU {load}%" if process.gpu_percent else f"GPU idle {idle}"
+        remarks.append((f"{gpu}, CPU {cpu}%", palette.muted))
+    if process.container:
+        remarks.append((f"container {process.container}", palette.muted))
+    return remarks

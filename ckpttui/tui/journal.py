@@ -1,0 +1,113 @@
+"""What the screen remembers between snapshots: the log, the transfers, the figures before."""
+
+import time
+from collections import deque
+from collections.abc import Hashable
+from enum import StrEnum
+from typing import NamedTuple
+
+from ckpttui.events import Event, Finished, Notice, Outcome, Plan
+from ckpttui.measure.diagnosis import diagnose
+from ckpttui.measure.transfer import Transfer
+from ckpttui.model import Process, ProcessId, Snapshot, State
+
+_KEPT_LINES, _KEPT_TRANSFERS = 200, 16
+
+
+class Tone(StrEnum):
+    """Named after the palette's roles."""
+
+    QUIET = "muted"
+    NEWS = "text"
+    WARNING = "locked"
+    FAILURE = "danger"
+
+
+class Entry(NamedTuple):
+    at: float
+    words: str
+    tone: Tone
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.entries: deque[Entry] = deque(maxlen=_KEPT_LINES)
+        self.before: dict[ProcessId, Process] = {}
+        self.running: dict[Hashable, Transfer] = {}
+        self._finished: deque[Transfer] = deque(maxlen=_KEPT_TRANSFERS)
+        self._at_rest: dict[ProcessId, Process] | None = None
+        self._told: dict[int, State | None] = {}  # states that the log has from a transition
+
+    def say(self, words: str, tone: Tone = Tone.NEWS) -> None:
+        if (
+            not self.entries
+            or self.entries[-1].words != words
+            or time.time() > self.entries[-1].at + 5
+        ):
+            self.entries.append(Entry(time.time(), words, tone))
+
+    def own_pids(self) -> frozenset[int]:
+        plans = (transfer.plan for transfer in self.running.values())
+        return frozenset(member.pid for plan in plans if plan for member in plan.members)
+
+    def transfer_for(self, pid: int | None) -> Transfer | None:
+        """What moves now comes first, and among equals the selected process's own."""
+        for transfers in (list(self.running.values()), list(self._finished)):
+            plotted = [each for each in reversed(transfers) if each.legs]
+            if plotted:
+                return next((each for each in plotted if pid in each.pids), plotted[0])
+        return None
+
+    def apply(self, source: Hashable, event: Event) -> None:
+        transfer = self.running.setdefault(source, Transfer())
+        transfer.apply(event)
+        if isinstance(event, Plan) and not event.refusals:
+            copying = {move.pid for move in event.moves if move.step.moves_bytes}
+            self.before |= {each.id: each for each in event.members if each.pid in copying}
+        elif isinstance(event, Notice):
+            self.say(event.text, Tone.WARNING)
+        elif isinstance(event, Finished):
+            del self.running[source]
+            if transfer.legs:
+                self._finished.append(transfer)
+            self._conclude(transfer, event)
+
+    def compare(self, snapshot: Snapshot) -> None:
+        now = {process.id: process for process in snapshot.processes}
+        known = now if self._at_rest is None else self._at_rest
+        for process in (known[each] for each in known.keys() - now.keys()):
+            self.say(f"{process.label} has gone", Tone.QUIET)
+            self.before.pop(process.id, None)
+            self._told.pop(process.pid, None)
+        self._at_rest = {}
+        for key, process in now.items():
+            earlier = known.get(key)
+            if earlier is None:
+                self.say(f"{process.label} appeared", Tone.QUIET)
+            elif process.state is None or process.in_transition:
+                if earlier.state and process.service and process.service.busy:
+                    self.before[key] = earlier
+                process = earlier
+            elif earlier.state and earlier.state is not process.state:
+                self._note_change(earlier, process)
+            self._at_rest[key] = process
+
+    def _note_change(self, earlier: Process, process: Process) -> None:
+        if State.CHECKPOINTED in (earlier.state, process.state):
+            self.before[process.id] = earlier
+        told = self._told.pop(process.pid, None) is process.state
+        if not told and process.pid not in self.own_pids():
+            record = process.record if process.record != earlier.record else None
+            self.say(
+                f"{process.pid} {process.state}, by {record.operator if record else 'another tool'}"
+            )
+
+    def _conclude(self, transfer: Transfer, finished: Finished) -> None:
+        if finished.outcome is not Outcome.REFUSED:
+            self._told |= {each.pid: each.state for each in finished.standings}
+            for result in transfer.results():
+                self.say(result)
+        for reason in transfer.reasons():
+            self.say(f"{finished.outcome.capitalize()}: {reason}", Tone.FAILURE)
+        if diagnosis := diagnose(transfer):
+            self.say(diagnosis, Tone.QUIET)

@@ -1,0 +1,46 @@
+"""The frame of every full screen but the main one: a title above, keys below."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from ckpttui.tui import paint
+from ckpttui.tui.base import Painted, palette_of
+
+
+class Page(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q", "leave"),
+        Binding("T", "app.theme"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        yield Painted(id="title", classes="bar")
+        yield from self.compose_body()
+        yield Painted(id="keys", classes="bar")
+
+    def compose_body(self) -> ComposeResult:
+        yield from ()
+
+    def redraw(self) -> None:
+        """Paint everything from the page's state."""
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def action_leave(self) -> None:
+        if len(self.app.screen_stack) > 1:
+            self.app.pop_screen()
+        else:
+            self.app.exit()
+
+    def frame(self, title: str, simulated: bool, keys: list[tuple[str, str]]) -> None:
+        palette = palette_of(self)
+        badge = [paint.badge("SIMULATED", palette.locked)] * simulated
+        self.query_one("#title", Painted).show(paint.line(*badge, (title, "bold")))
+        self.query_one("#keys", Painted).show(paint.hints([*keys, ("Esc", "back")], palette))

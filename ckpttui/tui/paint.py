@@ -1,0 +1,55 @@
+"""The one way for text to reach a widget.
+
+Textual reads a plain `str` as markup and passes escape sequences through, so widgets, borders
+and titles are only ever given what these functions return.
+"""
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from ckpttui.model import Process, State
+from ckpttui.palette import Palette
+from ckpttui.text import printable
+
+Part = str | tuple[str, str] | Text
+
+
+def line(*parts: Part) -> Text:
+    """Each part is text, or text and its style. Cut off at the edge rather than wrapped."""
+    result = Text(no_wrap=True, overflow="ellipsis", end="")
+    for part in parts:
+        if isinstance(part, Text):
+            result.append_text(part)
+        elif isinstance(part, str):
+            result.append(printable(part))
+        else:
+            result.append(printable(part[0]), part[1])
+    return result
+
+
+def block(lines: Iterable[Part]) -> Text:
+    return Text("\n").join(map(line, lines))
+
+
+def bar(fraction: float | None, width: int, colour: str, palette: Palette) -> Text:
+    filled = round(min(1, max(0, fraction or 0)) * width)
+    return line(("█" * filled, colour), ("░" * (width - filled), palette.border))
+
+
+def hints(pairs: Iterable[tuple[str, str]], palette: Palette) -> Text:
+    """Keys and what they do."""
+    return line(*(line((key, f"bold {palette.accent}"), f" {does}  ") for key, does in pairs))
+
+
+def badge(word: str, colour: str) -> Text:
+    return line((f" {word} ", f"bold reverse {colour}"), " ")
+
+
+def state_colour(process: Process, palette: Palette) -> str:
+    if process.step or (process.service and process.service.busy):
+        return palette.locked
+    if process.alarm or process.state is State.FAILED:
+        return palette.danger
+    colours = {State.RUNNING: palette.running, State.CHECKPOINTED: palette.frozen}
+    return colours.get(process.state, palette.locked) if process.state else palette.muted

@@ -1,0 +1,183 @@
+"""The pane that plots a transfer: live, finished, replayed, or two of them overlaid."""
+
+import math
+import textwrap
+import time
+from functools import partial
+
+from rich.text import Text
+
+from ckpttui import text
+from ckpttui.events import Source, Task
+from ckpttui.measure import series
+from ckpttui.measure.transfer import Transfer
+from ckpttui.palette import Palette
+from ckpttui.tui import chart, paint
+from ckpttui.tui.base import Painted, in_background, palette_of
+
+_REDRAW_INTERVAL = 0.15
+_BAR_WIDTH = 14
+
+
+class TransferPlot(Painted):
+    def __init__(self, when_empty: str = "") -> None:
+        super().__init__(classes="pane lines")
+        self.transfers: list[Transfer] = []
+        self._names: list[str] = []
+        self._simulated = False
+        self._span: float | None = None
+        self._when_empty = when_empty
+        self._drawing = self._stale = False
+        self._drawn_at = 0.0
+
+    def plot(
+        self,
+        transfers: list[Transfer],
+        names: list[str],
+        simulated: bool,
+        span: float | None = None,
+    ) -> None:
+        self.transfers, self._names, self._simulated, self._span = transfers, names, simulated, span
+        self.redraw()
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    @property
+    def settled(self) -> bool:
+        return not self._drawing
+
+    def redraw(self) -> None:
+        """However often it is asked, one drawing is under way at a time, and the last is fresh."""
+        self._stale = True
+        if not self._drawing:
+            self._drawing = True
+            self.set_timer(
+                max(0.001, self._drawn_at + _REDRAW_INTERVAL - time.monotonic()), self._draw
+            )
+
+    def _draw(self) -> None:
+        self._stale, self._drawn_at = False, time.monotonic()
+        palette = palette_of(self)
+        badge = [paint.badge("SIMULATED", palette.locked)] * self._simulated
+        self.entitle(
+            paint.line(*badge, " vs ".join(self._names) or "transfer", (", GiB/s", palette.muted))
+        )
+        transfers = [transfer.frozen_copy() for transfer in self.transfers if transfer.legs]
+        if not transfers:
+            return self._drawn(
+                paint.block(
+                    (line, palette.muted)
+                    for line in [
+                        "",
+                        *textwrap.wrap(self._when_empty, max(1, self.content_size.width)),
+                    ]
+                )
+            )
+        work = partial(_compose, transfers, self._names, self._span, self.content_size, palette)
+        return in_background(self, work, self._drawn, lambda error: self._drawn(paint.line(error)))
+
+    def _drawn(self, picture: Text) -> None:
+        self.show(picture)
+        self._drawing = False
+        if self._stale:
+            self.redraw()
+
+
+def _compose(
+    transfers: list[Transfer],
+    names: list[str],
+    span: float | None,
+    size: tuple[int, int],
+    palette: Palette,
+) -> Text:
+    width, height = size
+    span = span or max(map(_span_of, transfers))
+    resolution = span / max(1, width)
+    first = transfers[0]
+    links = (leg.started.link_bytes_per_second for leg in first.legs)
+    ceiling = max(filter(None, links), default=None)
+
+    def runs(transfer: Transfer, *quantities: series.Quantity) -> list[list[series.Point]]:
+        return [run for each in quantities for run in series.lines(transfer, each, resolution)]
+
+    if len(transfers) == 1:
+        curves = [
+            chart.Curve(runs(first, "staged"), palette.staging, "•"),
+            *_link_curves(first, runs(first, "to_host"), runs(first, "to_gpu"), palette),
+        ]
+        legend = _legend(first, ceiling, width, palette)
+        status = [_status(first, width, palette)]
+    else:
+        looks = ((palette.to_host, "braille", "⣿"), (palette.locked, "•", "•"))
+        curves, legend, status = [], Text(), []
+        for transfer, name, (colour, marker, sign) in zip(transfers, names, looks, strict=False):
+            curves.append(
+                chart.Curve(runs(transfer, "to_host", "to_gpu"), colour, marker, marker != "•")
+            )
+            status.append(
+                paint.line(
+                    (f"{sign} {name}: ", colour), _status(transfer, width - len(name) - 4, palette)
+                )
+            )
+        legend = paint.line(("Bytes over the link, in either direction", palette.muted))
+    marks = [list(series.marks(transfer)) for transfer in transfers]
+    drawn = chart.draw(curves, marks, ceiling, span, (width, height - 1 - len(status)), palette)
+    return paint.block([legend, *drawn, *status] if drawn else status)
+
+
+def _link_curves(
+    transfer: Transfer,
+    to_host: list[list[series.Point]],
+    to_gpu: list[list[series.Point]],
+    palette: Palette,
+) -> list[chart.Curve]:
+    """A step's own direction goes on top of the little that flows the other way."""
+    curves = [
+        chart.Curve(to_gpu, palette.to_gpu, filled=True),
+        chart.Curve(to_host, palette.to_host, filled=True),
+    ]
+    return curves[::-1] if any(leg.step is Task.RESTORE for leg in transfer.legs) else curves
+
+
+def _span_of(transfer: Transfer) -> float:
+    """A running transfer gets room for what is left, in steps, so that the axis holds still."""
+    if not (leg := transfer.current):
+        return transfer.seconds
+    expected = max(0.5, transfer.seconds + (leg.progress().seconds_left or 0))
+    return float(1.5 ** math.ceil(math.log(expected, 1.5)))
+
+
+def _legend(transfer: Transfer, ceiling: float | None, width: int, palette: Palette) -> Text:
+    steps = {leg.step for leg in transfer.legs}
+    sources = [leg.samples[-1].source for leg in transfer.legs if leg.samples]
+    wide = width > 70
+    parts = []
+    if steps & {Task.CHECKPOINT, Task.PREPARE}:
+        parts.append((f"• staging{' (RssAnon)' * wide}", palette.staging))
+        parts.append(("⣿ GPU→host", palette.to_host))
+    if Task.RESTORE in steps:
+        parts.append(("⣿ host→GPU", palette.to_gpu))
+    if ceiling:
+        parts.append((f"┄ link {text.rate(ceiling).split()[0]}", palette.muted))
+    if sources and (wide or sources[-1] is Source.NONE):
+        parts.append((f"({sources[-1]})", palette.muted))
+    return Text("  ").join(map(paint.line, parts))
+
+
+def _status(transfer: Transfer, width: int, palette: Palette) -> Text:
+    if leg := transfer.current:
+        if not leg.samples:
+            return paint.line(f"{text.ongoing(leg.step)} {leg.started.pid}")
+        progress = leg.progress()
+        return paint.line(
+            paint.bar(progress.fraction, _BAR_WIDTH, palette.accent, palette), f" {progress}"
+        )
+    failed = any(leg.finished and leg.finished.error for leg in transfer.legs)
+    summary = ", ".join(map(str, transfer.legs))
+    if len(summary) > width:
+        summary = ", ".join(str(leg) for leg in transfer.legs if leg.copies) or summary
+    return paint.line((summary, palette.danger if failed else "bold"))

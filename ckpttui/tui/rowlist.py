@@ -1,0 +1,136 @@
+"""A scrolling list with a heading, whose selection follows its row's key."""
+
+from collections.abc import Hashable, Sequence
+from typing import ClassVar, NamedTuple
+
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from ckpttui.tui import paint
+from ckpttui.tui.base import palette_of
+
+GUTTER = 2
+
+# Text and its style, cell by cell. Cheap to compare; made into `Text` only when it is drawn.
+Cells = tuple[tuple[str, str], ...]
+
+
+class Row(NamedTuple):
+    key: Hashable
+    cells: Cells
+
+
+class RowList(ScrollView, can_focus=True):
+    """Lighter than a DataTable: a refresh redraws only the visible lines that changed."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "move(-1)"),
+        Binding("down", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home", "move(-1000000)"),
+        Binding("end", "move(1000000)"),
+    ]
+
+    class Moved(Message):
+        pass
+
+    class HeadingClicked(Message):
+        def __init__(self, x: int) -> None:
+            super().__init__()
+            self.x = x
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: Sequence[Row] = ()
+        self.marked: set[Hashable] = set()
+        self._heading: Cells = ()
+        self._when_empty: Cells = ()
+        self._cursor = 0
+
+    @property
+    def selected(self) -> Hashable | None:
+        return self.rows[self._cursor].key if self.rows else None
+
+    @property
+    def room(self) -> int:
+        """The width that cells have, with a column to spare for the scrollbar."""
+        return self.size.width - GUTTER - 1
+
+    def show(self, heading: Cells, rows: Sequence[Row], when_empty: Cells = ()) -> None:
+        """`when_empty` is shown, a cell to a line, in place of no rows."""
+        before, selected, cursor = self.rows, self.selected, self._cursor
+        reshaped = (heading, when_empty, len(rows)) != (
+            self._heading,
+            self._when_empty,
+            len(before),
+        )
+        self._heading, self.rows, self._when_empty = heading, rows, when_empty
+        keys = [row.key for row in rows]
+        self._cursor = (
+            keys.index(selected) if selected in keys else max(0, min(cursor, len(keys) - 1))
+        )
+        if reshaped or cursor != self._cursor:
+            self.virtual_size = Size(0, len(rows) + 1)
+            if cursor != self._cursor:
+                self.call_after_refresh(self._reveal)
+            self.refresh()
+            return
+        top = self.scroll_offset.y
+        for index in range(top, min(len(rows), top + self.size.height)):
+            if rows[index] != before[index]:
+                self.refresh_line(index + 1)
+
+    def toggle_mark(self) -> None:
+        if self.selected is not None:
+            self.marked ^= {self.selected}
+            self.refresh_line(self._cursor + 1)
+            self.action_move(1)
+
+    def action_move(self, by: int) -> None:
+        self.refresh_line(self._cursor + 1)
+        self._cursor = max(0, min(self._cursor + by, len(self.rows) - 1))
+        self.refresh_line(self._cursor + 1)
+        self._reveal()
+        self.post_message(self.Moved())
+
+    def action_page(self, direction: int) -> None:
+        self.action_move(direction * max(1, self.size.height - 2))
+
+    def on_click(self, event: events.Click) -> None:
+        if event.y == 0:
+            self.post_message(self.HeadingClicked(event.x - GUTTER))
+        elif (index := self.scroll_offset.y + event.y - 1) < len(self.rows):
+            self.action_move(index - self._cursor)
+
+    def render_line(self, y: int) -> Strip:
+        palette, style = palette_of(self), self.rich_style
+        index = self.scroll_offset.y + y - 1
+        text = Text()
+        if y == 0:
+            text = paint.line(" " * GUTTER, *self._heading)
+            style += Style(bgcolor=palette.panel, bold=True)
+        elif index < len(self.rows):
+            row, chosen = self.rows[index], index == self._cursor
+            gutter = ("▸" if chosen else " ") + ("•" if row.key in self.marked else " ")
+            text = paint.line((gutter, f"bold {palette.accent}"), *row.cells)
+            style += Style(bgcolor=palette.selection if chosen else None)
+        elif not self.rows and 0 <= y - 2 < len(self._when_empty):
+            text = paint.line(" " * GUTTER, self._when_empty[y - 2])
+        width = self.scrollable_content_region.width
+        text.truncate(max(1, width), overflow="ellipsis", pad=True)
+        return (
+            Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
+        )
+
+    def _reveal(self) -> None:
+        top, visible = self.scroll_offset.y, max(1, self.size.height - 1)
+        wanted = min(self._cursor, max(top, self._cursor - visible + 1))
+        if wanted != top:
+            self.scroll_to(y=wanted, animate=False, immediate=True)

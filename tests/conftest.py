@@ -1,0 +1,104 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from ckpttui.boost import library
+from ckpttui.demo import fleet
+from ckpttui.demo.gpu import Simulation
+from ckpttui.monitor import Monitor
+from ckpttui.text import MIB
+from ckpttui.wiring import SIMULATION_VARIABLE
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def lacking(reason):
+    """Skip, except in CI, which must have everything but a GPU."""
+    (pytest.fail if os.environ.get("CKPTTUI_REQUIRE_NATIVE") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def private_directories(tmp_path, monkeypatch):
+    for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "CKPTTUI_LEDGER_DIR"):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv(name, str(tmp_path / name))
+    for name in ("NO_COLOR", "SUDO_UID", "PYTHONDONTWRITEBYTECODE", SIMULATION_VARIABLE):
+        monkeypatch.delenv(name, raising=False)
+
+
+class Rig:
+    """A simulated GPU, which commands and workers see too, and stand-ins on it."""
+
+    def __init__(self, cleanup, monkeypatch, gpus=1, mib=256, paced=False, driver="580.178.04"):
+        # Not under tmp_path, which other users cannot enter.
+        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
+        cards = [fleet.simulated_gpu(n, mib * MIB, 1 if paced else None) for n in range(gpus)]
+        self.simulation = Simulation.create(directory, tuple(cards), driver)
+        directory.chmod(0o755)
+        for shared in ("slots", "ledger"):
+            (directory / shared).chmod(0o1777)
+        monkeypatch.setenv(SIMULATION_VARIABLE, str(directory))
+        self.host = self.simulation.host()
+        self.monitor = Monitor(self.host)
+        self.cleanup = cleanup
+
+    def start(self, mib=8, title="stand-in", **options):
+        child = fleet.start_stand_in(self.simulation, title, mib * MIB, **options)
+        return self.cleanup.enter_context(child)
+
+    def seen(self, child):
+        return self.monitor.snapshot().process(child.pid)
+
+
+@pytest.fixture
+def make_rig(monkeypatch):
+    with ExitStack() as cleanup:
+        yield lambda **options: Rig(cleanup, monkeypatch, **options)
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()
+
+
+@pytest.fixture
+def paced_rig(make_rig):
+    """Its link moves about 200 MB a second, so a transfer can be caught half-way."""
+    return make_rig(paced=True, mib=512)
+
+
+@pytest.fixture
+def boost_built():
+    if not library.PATH.exists():
+        lacking("boost was not compiled: install gcc")
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if os.uname().machine != "x86_64":
+        pytest.skip("attaching needs x86-64")
+    if scope.exists() and int(scope.read_text()) > 2 * (os.geteuid() == 0):
+        pytest.skip("ptrace_scope forbids attaching")
+
+
+@pytest.fixture
+def root():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture(scope="session")
+def compile_c(tmp_path_factory):
+    def build(source, name, *flags):
+        if not shutil.which("cc"):
+            lacking("no C compiler")
+        output = tmp_path_factory.mktemp("native") / name
+        source = Path(__file__).parent / "native" / source
+        subprocess.run(["cc", "-Wall", "-Werror", "-o", output, source, *flags], check=True)
+        return output
+
+    return build

@@ -1,0 +1,25 @@
+"""Starts the real CUDA programs that the GPU tests, and the screenshots, act on."""
+
+import sys
+from pathlib import Path
+
+from ckpttui.demo.child import Child
+from ckpttui.spawn import python_module
+from ckpttui.text import GIB, MIB
+
+HERE = Path(__file__).parent
+
+
+def workload(gib, wrapper=()):
+    size = int(gib * GIB) // MIB * MIB
+    return Child([*wrapper, *python_module("ckpttui.demo.workload")], {"size": size})
+
+
+def training(**spec):
+    return Child([sys.executable, HERE / "train.py"], spec)
+
+
+def assert_same_as_untouched(trainer, **spec):
+    result = trainer.order("finish")
+    with training(**spec, steps=result["steps"]) as untouched:
+        assert untouched.order("finish") == result

@@ -1,0 +1,169 @@
+import asyncio
+
+import pytest
+from helpers import by_another_tool, cli, cli_json, command, count, eventually, listed
+from pictures import until
+
+from ckpttui.config import Config
+from ckpttui.host import procfs
+from ckpttui.measure import series
+from ckpttui.monitor import Monitor
+from ckpttui.text import GIB, MIB
+from ckpttui.tui.app import MonitorApp
+from ckpttui.tui.base import Look
+from ckpttui.wiring import open_host
+
+from .programs import assert_same_as_untouched, training, workload
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
+
+
+def plotted_share(transfer):
+    (leg,) = (leg for leg in transfer.legs if leg.copies)
+    runs = series.lines(transfer, "to_gpu" if leg.step == "restore" else "to_host", 0.02)
+    return (
+        sum(point.rate * point.seconds for run in runs for point in run) / leg.started.image_bytes
+    )
+
+
+async def select(pilot, pid):
+    await until(pilot, str(pid))
+    await pilot.press("slash", *str(pid), "enter")
+    await until(pilot, lambda: pilot.app.main.overview.selected.pid == pid)
+
+
+def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytorch):
+    async def drive(trainer):
+        app = MonitorApp(Monitor(open_host()), Config(), Look())
+        async with app.run_test(size=(120, 32)) as pilot:
+            await select(pilot, trainer.pid)
+            overview = app.main.overview
+            for boost in (False, True):
+                for key, wanted in (("f", "checkpointed"), ("r", "running")):
+                    await pilot.press(key, *["b"] * boost)
+                    await until(
+                        pilot,
+                        lambda: "ON" in str(app.screen.query_one(".keys").content) or not boost,
+                    )
+                    await until(pilot, "Takes about")
+                    await pilot.press("enter")
+                    await until(
+                        pilot, lambda: overview.selected.state == wanted and not app.journal.running
+                    )
+                    transfer = app.journal.transfer_for(trainer.pid)
+                    print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
+                    assert transfer.boosted == boost
+                    assert 0.85 < plotted_share(transfer) < 1.15
+                steps = trainer.order("steps")["steps"]
+                eventually(lambda: trainer.order("steps")["steps"] > steps)  # noqa: B023
+
+    with training(ballast_gib=4) as trainer:
+        asyncio.run(drive(trainer))
+        assert_same_as_untouched(trainer, ballast_gib=4)
+
+
+def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone():
+    async def drive(job):
+        app = MonitorApp(Monitor(open_host()), Config(refresh=0.2), Look())
+        async with app.run_test(size=(120, 32)) as pilot:
+            await select(pilot, job.pid)
+            tid = app.main.overview.selected.service.tid
+            await asyncio.sleep(0.5)
+            woken = procfs.status(job.pid, tid).number("voluntary_ctxt_switches")
+            await asyncio.sleep(1.5)
+            assert procfs.status(job.pid, tid).number("voluntary_ctxt_switches") == woken
+            for steps, wanted in (
+                (("lock", "checkpoint"), "checkpointed"),
+                (("restore", "unlock"), "running"),
+            ):
+                await asyncio.to_thread(by_another_tool, job.pid, *steps)
+                await until(pilot, f"{wanted}, by another tool")
+                await until(pilot, lambda: not app.journal.running)
+                transfer = app.journal.transfer_for(job.pid)
+                print(*transfer.legs, f"plotted {plotted_share(transfer):.3f}")
+                assert transfer.legs[0].step in steps
+                assert 0.7 < plotted_share(transfer) < 1.15
+
+    with workload(4) as job:
+        asyncio.run(drive(job))
+        assert job.order("verify")
+
+
+@pytest.mark.parametrize("route", ["pipes", "api"])
+def test_single_steps_by_either_route(route, nvml):
+    with workload(0.25) as job:
+        fds = count(job.pid, "fd")
+        for _ in range(3):
+            assert cli("--get-state", "--pid", job.pid, "--driver", route).stdout == "running\n"
+        eventually(lambda: count(job.pid, "fd") == fds)
+        for step in ("lock", "checkpoint"):
+            cli(step, job.pid, "--driver", route)
+        frozen = listed(job.pid)
+        assert (frozen["state"], frozen["nvidia_fds"], frozen["nvidia_vmas"]) == (
+            "checkpointed",
+            0,
+            0,
+        )
+        assert frozen["frozen_by"] and not frozen["frozen_bytes_estimated"] and not frozen["alarm"]
+        identity = ["--device-map", "0=0"] * (len(nvml.gpus()) == 1)
+        cli("restore", job.pid, "--driver", route, *identity)
+        assert listed(job.pid)["alarm"] == "left locked"
+        cli("--action", "unlock", "--pid", job.pid, "--driver", route)
+        assert job.order("verify")
+
+
+def test_the_verifier_notices_one_wrong_word():
+    with workload(0.25) as job:
+        job.order("spoil", offset=100 * MIB + 4)
+        assert not job.order("verify")
+
+
+def test_boost_and_other_tools_take_over_from_each_other():
+    with workload(2) as job:
+        by_another_tool(job.pid, "lock", "checkpoint")
+        estimate = listed(job.pid)
+        assert estimate["frozen_bytes_estimated"] and 2 * GIB < estimate["frozen_bytes"] < 3 * GIB
+        inferred = cli_json("image", "map", job.pid)
+        assert inferred["doubt"] and inferred["pages"]["dense"] * 4096 >= 2 * GIB - MIB
+        assert all(step["boosted"] for step in cli_json("thaw", job.pid, "--boost")["steps"])
+        assert job.order("verify")
+        cli("freeze", job.pid, "--keep-image")
+        exact = cli_json("image", "map", job.pid)
+        print("inferred", inferred["image_bytes"], "exact", exact["image_bytes"])
+        assert not exact["doubt"] and abs(inferred["image_bytes"] - exact["image_bytes"]) < 32 * MIB
+        by_another_tool(job.pid, "restore", "unlock")
+        assert job.order("verify")
+        assert listed(job.pid)["prepared_bytes"] > 2 * GIB
+        assert "prepare" not in [step["step"] for step in cli_json("freeze", job.pid)["steps"]]
+        cli("thaw", job.pid)
+        assert job.order("verify")
+        cli("release", job.pid)
+        eventually(lambda: listed(job.pid)["rss_anon_bytes"] < 256 * MIB)
+
+
+def test_run_puts_boost_in_a_programs_children():
+    with workload(1, wrapper=[*command("run", "--"), "sh", "-c", '"$@"; true', "sh"]) as job:
+        assert listed(job.pid)["boosted"]
+        assert all(step["boosted"] for step in cli_json("freeze", job.pid)["steps"])
+        cli("thaw", job.pid)
+        assert job.order("verify")
+
+
+def test_tracing_counts_the_drivers_ioctls_without_boosting():
+    with workload(0.25) as job:
+        for goal in ("freeze", "thaw"):
+            output = cli(goal, job.pid, "--trace").stdout
+            print(output)
+            assert all(
+                name in output for name in ("RM_CONTROL", "RM_ALLOC", "UVM", "NV_ESC", "image m")
+            )
+        assert not listed(job.pid)["boosted"]
+        assert job.order("verify")
+        print(cli("doctor", job.pid).stdout)
+
+
+def test_the_tour():
+    output = cli("tour", "--no-pause").stdout
+    print(output)
+    assert "SIMULATED" not in output and "NVIDIA fds 0, NVIDIA VMAs 0" in output
+    assert output.split()[-1] == "424243"

@@ -1,0 +1,61 @@
+"""What the tests with stand-ins and those with a real GPU share."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+from ckpttui.demo.fleet import target_of
+from ckpttui.driver.pipes import PipeDriver
+from ckpttui.model import Step
+from ckpttui.spawn import python_module
+
+ROOT = Path(__file__).parent.parent
+
+
+def command(*arguments):
+    return python_module("ckpttui.__main__", *arguments)
+
+
+def cli(*arguments, code=0, **options):
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code, f"exit {done.returncode}:\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli_json(*arguments, code=0):
+    return json.loads(cli(*arguments, "--json", code=code).stdout)
+
+
+def start_cli(*arguments):
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        command(*arguments), stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    )
+
+
+def listed(pid):
+    return next(each for each in cli_json("list")["processes"] if each["pid"] == pid)
+
+
+def state(pid):
+    return PipeDriver().state(target_of(pid), deadline=60)
+
+
+def by_another_tool(pid, *steps):
+    for step in steps:
+        PipeDriver().perform(target_of(pid), Step(step), lock_timeout=5)
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def count(pid, what):
+    """Of a process's `fd` or `task` entries."""
+    return len(list(Path(f"/proc/{pid}/{what}").iterdir()))
