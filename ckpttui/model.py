@@ -18,6 +18,9 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+LADDER = (State.RUNNING, State.LOCKED, State.CHECKPOINTED)
+
+
 class Step(StrEnum):
     """The driver's steps, in the order of their codes, which is also the order a group takes."""
 

@@ -33,8 +33,6 @@ def ascii_only(text: str) -> str:
 def _nearest_ascii(char: str) -> str:
     if char.isascii():
         return char
-    if "\u2800" <= char <= "\u28ff":  # the plot's braille
-        return " " if char == "\u2800" else "*"
     if char in _LOOKALIKES:
         return _LOOKALIKES[char]
     if "\u2500" <= char <= "\u259f":  # box drawing, then blocks

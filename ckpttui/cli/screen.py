@@ -1,5 +1,6 @@
 """The way from the command line into the TUI."""
 
+import gc
 import sys
 from typing import TYPE_CHECKING
 
@@ -30,9 +31,14 @@ def look(options: Globals) -> "Look":
 
 
 def open_monitor(options: Globals) -> None:
+    gc.disable()  # importing Textual makes a lot of objects and no garbage
     from ckpttui.tui.app import MonitorApp
 
     app = MonitorApp(options.monitor(), options.config, look(options), options.readonly)
+    # A key should wait neither for a full collection nor for the thread that draws the plot.
+    gc.freeze()
+    gc.enable()
+    sys.setswitchinterval(0.001)
     app.run()
     for line in app.parting_words():
         click.echo(line, err=True)

@@ -8,10 +8,8 @@ from ckpttui.control import checks, room
 from ckpttui.control.checks import refuse
 from ckpttui.control.device_map import complete_map
 from ckpttui.events import Check, Move, Plan, Request, Verdict
-from ckpttui.model import Goal, Process, Snapshot, State, Step
+from ckpttui.model import LADDER, Goal, Process, Snapshot, State, Step
 from ckpttui.monitor import Focus
-
-_LADDER = (State.RUNNING, State.LOCKED, State.CHECKPOINTED)
 
 
 def focus_of(request: Request) -> Focus:
@@ -27,7 +25,7 @@ def route(journeys: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
     moves = []
     for step in Step:
         for pid, (source, goal) in journeys.items():
-            start, end, low, high = map(_LADDER.index, (source, goal, step.before, step.after))
+            start, end, low, high = map(LADDER.index, (source, goal, step.before, step.after))
             if start <= low < high <= end or start >= low > high >= end:
                 moves.append(Move(pid, step))
     return tuple(moves)

@@ -12,7 +12,7 @@ from ckpttui.host.deadline import Deadlines
 from ckpttui.host.nvml import Nvml, Traffic
 from ckpttui.measure.phases import PhaseTracker
 from ckpttui.measure.traffic import LinkMeter, wrap_time
-from ckpttui.model import Gpu
+from ckpttui.model import Gpu, total_bytes
 
 _INTERVAL = 0.015
 _READ_DEADLINE = 0.5
@@ -90,11 +90,17 @@ class Sampler:
         return Traffic(status.bytes_to_host, status.bytes_to_gpu) if status else Traffic(0, 0)
 
     def _lacking(self, wanted: int) -> int | None:
-        """For the allocation at hand. More may follow it."""
+        """What others must give up. `wanted` is only the allocation at hand; more may follow."""
         uuids = {gpu.uuid for gpu in self._gpus}
-        free = [gpu.free_bytes for gpu in self._nvml.gpus() if gpu.uuid in uuids]
-        least = min((each for each in free if each is not None), default=None)
-        return None if least is None else max(wanted - least, 0) or wanted
+        gpus = [gpu for gpu in self._nvml.gpus() if gpu.uuid in uuids]
+        if not gpus or any(gpu.free_bytes is None for gpu in gpus):
+            return None
+        # NVML omits a process during its restore, so what nobody holds is ours already.
+        others = sum(total_bytes(gpu.shares) or 0 for gpu in gpus)
+        free = sum(gpu.free_bytes or 0 for gpu in gpus)
+        ours = sum(gpu.used_bytes or 0 for gpu in gpus) - others
+        lacking = max((self._started.image_bytes or 0) - ours, wanted) - free
+        return lacking if lacking > 0 else wanted
 
     def _read_rss_anon(self) -> int | None:
         pid = self._started.pid

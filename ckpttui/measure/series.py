@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ckpttui.events import Sample
+from ckpttui.events import Sample, Source
 from ckpttui.measure.transfer import Transfer
 from ckpttui.text import MIB
 
@@ -37,6 +37,16 @@ def lines(transfer: Transfer, quantity: Quantity, resolution: float) -> Iterator
                     for bucket, seconds in _buckets(list(run), shortest)
                     if seconds > 0
                 ]
+
+
+def gaps(transfer: Transfer) -> list[float]:
+    """The moments at which the link's traffic is unknown, because a sample came too late."""
+    return [
+        sample.at - sample.seconds / 2 - transfer.legs[0].started.at
+        for leg in transfer.legs
+        for sample in leg.samples
+        if sample.to_host is None and sample.source is not Source.NONE
+    ]
 
 
 def marks(transfer: Transfer) -> Iterator[Mark]:

@@ -22,6 +22,7 @@ from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, palette_of
 
 _MEMBERS_LISTED = 6
+_DIALOG_ROOM = 74
 
 
 class ActionDialog(ModalScreen[Request | None]):
@@ -185,10 +186,10 @@ class ActionDialog(ModalScreen[Request | None]):
         options += [("g", "another GPU")] * bool(self._gpu_choices())
         options += [("o", "another partner")] * (len(self._pairings) > 1)
         final = [("Enter", request.goal.value)] * (not refused) + [("Esc", "cancel")]
-        rows = (options[:4], options[4:], final)
-        self.query_one(".keys", Painted).show(
-            paint.block(paint.hints(row, palette) for row in rows if row)
-        )
+        lines = [paint.hints(options[:3], palette), paint.hints(options[3:], palette)]
+        if sum(each.cell_len for each in lines) <= _DIALOG_ROOM:
+            lines = [paint.hints(options, palette)]
+        self.query_one(".keys", Painted).show(paint.block([*lines, paint.hints(final, palette)]))
 
     def _plan_lines(self, plan: Plan, snapshot: Snapshot) -> list[Text]:
         palette = palette_of(self)

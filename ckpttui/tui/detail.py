@@ -6,7 +6,7 @@ from rich.text import Text
 
 from ckpttui import text
 from ckpttui.columns import COLUMNS, state_mark, state_words
-from ckpttui.model import Alarm, Process, Snapshot, State
+from ckpttui.model import LADDER, Alarm, Process, Snapshot, State
 from ckpttui.palette import Palette
 from ckpttui.tui import paint
 
@@ -29,6 +29,9 @@ def describe(
     colour = paint.state_colour(process, palette)
     state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
     lines = [paint.line(state, ("  boosted" * process.boosted, palette.accent))]
+    if width >= len(" → ".join(LADDER)):
+        rungs = ((each, colour if each is process.state else palette.muted) for each in LADDER)
+        lines.append(paint.line((" → ", palette.muted)).join(map(paint.line, rungs)))
     if process.alarm:
         lines.append(paint.line((_ADVICE[process.alarm], palette.danger)))
     if process.service:
@@ -47,15 +50,20 @@ def describe(
         )
     remarks = _remarks(process, snapshot, palette)
     # What is wrong matters more than the figures, which are unknown then anyway.
-    at = 1 if process.state is None and not process.step else len(lines)
-    lines[at:at] = [
-        paint.line((part, style))
-        for remark, style in remarks
-        for part in textwrap.wrap(
-            text.printable(remark), max(8, width), max_lines=4, placeholder="…"
-        )
-    ]
-    return paint.block(lines)
+    urgent = int(process.state is None and not process.in_transition)
+
+    def wrapped(some: list[tuple[str, str]]) -> list[Text]:
+        return [
+            paint.line((part, style))
+            for remark, style in some
+            for part in textwrap.wrap(
+                text.printable(remark), max(8, width), max_lines=5, placeholder="…"
+            )
+        ]
+
+    return paint.block(
+        [lines[0], *wrapped(remarks[:urgent]), *lines[1:], *wrapped(remarks[urgent:])]
+    )
 
 
 def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
@@ -74,4 +82,4 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         remarks.append((f"{gpu}, CPU {cpu}%", palette.muted))
     if process.container:
         remarks.append((f"container {process.container}", palette.muted))
-    return remarks
+    return [*remarks, (f"{process.user}: {process.command[:400]}", palette.muted)]

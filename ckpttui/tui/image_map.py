@@ -15,7 +15,7 @@ _OFFSET_WIDTH = 11
 
 
 def colour(kind: PageClass, palette: Palette) -> str:
-    return (palette.border, palette.locked, palette.staging, palette.to_host)[kind]
+    return (palette.muted, palette.locked, palette.staging, palette.to_host)[kind]
 
 
 @dataclass

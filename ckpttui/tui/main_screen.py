@@ -128,7 +128,7 @@ class MainScreen(Screen[None]):
         from ckpttui.tui.image import ImageScreen
 
         process = self.overview.selected
-        if process and process.state is State.CHECKPOINTED:
+        if process and (process.state is State.CHECKPOINTED or process.in_transition):
             self.app.push_screen(ImageScreen(process.pid, self._monitor.sibling(), self._readonly))
         else:
             self.say("Only a frozen process has an image. Select one, or freeze this one.")

@@ -4,8 +4,11 @@ import math
 import textwrap
 import time
 from functools import partial
+from itertools import zip_longest
 
 from rich.text import Text
+from textual.geometry import Region
+from textual.strip import Strip
 
 from ckpttui import text
 from ckpttui.events import Source, Task
@@ -17,6 +20,7 @@ from ckpttui.tui.base import Painted, in_background, palette_of
 
 _REDRAW_INTERVAL = 0.15
 _BAR_WIDTH = 14
+_DIRECTIONS: dict[Task, series.Quantity] = {Task.CHECKPOINT: "to_host", Task.RESTORE: "to_gpu"}
 
 
 class TransferPlot(Painted):
@@ -29,6 +33,7 @@ class TransferPlot(Painted):
         self._when_empty = when_empty
         self._drawing = self._stale = False
         self._drawn_at = 0.0
+        self._lines: list[Strip] = []
 
     def plot(
         self,
@@ -80,8 +85,20 @@ class TransferPlot(Painted):
         work = partial(_compose, transfers, self._names, self._span, self.content_size, palette)
         return in_background(self, work, self._drawn, lambda error: self._drawn(paint.line(error)))
 
+    def render_line(self, y: int) -> Strip:
+        line = self._lines[y] if y < len(self._lines) else Strip([])
+        style = self.rich_style
+        return line.apply_style(style).adjust_cell_length(self.content_size.width, style)
+
     def _drawn(self, picture: Text) -> None:
-        self.show(picture)
+        """Only the lines that differ are painted again, which keeps keys quick."""
+        before = self._lines
+        self._lines = [
+            Strip(line.render(self.app.console)) for line in picture.split(allow_blank=True)
+        ]
+        for y, (old, new) in enumerate(zip_longest(before, self._lines)):
+            if old is None or new is None or list(old) != list(new):
+                self.refresh(Region(0, y, self.content_size.width, 1))
         self._drawing = False
         if self._stale:
             self.redraw()
@@ -101,46 +118,35 @@ def _compose(
     links = (leg.started.link_bytes_per_second for leg in first.legs)
     ceiling = max(filter(None, links), default=None)
 
-    def runs(transfer: Transfer, *quantities: series.Quantity) -> list[list[series.Point]]:
-        return [run for each in quantities for run in series.lines(transfer, each, resolution)]
+    def runs(transfer: Transfer, quantity: series.Quantity) -> list[list[series.Point]]:
+        return list(series.lines(transfer, quantity, resolution))
 
     if len(transfers) == 1:
-        curves = [
-            chart.Curve(runs(first, "staged"), palette.staging, "•"),
-            *_link_curves(first, runs(first, "to_host"), runs(first, "to_gpu"), palette),
+        link = [
+            chart.Curve(runs(first, "to_gpu"), palette.to_gpu),
+            chart.Curve(runs(first, "to_host"), palette.to_host),
         ]
-        legend = _legend(first, ceiling, width, palette)
-        status = [_status(first, width, palette)]
+        # A step's own direction goes on top of the little that flows the other way.
+        restores = any(leg.step is Task.RESTORE for leg in first.legs)
+        staging = chart.Curve(runs(first, "staged"), palette.staging, chart.DOTS)
+        curves = [*link[:: -1 if restores else 1], staging]
+        legend, status = _legend(first, ceiling, width, palette), [_status(first, width, palette)]
     else:
-        looks = ((palette.to_host, "braille", "⣿"), (palette.locked, "•", "•"))
-        curves, legend, status = [], Text(), []
-        for transfer, name, (colour, marker, sign) in zip(transfers, names, looks, strict=False):
-            curves.append(
-                chart.Curve(runs(transfer, "to_host", "to_gpu"), colour, marker, marker != "•")
-            )
-            status.append(
-                paint.line(
-                    (f"{sign} {name}: ", colour), _status(transfer, width - len(name) - 4, palette)
-                )
-            )
-        legend = paint.line(("Bytes over the link, in either direction", palette.muted))
-    marks = [list(series.marks(transfer)) for transfer in transfers]
-    drawn = chart.draw(curves, marks, ceiling, span, (width, height - 1 - len(status)), palette)
+        looks = ((palette.to_host, chart.AREA), (palette.locked, chart.DOTS))
+        curves, status = [], []
+        for transfer, name, (colour, marker) in zip(transfers, names, looks, strict=False):
+            for step, quantity in _DIRECTIONS.items():
+                if any(leg.step is step for leg in transfer.legs):
+                    curves.append(chart.Curve(runs(transfer, quantity), colour, marker))
+            summary = _status(transfer, width - len(name) - 4, palette)
+            status.append(paint.line((f"{marker} {name}: ", colour), summary))
+        legend = paint.line(("Bytes over the link; staging is left out", palette.muted))
+    gaps = [at for transfer in transfers for at in series.gaps(transfer)]
+    rulers = [list(series.marks(transfer)) for transfer in transfers]
+    drawn = chart.draw(
+        chart.Chart(curves, gaps, rulers, ceiling, span), width, height - 1 - len(status), palette
+    )
     return paint.block([legend, *drawn, *status] if drawn else status)
-
-
-def _link_curves(
-    transfer: Transfer,
-    to_host: list[list[series.Point]],
-    to_gpu: list[list[series.Point]],
-    palette: Palette,
-) -> list[chart.Curve]:
-    """A step's own direction goes on top of the little that flows the other way."""
-    curves = [
-        chart.Curve(to_gpu, palette.to_gpu, filled=True),
-        chart.Curve(to_host, palette.to_host, filled=True),
-    ]
-    return curves[::-1] if any(leg.step is Task.RESTORE for leg in transfer.legs) else curves
 
 
 def _span_of(transfer: Transfer) -> float:
@@ -158,11 +164,13 @@ def _legend(transfer: Transfer, ceiling: float | None, width: int, palette: Pale
     parts = []
     if steps & {Task.CHECKPOINT, Task.PREPARE}:
         parts.append((f"• staging{' (RssAnon)' * wide}", palette.staging))
-        parts.append(("⣿ GPU→host", palette.to_host))
+        parts.append(("█ GPU→host", palette.to_host))
     if Task.RESTORE in steps:
-        parts.append(("⣿ host→GPU", palette.to_gpu))
+        parts.append(("█ host→GPU", palette.to_gpu))
     if ceiling:
         parts.append((f"┄ link {text.rate(ceiling).split()[0]}", palette.muted))
+    if series.gaps(transfer):
+        parts.append((f"{chart.GAP} late sample", palette.danger))
     if sources and (wide or sources[-1] is Source.NONE):
         parts.append((f"({sources[-1]})", palette.muted))
     return Text("  ").join(map(paint.line, parts))

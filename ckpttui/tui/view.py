@@ -28,6 +28,7 @@ class View:
     query: str = ""
     tree: bool = False
     widths: dict[str, int] = field(default_factory=dict)  # of the columns last laid out
+    _gap: int = 1
 
     def sort_on(self, column: str) -> None:
         self.reverse = not self.reverse if column == self.sort_by else False
@@ -40,7 +41,7 @@ class View:
 
     def column_at(self, x: int) -> str | None:
         for name, width in self.widths.items():
-            if (x := x - width - 1) < 0:
+            if (x := x - width - self._gap) < 0:
                 return name
         return None
 
@@ -73,7 +74,7 @@ class View:
         return heading, rows
 
     def _fit(self, table: dict[str, list[str]], room: int, narrow: bool) -> dict[str, int]:
-        widths = {}
+        widths, self._gap = {}, 1
         for name, cells in table.items():
             if self.chosen_columns or name not in _ONLY_WHEN_FILLED or any(cells):
                 column = COLUMNS[name]
@@ -81,11 +82,14 @@ class View:
                 widths[name] = min(column.widest, max([least, *map(cell_len, cells)]))
 
         def left_for_command() -> int:
-            return room - sum(width + 1 for name, width in widths.items() if name != "command")
+            return room - sum(
+                width + self._gap for name, width in widths.items() if name != "command"
+            )
 
         for name in () if self.chosen_columns else _DISPENSABLE:
             if left_for_command() < _COMMAND_ROOM[narrow]:
                 widths.pop(name, None)
+        self._gap = 1 + (left_for_command() - len(widths) >= _COMMAND_ROOM[False])
         if "command" in widths:
             widths["command"] = max(_COMMAND_ROOM[True], left_for_command())
         return widths
@@ -101,8 +105,9 @@ class View:
     def _pad(self, name: str, cell: str) -> str:
         width = self.widths[name]
         if cell_len(cell) > width:
-            return set_cell_size(cell, width - 1) + "… "
-        return (cell.rjust(width) if COLUMNS[name].amount else set_cell_size(cell, width)) + " "
+            cell = set_cell_size(cell, width - 1) + "…"
+        flush_right = COLUMNS[name].amount or name == "gpu"
+        return set_cell_size(cell.rjust(width) if flush_right else cell, width + self._gap)
 
 
 def matches(query: str, process: Process, snapshot: Snapshot) -> bool:

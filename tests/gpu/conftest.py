@@ -1,4 +1,5 @@
 import importlib.util
+import time
 
 import pytest
 
@@ -28,6 +29,8 @@ def pytorch():
 
 @pytest.fixture
 def empty_card(nvml):
-    gpu = nvml.gpus()[0]
+    patience = time.monotonic() + 3  # for the last test's processes to be gone
+    while (gpu := nvml.gpus()[0]).shares and time.monotonic() < patience:
+        time.sleep(0.1)
     if gpu.shares or gpu.free_bytes < 60 * GIB:
         pytest.skip("fills the card, so it needs an unused one of 60 GiB or more")

@@ -1,5 +1,6 @@
 """Starts the real CUDA programs that the GPU tests, and the screenshots, act on."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +17,10 @@ def workload(gib, wrapper=()):
 
 
 def training(**spec):
-    return Child([sys.executable, HERE / "train.py"], spec)
+    # By bare names, which is how a screenshot should show it.
+    directory = os.path.dirname(sys.executable)
+    command = ["env", "-C", HERE, f"PATH={directory}", os.path.basename(sys.executable), "train.py"]
+    return Child(command, spec)
 
 
 def assert_same_as_untouched(trainer, **spec):

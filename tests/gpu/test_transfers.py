@@ -33,29 +33,31 @@ async def select(pilot, pid):
 
 
 def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytorch):
+    async def act(pilot, trainer, key, boost, wanted):
+        app = pilot.app
+        await pilot.press(key, *["b"] * boost)
+        await until(pilot, "Boost will be loaded" if boost and key == "f" else "Takes about")
+        await pilot.press("enter")
+        await until(
+            pilot, lambda: app.main.overview.selected.state == wanted and not app.journal.running
+        )
+        transfer = app.journal.transfer_for(trainer.pid)
+        print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
+        assert transfer.boosted == boost
+        assert 0.85 < plotted_share(transfer) < 1.15
+
+    def await_a_training_step(trainer):
+        before = trainer.order("steps")["steps"]
+        eventually(lambda: trainer.order("steps")["steps"] > before)
+
     async def drive(trainer):
         app = MonitorApp(Monitor(open_host()), Config(), Look())
         async with app.run_test(size=(120, 32)) as pilot:
             await select(pilot, trainer.pid)
-            overview = app.main.overview
             for boost in (False, True):
-                for key, wanted in (("f", "checkpointed"), ("r", "running")):
-                    await pilot.press(key, *["b"] * boost)
-                    await until(
-                        pilot,
-                        lambda: "ON" in str(app.screen.query_one(".keys").content) or not boost,
-                    )
-                    await until(pilot, "Takes about")
-                    await pilot.press("enter")
-                    await until(
-                        pilot, lambda: overview.selected.state == wanted and not app.journal.running
-                    )
-                    transfer = app.journal.transfer_for(trainer.pid)
-                    print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
-                    assert transfer.boosted == boost
-                    assert 0.85 < plotted_share(transfer) < 1.15
-                steps = trainer.order("steps")["steps"]
-                eventually(lambda: trainer.order("steps")["steps"] > steps)  # noqa: B023
+                await act(pilot, trainer, "f", boost, "checkpointed")
+                await act(pilot, trainer, "r", boost, "running")
+                await_a_training_step(trainer)
 
     with training(ballast_gib=4) as trainer:
         asyncio.run(drive(trainer))

@@ -66,7 +66,6 @@ struct status {
     struct {
         word key, calls, time;
     } trace[TRACE_SLOTS];
-    word tune[8];
 };
 
 extern struct status *status;
@@ -126,7 +125,7 @@ void copy_piece(char *to, const char *from, size_t bytes, enum direction directi
 void copy_finish(void);
 void copy_forget(void);
 
-void choose_kernel(void);
+void choose_kernels(void);
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction);
 
 /* ioctls.c */

@@ -6,8 +6,11 @@
  */
 #include "boost.h"
 
+#include <string.h>
+
 #define SPINS_BEFORE_SLEEP 20000
 #define SLEEP_BETWEEN_LOOKS 50000 /* ns */
+#define SMALL_CREW 3
 #define MAX_CREW 14
 #define PART_ALIGNMENT (4 * KIB)
 
@@ -18,7 +21,7 @@ struct part {
     bool has_thread;
 };
 
-static struct part parts[MAX_THREADS];
+static struct part parts[MAX_CREW];
 static size_t part_count; /* 0 while there is no crew */
 
 static struct {
@@ -54,12 +57,16 @@ static void copy_part_if_free(size_t index, uint64_t number, bool read_ahead)
     size_t start = index * share < piece.bytes ? index * share : piece.bytes;
     size_t bytes = piece.bytes - start < share ? piece.bytes - start : share;
     uintptr_t next = piece.direction == TO_GPU ? (uintptr_t)piece.from + piece.bytes + start : 0;
-    stream_copy(piece.to + start, piece.from + start, bytes, piece.direction);
+    /* A small crew is itself the bottleneck, so tending the caches would only slow it. */
+    if (part_count < SMALL_CREW)
+        memmove(piece.to + start, piece.from + start, bytes);
+    else
+        stream_copy(piece.to + start, piece.from + start, bytes, piece.direction);
     part->copied = number;
 
     /* The image is read in order, so the wait for the link can go to fetching the next part.
      * A prefetch cannot fault, even past the image's end. */
-    if (read_ahead && next && !status->tune[1])
+    if (read_ahead && next && part_count >= SMALL_CREW)
         for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
             __builtin_prefetch((const void *)(next + offset), 0, 2);
 }
@@ -85,10 +92,8 @@ static void *run_copier(void *argument)
 /* Spinning threads need cores to themselves, and ckpttui and the application need some too. */
 static size_t crew_size(void)
 {
-    if (status->tune[0])
-        return status->tune[0];
     size_t cpus = usable_cpus();
-    size_t crew = cpus - cpus / 4;
+    size_t crew = cpus - (cpus >= 8 ? 2 : cpus >= 4);
     return crew < MAX_CREW ? crew : MAX_CREW;
 }
 

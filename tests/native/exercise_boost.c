@@ -1,0 +1,105 @@
+/* Drives boost's hooks as libcuda would, with the sources compiled in, for the sanitizers. */
+#include "hooks.c"
+
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+
+#define PIECE (2 * MIB)
+
+static size_t cpus;
+static char *gpu, *returned;
+
+/* Linked in place of the real one, so that a large crew can be tried on a small machine. */
+size_t __wrap_usable_cpus(void) { return cpus; }
+
+static void back_to_poll(enum command command, size_t bytes)
+{
+    status->command_bytes = bytes;
+    status->command = command;
+    between_messages();
+}
+
+static void copy_all(char *to, const char *from, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += PIECE)
+        hooked_memcpy(to + at, from + at, bytes - at < PIECE ? bytes - at : PIECE);
+}
+
+static void cycle(size_t bytes, size_t skew)
+{
+    uint64_t sent = status->bytes_to_host, received = status->bytes_to_gpu;
+    char *image = hooked_mmap(NULL, bytes + skew, PROT_READ | PROT_WRITE, IMAGE_FLAGS, -1, 0);
+    assert(image != MAP_FAILED && status->image_bytes == bytes + skew);
+    for (size_t at = 0; at < bytes + skew; at += 4001)
+        assert(image[at] == 0);
+    copy_all(image + skew, gpu, bytes);
+    back_to_poll(COMMAND_NONE, 0);
+
+    memset(returned, 0, bytes + 1);
+    copy_all(returned, image + skew, bytes);
+    assert(hooked_munmap(image, bytes + skew) == 0);
+    back_to_poll(COMMAND_NONE, 0);
+    assert(memcmp(gpu, returned, bytes) == 0 && returned[bytes] == 0);
+    assert(status->bytes_to_host - sent == bytes && status->bytes_to_gpu - received == bytes);
+}
+
+/* The application's own threads go on calling libcuda all the while. */
+static void *application(void *stop)
+{
+    prctl(PR_SET_NAME, "application");
+    char *own = hooked_mmap(NULL, 8 * MIB, PROT_READ | PROT_WRITE, IMAGE_FLAGS, -1, 0);
+    while (!*(_Atomic bool *)stop) {
+        hooked_memcpy(own, own + 4 * MIB, MIB);
+        assert(!image_contains(own));
+        pause_for(1000000);
+    }
+    assert(hooked_munmap(own, 8 * MIB) == 0);
+    return NULL;
+}
+
+int main(void)
+{
+    const size_t most = 13 * MIB;
+    gpu = malloc(most), returned = malloc(most + 1);
+    for (size_t at = 0; at < most; at++)
+        gpu[at] = (char)(at * 2654435761u >> 13 | 1);
+    installed_in = getpid();
+    choose_kernels();
+    assert(status_publish(ALL_SPEEDUPS, 0));
+
+    _Atomic bool stop = false;
+    pthread_t other;
+    prctl(PR_SET_NAME, "main");
+    pthread_create(&other, NULL, application, &stop);
+    prctl(PR_SET_NAME, "cuda00001400006");
+
+    for (cpus = 1; cpus <= 16; cpus *= 4) {
+        status->options = ALL_SPEEDUPS;
+        cycle(9 * MIB + 12345, 7);
+        /* A prepared image that is too large, one that is short, and one that is far too small. */
+        for (size_t prepared = 12 * MIB; prepared >= 4 * MIB; prepared -= 4 * MIB) {
+            back_to_poll(COMMAND_PREPARE, prepared);
+            cycle(8 * MIB + 300 * KIB, 64);
+            assert(status->spare_bytes == 0);
+        }
+        status->options |= OPTION_KEEP_IMAGE;
+        cycle(most, 0);
+        cycle(most - 1, 1);
+        assert(status->spare_bytes == most);
+        back_to_poll(COMMAND_RELEASE, 0);
+        back_to_poll(COMMAND_PREPARE, most);
+        back_to_poll(COMMAND_RELEASE, 0);
+        status->options = 0;
+        cycle(5 * MIB, 3);
+    }
+
+    stop = true;
+    pthread_join(other, NULL);
+    while (status->busy_threads)
+        pause_for(1000000);
+    assert(status->spare_bytes == 0 && status->image_bytes == 0);
+    puts("all cycles intact");
+    return 0;
+}
