@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 
 from textual.app import SystemCommand
+from textual.events import Key
 from textual.screen import Screen
 
 from ckpttui.config import Config
@@ -45,6 +46,10 @@ class MonitorApp(BaseApp):
 
     def on_unmount(self) -> None:
         self.watcher.stop()
+
+    async def take_key(self, key: Key) -> bool:
+        action = self.main.action_for(key) if self.screen is self.main else None
+        return bool(action and await self.run_action(action, self.main))
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         if screen is self.main:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from rich.segment import Segment
 from rich.text import Text
 from textual.app import App
+from textual.binding import Binding, BindingType
 from textual.color import Color
 from textual.dom import DOMNode
+from textual.events import Event, Key
 from textual.filter import LineFilter, NoColor
 from textual.message_pump import MessagePump
 from textual.theme import Theme
@@ -57,22 +59,29 @@ class BaseApp(App[None]):
         return [*super().get_line_filters(), *self._plain_filters]
 
     def on_load(self) -> None:
-        # Left to itself, Textual dies on these with the terminal still in its own mode.
         if not self.is_headless:
-            loop = asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGTERM, self.exit)
-            loop.add_signal_handler(signal.SIGHUP, self._hang_up)
+            # Left to itself, Textual dies on this with the terminal still in its own mode.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
+            # With the terminal gone, its shutdown can block for ever, and nothing needs one:
+            # transitions have their own process, and stand-ins tidy up after themselves.
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    async def on_event(self, event: Event) -> None:
+        if isinstance(event, Key) and not event.is_forwarded:
+            # The key before this one may have opened a screen that has no widgets yet.
+            while not (self.screen.is_mounted or self.return_code is not None):
+                await asyncio.sleep(0.001)
+            if await self.take_key(event):
+                return
+        await super().on_event(event)
+
+    async def take_key(self, key: Key) -> bool:
+        """Whether the app has dealt with the key itself, ahead of any binding."""
+        return False
 
     def action_theme(self) -> None:
         names = list(self.palettes)
         self.theme = names[(names.index(self.theme) + 1) % len(names)]
-
-    def _hang_up(self) -> None:
-        """With the terminal gone, Textual's own threads would spin on it or fail on it."""
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for fd in (0, 1, 2):
-            os.dup2(nowhere, fd)
-        self.exit()
 
 
 class Painted(Static):
@@ -85,6 +94,15 @@ class Painted(Static):
     def entitle(self, title: Text) -> None:
         if title != getattr(self, "_title_shown", None):
             self._title_shown = self.border_title = title
+
+
+def in_order(*keys: tuple[str, str]) -> list[BindingType]:
+    """Bindings that act before the next key is looked at.
+
+    Over a slow link keys come in a burst. With ordinary bindings, the text after a `/` would
+    be taken for commands, and an action could overtake the move that chose its process.
+    """
+    return [Binding(key, action, priority=True) for key, action in keys]
 
 
 def palette_of(node: DOMNode) -> Palette:

@@ -1,11 +1,8 @@
 """The dialog before every action: who, how much, how long, and what the checks found."""
 
-from typing import ClassVar
-
 from msgspec.structs import replace
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input
@@ -19,27 +16,28 @@ from ckpttui.measure.estimate import plan_seconds
 from ckpttui.model import Goal, Gpu, Snapshot, Step
 from ckpttui.monitor import Monitor
 from ckpttui.tui import paint
-from ckpttui.tui.base import Painted, in_background, palette_of
+from ckpttui.tui.base import Painted, in_background, in_order, palette_of
 
 _MEMBERS_LISTED = 6
 _DIALOG_ROOM = 74
+_TAKE_A_NOTE = (Goal.FREEZE, Goal.SWAP, Goal.CHECKPOINT)
 
 
 class ActionDialog(ModalScreen[Request | None]):
     AUTO_FOCUS = "VerticalScroll"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "confirm"),
-        Binding("escape", "cancel"),
-        Binding("b", "switch('boost')"),
-        Binding("k", "switch('keep_image')"),
-        Binding("x", "switch('trace')"),
-        Binding("t", "switch('tree')"),
-        Binding("w", "switch('wait')"),
-        Binding("!", "switch('force')"),
-        Binding("g", "next_gpu"),
-        Binding("o", "next_partner"),
-        Binding("n", "note"),
-    ]
+    BINDINGS = in_order(
+        ("enter", "confirm"),
+        ("escape", "cancel"),
+        ("b", "switch('boost')"),
+        ("k", "switch('keep_image')"),
+        ("x", "switch('trace')"),
+        ("t", "switch('tree')"),
+        ("w", "switch('wait')"),
+        ("!", "switch('force')"),
+        ("g", "next_gpu"),
+        ("o", "next_partner"),
+        ("n", "note"),
+    )
 
     def __init__(self, requests: list[Request], monitor: Monitor) -> None:
         """For a swap, there is a request for each possible partner."""
@@ -61,6 +59,9 @@ class ActionDialog(ModalScreen[Request | None]):
     def on_mount(self) -> None:
         self.query_one(Input).display = False
         self._check()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action == "cancel" or not isinstance(self.focused, Input)
 
     def action_cancel(self) -> None:
         if self.query_one(Input).display:
@@ -97,10 +98,10 @@ class ActionDialog(ModalScreen[Request | None]):
             self._check()
 
     def action_note(self) -> None:
-        if self._taking(Step.CHECKPOINT):
+        if self.request.goal in _TAKE_A_NOTE:
             field = self.query_one(Input)
             field.display = True
-            field.focus()
+            self.set_focus(field)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self.request = replace(self.request, note=event.value.strip() or None)
@@ -108,7 +109,7 @@ class ActionDialog(ModalScreen[Request | None]):
 
     def _close_note(self) -> None:
         self.query_one(Input).display = False
-        self.query_one(VerticalScroll).focus()
+        self.set_focus(self.query_one(VerticalScroll))
         self._paint()
 
     def _check(self) -> None:
@@ -182,7 +183,7 @@ class ActionDialog(ModalScreen[Request | None]):
             (key, f"{label}: {'ON' if getattr(request, name) else 'off'}")
             for name, (key, label) in self._switches().items()
         ]
-        options += [("n", "note")] * self._taking(Step.CHECKPOINT)
+        options += [("n", "note")] * (request.goal in _TAKE_A_NOTE)
         options += [("g", "another GPU")] * bool(self._gpu_choices())
         options += [("o", "another partner")] * (len(self._pairings) > 1)
         final = [("Enter", request.goal.value)] * (not refused) + [("Esc", "cancel")]

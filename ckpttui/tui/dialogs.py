@@ -1,17 +1,15 @@
 """The small dialogs: help, the log, a signal, a question."""
 
 import signal
-from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 
 from ckpttui.model import Process, State
 from ckpttui.tui import paint
-from ckpttui.tui.base import Painted, palette_of
+from ckpttui.tui.base import Painted, in_order, palette_of
 
 _SIGNALS = tuple(
     signal.Signals[f"SIG{name}"]
@@ -22,10 +20,10 @@ _SIGNALS = tuple(
 class TextDialog(ModalScreen[bool]):
     """Shows text. With a `verb`, Enter answers yes."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "dismiss(True)"),
-        Binding("escape,q,?", "dismiss(False)"),
-    ]
+    BINDINGS = in_order(
+        ("enter", "dismiss(True)"),
+        ("escape,q,?", "dismiss(False)"),
+    )
 
     def __init__(self, title: str, body: Text, verb: str | None = None) -> None:
         super().__init__()
@@ -44,12 +42,12 @@ class TextDialog(ModalScreen[bool]):
 
 
 class SignalDialog(ModalScreen[signal.Signals | None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "confirm"),
-        Binding("escape", "dismiss(None)"),
-        Binding("left,up", "choose(-1)"),
-        Binding("right,down,tab", "choose(1)"),
-    ]
+    BINDINGS = in_order(
+        ("enter", "confirm"),
+        ("escape", "dismiss(None)"),
+        ("left,up", "choose(-1)"),
+        ("right,down,tab", "choose(1)"),
+    )
 
     def __init__(self, processes: list[Process]) -> None:
         super().__init__()

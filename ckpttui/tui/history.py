@@ -1,9 +1,6 @@
 """Browses the user's past transitions. A marked one is overlaid with the selected one."""
 
-from typing import ClassVar
-
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 
 from ckpttui.host.system import Host
 from ckpttui.measure import story
@@ -12,7 +9,7 @@ from ckpttui.measure.recording import Recording, Summary
 from ckpttui.measure.transfer import Transfer
 from ckpttui.text import printable
 from ckpttui.tui import paint
-from ckpttui.tui.base import Painted, in_background, palette_of
+from ckpttui.tui.base import Painted, in_background, in_order, palette_of
 from ckpttui.tui.page import Page
 from ckpttui.tui.plot import TransferPlot
 from ckpttui.tui.replay import ReplayScreen, accounts, name_of
@@ -20,7 +17,10 @@ from ckpttui.tui.rowlist import Cells, Row, RowList
 
 
 class HistoryScreen(Page):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "mark"), Binding("enter", "replay")]
+    BINDINGS = in_order(
+        ("space", "mark"),
+        ("enter", "replay"),
+    )
 
     def __init__(self, host: Host) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class HistoryScreen(Page):
         self._list = RowList()
 
     def compose_body(self) -> ComposeResult:
-        yield from (self._list, TransferPlot(), Painted(id="account", classes="lines"))
+        yield from (self._list, TransferPlot(), Painted(id="account"))
 
     def on_mount(self) -> None:
         in_background(self, self._history.summaries, self._listed, self._failed)

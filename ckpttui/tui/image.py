@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from ckpttui import text
@@ -15,7 +13,7 @@ from ckpttui.image import edits, overview, scan, values
 from ckpttui.image.locate import PAGE, Image, open_image
 from ckpttui.monitor import Monitor
 from ckpttui.tui import image_map, paint
-from ckpttui.tui.base import Painted, in_background, palette_of, post
+from ckpttui.tui.base import Painted, in_background, in_order, palette_of, post
 from ckpttui.tui.dialogs import TextDialog
 from ckpttui.tui.page import Page
 
@@ -24,22 +22,22 @@ _ROW = 16
 
 class ImageScreen(Page):
     AUTO_FOCUS = ""
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "move(-1, 0)"),
-        Binding("right", "move(1, 0)"),
-        Binding("up", "move(0, -1)"),
-        Binding("down", "move(0, 1)"),
-        Binding("plus,equals_sign,enter", "zoom(1)"),
-        Binding("minus", "zoom(-1)"),
-        Binding("pageup", "scroll_hex(-1)"),
-        Binding("pagedown", "scroll_hex(1)"),
-        Binding("slash", "ask('find')"),
-        Binding("g", "ask('go')"),
-        Binding("w", "ask('write')"),
-        Binding("n", "next_hit(1)"),
-        Binding("N", "next_hit(-1)"),
-        Binding("u", "undo"),
-    ]
+    BINDINGS = in_order(
+        ("left", "move(-1, 0)"),
+        ("right", "move(1, 0)"),
+        ("up", "move(0, -1)"),
+        ("down", "move(0, 1)"),
+        ("plus,equals_sign,enter", "zoom(1)"),
+        ("minus", "zoom(-1)"),
+        ("pageup", "scroll_hex(-1)"),
+        ("pagedown", "scroll_hex(1)"),
+        ("slash", "ask('find')"),
+        ("g", "ask('go')"),
+        ("w", "ask('write')"),
+        ("n", "next_hit(1)"),
+        ("N", "next_hit(-1)"),
+        ("u", "undo"),
+    )
 
     def __init__(self, pid: int, monitor: Monitor, readonly: bool) -> None:
         super().__init__()
@@ -69,7 +67,8 @@ class ImageScreen(Page):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         writes = action == "undo" or parameters == ("write",)
-        return action == "leave" or not (self.map is None or (writes and self._readonly))
+        busy = self.map is None or self._field.display
+        return action == "leave" or not (busy or (writes and self._readonly))
 
     def action_leave(self) -> None:
         if self._field.display:

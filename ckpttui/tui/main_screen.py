@@ -64,12 +64,10 @@ class MainScreen(Screen[None]):
     def on_resize(self) -> None:
         self.redraw()
 
-    async def on_key(self, event: Key) -> None:
+    def action_for(self, key: Key) -> str | None:
         """Keys come from the config, so they are looked up here rather than bound."""
-        action = self._actions.get(event.key) or self._actions.get(event.character or "")
-        if action and (not self._filter.has_focus or action == "clear"):
-            event.stop()
-            await self.run_action(action)
+        action = self._actions.get(key.key) or self._actions.get(key.character or "")
+        return action if self.focused is not self._filter or action == "clear" else None
 
     def redraw(self) -> None:
         self.overview.redraw()

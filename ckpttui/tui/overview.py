@@ -74,6 +74,7 @@ class Overview(Vertical):
             return
         self._host.show(strip.host_line(snapshot, self._readonly, palette))
         gpu_lines = self._strip.lines(snapshot, width - 2, 8 if height >= _TALL else 4, palette)
+        self._gpus.styles.height = len(gpu_lines)
         self._gpus.show(paint.block(gpu_lines))
         warnings = snapshot.warnings if snapshot.processes else ()
         self._warnings.show(paint.block((f"! {each}", palette.locked) for each in warnings))
@@ -81,7 +82,7 @@ class Overview(Vertical):
 
         # The table gets the lines it needs, up to a share; the plot gets the rest.
         left = height - 1 - len(gpu_lines) - len(warnings) - self._log_lines()
-        table_lines = min(max(len(snapshot.processes) + 2, 7), max(6, left * 11 // 20 - 2))
+        table_lines = min(max(len(snapshot.processes) + 2, 7), max(6, left // 2 - 1, left - 13))
         self._lower.display = height >= _SHORT - 1
         self._lower.styles.height = min(left - table_lines, 26)
         self._detail.display = width >= 70

@@ -1,20 +1,17 @@
 """The frame of every full screen but the main one: a title above, keys below."""
 
-from typing import ClassVar
-
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from ckpttui.tui import paint
-from ckpttui.tui.base import Painted, palette_of
+from ckpttui.tui.base import Painted, in_order, palette_of
 
 
 class Page(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q", "leave"),
-        Binding("T", "app.theme"),
-    ]
+    BINDINGS = in_order(
+        ("escape,q", "leave"),
+        ("T", "app.theme"),
+    )
 
     def compose(self) -> ComposeResult:
         yield Painted(id="title", classes="bar")

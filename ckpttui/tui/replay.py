@@ -1,11 +1,9 @@
 """Plays a recording, or two of them together, from the same events as the live plot."""
 
 import time
-from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from ckpttui.events import Sample, StepFinished, StepStarted
@@ -14,7 +12,7 @@ from ckpttui.measure.recording import Recording
 from ckpttui.measure.transfer import Transfer
 from ckpttui.palette import Palette
 from ckpttui.tui import paint
-from ckpttui.tui.base import BaseApp, Look, Painted, palette_of
+from ckpttui.tui.base import BaseApp, Look, Painted, in_order, palette_of
 from ckpttui.tui.page import Page
 from ckpttui.tui.plot import TransferPlot
 
@@ -38,15 +36,15 @@ def name_of(recording: Recording) -> str:
 
 
 class ReplayScreen(Page):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("space", "pause"),
-        Binding("left", "seek(-1)"),
-        Binding("right", "seek(1)"),
-        Binding("home", "seek(-100)"),
-        Binding("end", "seek(100)"),
-        Binding("plus,equals_sign,up", "speed(1)"),
-        Binding("minus,down", "speed(-1)"),
-    ]
+    BINDINGS = in_order(
+        ("space", "pause"),
+        ("left", "seek(-1)"),
+        ("right", "seek(1)"),
+        ("home", "seek(-100)"),
+        ("end", "seek(100)"),
+        ("plus,equals_sign,up", "speed(1)"),
+        ("minus,down", "speed(-1)"),
+    )
 
     def __init__(self, recordings: list[Recording]) -> None:
         super().__init__()
@@ -57,7 +55,7 @@ class ReplayScreen(Page):
 
     def compose_body(self) -> ComposeResult:
         yield TransferPlot()
-        yield Painted(id="account", classes="lines")
+        yield Painted(id="account")
 
     def on_mount(self) -> None:
         self.set_interval(_FRAME, self._tick)

@@ -1,19 +1,18 @@
 """A scrolling list with a heading, whose selection follows its row's key."""
 
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.binding import Binding, BindingType
 from textual.geometry import Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from ckpttui.tui import paint
-from ckpttui.tui.base import palette_of
+from ckpttui.tui.base import in_order, palette_of
 
 GUTTER = 2
 
@@ -29,14 +28,14 @@ class Row(NamedTuple):
 class RowList(ScrollView, can_focus=True):
     """Lighter than a DataTable: a refresh redraws only the visible lines that changed."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "move(-1)"),
-        Binding("down", "move(1)"),
-        Binding("pageup", "page(-1)"),
-        Binding("pagedown", "page(1)"),
-        Binding("home", "move(-1000000)"),
-        Binding("end", "move(1000000)"),
-    ]
+    BINDINGS = in_order(
+        ("up", "move(-1)"),
+        ("down", "move(1)"),
+        ("pageup", "page(-1)"),
+        ("pagedown", "page(1)"),
+        ("home", "move(-1000000)"),
+        ("end", "move(1000000)"),
+    )
 
     class Moved(Message):
         pass
@@ -103,6 +102,9 @@ class RowList(ScrollView, can_focus=True):
     def action_page(self, direction: int) -> None:
         self.action_move(direction * max(1, self.size.height - 2))
 
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._reveal)
+
     def on_click(self, event: events.Click) -> None:
         if event.y == 0:
             self.post_message(self.HeadingClicked(event.x - GUTTER))
@@ -124,6 +126,7 @@ class RowList(ScrollView, can_focus=True):
         elif not self.rows and 0 <= y - 2 < len(self._when_empty):
             text = paint.line(" " * GUTTER, self._when_empty[y - 2])
         width = self.scrollable_content_region.width
+        text.rstrip()
         text.truncate(max(1, width), overflow="ellipsis", pad=True)
         return (
             Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)

@@ -12,6 +12,8 @@ from ckpttui.tui import paint
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _HISTORY = 20
+# In the order in which a narrow terminal gives them up.
+_DISPENSABLE = ("link", "name", "history", "power", "traffic", "frozen", "heat", "bar", "load")
 
 
 def host_line(snapshot: Snapshot, readonly: bool, palette: Palette) -> Text:
@@ -39,25 +41,14 @@ class GpuStrip:
 
     def lines(self, snapshot: Snapshot, width: int, most: int, palette: Palette) -> list[Text]:
         """At most `most` lines: the GPUs go side by side if they must."""
-        gpus = snapshot.gpus
+        if not (gpus := snapshot.gpus):
+            return []
         across = max(1, -(-len(gpus) // most))
         each_width = (width - 2 * (across - 1)) // across
         parts = [self._parts(gpu, snapshot, each_width, palette) for gpu in gpus]
         # The same parts for every GPU, so that they line up.
-        widths = (
-            {name: max(part[name].cell_len for part in parts) for name in parts[0]} if parts else {}
-        )
-        for name in (
-            "link",
-            "name",
-            "history",
-            "power",
-            "traffic",
-            "frozen",
-            "heat",
-            "bar",
-            "load",
-        ):
+        widths = {name: max(part[name].cell_len for part in parts) for name in parts[0]}
+        for name in _DISPENSABLE:
             if sum(width + 1 for width in widths.values() if width) - 1 > each_width:
                 widths.pop(name)
         cells = []
