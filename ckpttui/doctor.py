@@ -104,7 +104,9 @@ def _link(gpu: Gpu) -> Finding:
     if best and (gpu.link_generation or 0, gpu.link_width or 0) != best and rate:
         capable = f"{link}, but the card can do PCIe {best[0]} x{best[1]}. Check its slot"
         return Finding("link", Level.WARN, capable, f"sudo lspci -vv -s {gpu.bus_id} | grep Lnk")
-    return Finding("link", Level.OK if rate else Level.WARN, link)
+    if rate:
+        return Finding("link", Level.OK, link)
+    return Finding("link", Level.WARN, link, f"nvidia-smi -q -i {gpu.index}")
 
 
 def _numa(gpu: Gpu, process: Process | None) -> Finding:

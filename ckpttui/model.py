@@ -155,9 +155,9 @@ class Work(Struct, frozen=True):
     page_faults: int
 
     def transferred_since(self, earlier: Work) -> bool:
-        return self.cpu_ticks - earlier.cpu_ticks > 10 or (
-            self.page_faults - earlier.page_faults > 256
-        )
+        # Hours of polling add up to some CPU time too, but touch no new memory.
+        worked = self.cpu_ticks - earlier.cpu_ticks > 10
+        return self.page_faults - earlier.page_faults > (32 if worked else 256)
 
 
 class Span(Struct, frozen=True):

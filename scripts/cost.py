@@ -143,7 +143,7 @@ def main(idle_seconds, crowd):
             for name, once in (("nvitop", ["-1"]), ("ckpttui", ["list", "--json"])):
                 first = statistics.median(first_list([name], jobs) for _ in range(3))
                 run = partial(subprocess.run, [name, *once], capture_output=True, check=True)
-                one_shot = f"{' '.join(once)} {median_seconds(run, 3):.2f} s"
+                one_shot = f"{' '.join(once)} {median_seconds(run, 9):.3f} s"
                 print(f"{name}: first list {first:.2f} s, {one_shot}")
             idle_cost(jobs, idle_seconds)
             refresh("")

@@ -75,14 +75,18 @@ def paced_rig(make_rig):
 
 
 @pytest.fixture
-def boost_built():
+def may_ptrace():
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if scope.exists() and int(scope.read_text()) > 2 * (os.geteuid() == 0):
+        pytest.skip("ptrace_scope forbids reading another process's memory")
+
+
+@pytest.fixture
+def boost_built(may_ptrace):
     if not library.PATH.exists():
         lacking("boost was not compiled: install gcc")
-    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     if os.uname().machine != "x86_64":
         pytest.skip("attaching needs x86-64")
-    if scope.exists() and int(scope.read_text()) > 2 * (os.geteuid() == 0):
-        pytest.skip("ptrace_scope forbids attaching")
 
 
 @pytest.fixture

@@ -233,6 +233,17 @@ def test_the_ledger_remembers_who_and_why_until_another_tool_takes_over(rig):
     assert listed(job.pid)["frozen_by"] is None and listed(job.pid)["frozen_bytes_estimated"]
 
 
+def test_a_record_outlasts_polling(rig):
+    job = rig.start()
+    cli("freeze", job.pid)
+    before = rig.seen(job)
+    while (
+        procfs.stat(job.pid, before.service.tid).work.cpu_ticks < before.record.work.cpu_ticks + 15
+    ):
+        state(job.pid)
+    assert rig.seen(job).freezer == before.freezer
+
+
 def test_the_record_is_written_before_the_step_and_the_ledger_stays_small(rig):
     gone, job, seen = rig.start(), rig.start(), []
     cli("freeze", gone.pid)

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,16 @@ class Activity(NamedTuple):
     celsius: int | None = None
     watts: float | None = None
     by_pid: dict[int, int] | None = None  # percent; an idle process is left out
+
+
+def warm_up() -> None:
+    """Start the library in the background. Whatever goes wrong is told when it is first used."""
+
+    def start() -> None:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+
+    threading.Thread(target=start, daemon=True).start()
 
 
 class Nvml:

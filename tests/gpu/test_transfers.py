@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from helpers import by_another_tool, cli, cli_json, command, count, eventually, listed
+from helpers import by_another_tool, cli, cli_json, command, count, eventually, listed, state
 from pictures import until
 
 from ckpttui.config import Config
@@ -141,6 +141,20 @@ def test_boost_and_other_tools_take_over_from_each_other():
         assert job.order("verify")
         cli("release", job.pid)
         eventually(lambda: listed(job.pid)["rss_anon_bytes"] < 256 * MIB)
+
+
+def test_a_record_outlasts_polling_but_not_another_tools_cycle():
+    with workload(0.0625) as job:
+        cli("freeze", job.pid, "--keep-image")
+        tid = listed(job.pid)["service_tid"]
+        work = [procfs.stat(job.pid, tid).work]
+        for _ in range(5000):
+            state(job.pid)
+        work.append(procfs.stat(job.pid, tid).work)
+        polled = listed(job.pid)
+        by_another_tool(job.pid, "restore", "unlock", "lock", "checkpoint")
+        print("frozen, polled, cycled:", *work, procfs.stat(job.pid, tid).work)
+        assert polled["frozen_by"] and not listed(job.pid)["frozen_by"]
 
 
 def test_run_puts_boost_in_a_programs_children():
