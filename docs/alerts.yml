@@ -1,0 +1,18 @@
+groups:
+  - name: ckpttui
+    rules:
+      - alert: CudaProcessLeftLocked
+        expr: ckpttui_process_alarm{alarm="left locked"}
+        for: 2m
+        annotations:
+          summary: "Its CUDA calls hang. On {{ $labels.instance }}: ckpttui thaw {{ $labels.pid }}"
+      - alert: CudaProcessFrozenTooLong
+        # By state rather than by age, which is unknown after another tool's freeze.
+        expr: ckpttui_process_state{state="checkpointed"}
+        for: 6h
+        annotations:
+          summary: "{{ $labels.pid }} on {{ $labels.instance }} has been frozen for six hours"
+      - alert: CudaProcessStranded
+        expr: ckpttui_process_alarm{alarm="stranded"}
+        annotations:
+          summary: "A restore of {{ $labels.pid }} on {{ $labels.instance }} failed half-way"
