@@ -32,8 +32,8 @@ class TomlFile:
             hint = 'Text needs straight quotes, as in: theme = "dark"'
             raise BadSettings(f"{path} is not valid TOML: {error}. {hint}") from None
         version = self.values.pop("version", VERSION)
-        if version != VERSION:
-            raise self.error("version", f"this ckpttui reads version {VERSION}. Upgrade it")
+        if str(version).strip() != str(VERSION):
+            raise self.error("version", f"this ckpttui reads version {VERSION}, not {version!r}")
 
     def error(self, key: str, problem: str) -> BadSettings:
         name = re.escape(key).replace("_", "[-_]")

@@ -36,6 +36,7 @@ def save(name, data):
         SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.upper(),
+        SAMPLE.replace("1", '"1"').replace("30", '"30"'),
         SAMPLE.replace("_", "-").replace("true", '"yes"').replace(" = ", "\xa0= "),
         ("# für später\n" + SAMPLE).encode("latin-1"),
     ],
