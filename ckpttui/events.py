@@ -88,6 +88,7 @@ class StepStarted(Struct, frozen=True, tag=True):
     boosted: bool = False
     # Noticed rather than started here, so it began a little before `at`.
     observed: bool = False
+    estimated: bool = False  # `image_bytes` is, after another tool's freeze
 
 
 class Phase(StrEnum):

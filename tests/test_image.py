@@ -163,6 +163,7 @@ def test_another_tools_image_is_found_and_called_inferred(rig):
     found = cli_json("image", "map", job.pid)
     assert "inferred" in found["doubt"] and found["gpu_bytes"] is None
     assert found["image_bytes"] == pytest.approx(73 * MIB, abs=2 * MIB)
+    assert "running: about 7" in cli("thaw", job.pid).stdout
 
 
 def test_an_image_is_told_from_neighbours_in_the_same_mapping():

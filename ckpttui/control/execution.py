@@ -176,6 +176,7 @@ class Execution:
             member.image_bytes if sampled else None,
             self._snapshot.link_of(member),
             boosted=bool(boost and boost.options & Option.ALL_SPEEDUPS),
+            estimated=sampled and member.image_is_estimate,
         )
         self._emit(started)
         error = None

@@ -187,6 +187,7 @@ class Transfer:
             elif copies:
                 size, seconds = copies[-1].started.image_bytes or 0, sum(x.seconds for x in legs)
                 speed = text.rate(size / seconds) + (", boosted" * copies[-1].started.boosted)
-                line += f": {text.size(size)} in {text.duration(seconds)} ({speed})"
+                about = "about " * copies[-1].started.estimated
+                line += f": {about}{text.size(size)} in {text.duration(seconds)} ({speed})"
             lines.append(line)
         return lines

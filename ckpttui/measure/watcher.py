@@ -118,6 +118,7 @@ class Watcher:
             snapshot.link_of(before),
             before.boosted,
             observed=True,
+            estimated=before.image_is_estimate,
         )
         with ExitStack() as cleanup:
             page = None
