@@ -155,9 +155,10 @@ class Work(Struct, frozen=True):
     page_faults: int
 
     def transferred_since(self, earlier: Work) -> bool:
-        # Hours of polling add up to some CPU time too, but touch no new memory.
+        # Hours of polling add up to some CPU time too, but touch no new memory. The
+        # smallest real cycle, boosted with a kept image, made 33 faults.
         worked = self.cpu_ticks - earlier.cpu_ticks > 10
-        return self.page_faults - earlier.page_faults > (32 if worked else 256)
+        return self.page_faults - earlier.page_faults > (8 if worked else 256)
 
 
 class Span(Struct, frozen=True):

@@ -156,6 +156,15 @@ def test_idle_time_counts_from_the_last_gpu_work(rig, monkeypatch):
     assert (worked.gpu_percent, worked.cpu_percent) == (0, 50)
 
 
+def test_cpu_use_is_not_taken_from_two_looks_in_quick_succession(rig):
+    tracker = ActivityTracker(rig.host.nvml)
+    looks = (
+        samples.snapshot(samples.process(1, cpu_ticks=ticks), taken_at=at)
+        for at, ticks in ((0, 0), (2, 100), (2.004, 120), (3, 300))
+    )
+    assert [tracker.add_to(x).processes[0].cpu_percent for x in looks] == [None, 50, 50, 200]
+
+
 def test_ioctls_are_named_and_counted_for_one_step_only():
     def key(kind, number, allocated=0):
         return 1 << 63 | kind << 40 | number << 32 | allocated

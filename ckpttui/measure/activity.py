@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,7 +14,15 @@ from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State
 _TRAFFIC_WINDOW = 0.02
 # NVML samples a process a few times a second: a shorter look could miss a busy one.
 _UTILIZATION_WINDOW = 1.0
+# Around a transfer, looks can be milliseconds apart: less than it takes to make one.
+_CPU_WINDOW = 1.0
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class _CpuUse(NamedTuple):
+    at: float
+    ticks: int
+    percent: float | None
 
 
 class ActivityTracker:
@@ -21,6 +30,7 @@ class ActivityTracker:
         self._nvml = nvml
         self._previous: Snapshot | None = None
         self._busy_at: dict[ProcessId, float] = {}
+        self._cpu: dict[ProcessId, _CpuUse] = {}
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         now, previous = snapshot.taken_at, self._previous
@@ -35,17 +45,22 @@ class ActivityTracker:
                     gpu, utilization=load.utilization, celsius=load.celsius, watts=load.watts
                 )
             gpus.append(gpu)
-        earlier = {each.id: each for each in previous.processes} if previous else {}
+        self._cpu = {each.id: self._cpu_use(each, now) for each in snapshot.processes}
         self._busy_at = {each.id: self._busy_at.get(each.id, now) for each in snapshot.processes}
         processes = []
         for process in snapshot.processes:
-            if previous and process.id in earlier and now > previous.taken_at:
-                ticks = process.cpu_ticks - earlier[process.id].cpu_ticks
-                cpu = 100 * ticks / _TICKS_PER_SECOND / (now - previous.taken_at)
-                process = replace(process, cpu_percent=cpu)
+            process = replace(process, cpu_percent=self._cpu[process.id].percent)
             processes.append(self._with_gpu_load(process, by_gpu, now))
         self._previous = snapshot
         return replace(snapshot, gpus=tuple(gpus), processes=tuple(processes))
+
+    def _cpu_use(self, process: Process, now: float) -> _CpuUse:
+        if (last := self._cpu.get(process.id)) is None:
+            return _CpuUse(now, process.cpu_ticks, None)
+        if 0 <= now - last.at < _CPU_WINDOW:
+            return last
+        seconds = (process.cpu_ticks - last.ticks) / _TICKS_PER_SECOND
+        return _CpuUse(now, process.cpu_ticks, max(0, 100 * seconds / (now - last.at)))
 
     def _with_gpu_load(
         self, process: Process, by_gpu: dict[str, dict[int, int] | None], now: float
