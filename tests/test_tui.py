@@ -247,6 +247,15 @@ async def test_filters(query, expected):
         assert len(pids(pilot)) == 4
 
 
+@pytest.mark.parametrize("columns", [132, 150, 170])
+@headless
+async def test_who_froze_a_process_stays_in_the_table_beside_a_long_note(columns):
+    async with showing(small_host(), (columns, 30)) as pilot:
+        lines = screen_text(pilot.app).splitlines()
+    (row,) = [line for line in lines if line.split()[:2] == ["6002", "ops"]]
+    assert "16.0 GiB, ops, 10 min ago" in row and "ipykernel" in row
+
+
 @headless
 async def test_the_palette_a_rebound_key_themes_and_a_screenshot(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

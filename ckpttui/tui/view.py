@@ -17,7 +17,10 @@ _DISPENSABLE = ("container", "cpu", "frozen", "gpu_util", "idle", "service", "vm
 _ONLY_WHEN_FILLED = ("container", "frozen")
 _COMMAND_ROOM = {False: 24, True: 10}  # by whether the terminal is narrow
 _NARROW = 100
+_OUTRANKED_BY_COMMAND = ("container", "cpu")  # for the others, the command gives up a little
+_COMMAND_ROOM_SQUEEZED = 16
 _STATE_WIDTH = len("◐ checkpointing")
+_IMAGE_WIDTH_WITHOUT_NOTE = len("16.0 GiB, root, 10 min ago…")
 
 
 @dataclass
@@ -86,9 +89,16 @@ class View:
                 width + self._gap for name, width in widths.items() if name != "command"
             )
 
+        # A note gets only spare room, so that a long one costs no column, least of all its own.
+        note_width = max(0, widths.get("frozen", 0) - _IMAGE_WIDTH_WITHOUT_NOTE)
+        if note_width:
+            widths["frozen"] -= note_width
         for name in () if self.chosen_columns else _DISPENSABLE:
-            if left_for_command() < _COMMAND_ROOM[narrow]:
+            squeezed = not narrow and name not in _OUTRANKED_BY_COMMAND
+            if left_for_command() < (_COMMAND_ROOM_SQUEEZED if squeezed else _COMMAND_ROOM[narrow]):
                 widths.pop(name, None)
+        if "frozen" in widths:
+            widths["frozen"] += max(0, min(note_width, left_for_command() - _COMMAND_ROOM[narrow]))
         self._gap = 1 + (left_for_command() - len(widths) >= _COMMAND_ROOM[False])
         if "command" in widths:
             widths["command"] = max(_COMMAND_ROOM[True], left_for_command())
