@@ -79,7 +79,7 @@ def start_workload(host: Host, gpu: Gpu, workload_bytes: int) -> Child:
         simulation = Simulation(host.ledger.directory.parent)
         return fleet.start_stand_in(simulation, "stand-in bench", workload_bytes, gpu=gpu.index)
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
-    return Child(python_module("ckpttui.demo.workload"), {"size": workload_bytes}, environment)
+    return fleet.start_cuda_workload(workload_bytes, environment=environment)
 
 
 class Bench:

@@ -17,12 +17,10 @@ from functools import partial
 import click
 import psutil
 
-from ckpttui.demo.child import Child
-from ckpttui.demo.fleet import target_of
+from ckpttui.demo.fleet import start_cuda_workload, target_of
 from ckpttui.host import procfs
 from ckpttui.measure.activity import ActivityTracker
 from ckpttui.monitor import Monitor
-from ckpttui.spawn import python_module
 from ckpttui.text import GIB, MIB
 from ckpttui.wiring import open_host
 
@@ -59,11 +57,8 @@ class Terminal:
 
 @contextmanager
 def workloads(sizes):
-    def start(size):
-        return Child(python_module("ckpttui.demo.workload"), {"size": size})
-
     with ExitStack() as running, ThreadPoolExecutor(8) as pool:
-        yield [running.enter_context(each) for each in pool.map(start, sizes)]
+        yield [running.enter_context(each) for each in pool.map(start_cuda_workload, sizes)]
 
 
 def wakeups(jobs):

@@ -7,8 +7,7 @@ import time
 
 import click
 
-from ckpttui.demo.child import Child
-from ckpttui.spawn import python_module
+from ckpttui.demo.fleet import start_cuda_workload
 from ckpttui.text import GIB
 
 SCANS = (["map"], ["find", "--u32", "103"], ["find", "--text", "no such words"])
@@ -17,8 +16,7 @@ SCANS = (["map"], ["find", "--u32", "103"], ["find", "--text", "no such words"])
 @click.command(help=__doc__)
 @click.argument("gib", default=64)
 def main(gib):
-    workload = python_module("ckpttui.demo.workload")
-    with tempfile.TemporaryDirectory() as scratch, Child(workload, {"size": gib * GIB}) as job:
+    with tempfile.TemporaryDirectory() as scratch, start_cuda_workload(gib * GIB) as job:
         os.environ.update(XDG_STATE_HOME=scratch)
         subprocess.run(["ckpttui", "freeze", str(job.pid), "--boost"], check=True)
         for name, *flags in SCANS:

@@ -5,8 +5,11 @@ import subprocess
 import time
 from pathlib import Path
 
+import pynvml
+
 from ckpttui.demo.fleet import target_of
 from ckpttui.driver.pipes import PipeDriver
+from ckpttui.measure import series
 from ckpttui.model import Step
 from ckpttui.spawn import python_module
 
@@ -54,6 +57,21 @@ def eventually(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def plotted(transfer, quantity, resolution=0.05):
+    """The bytes under the curve."""
+    runs = series.lines(transfer, quantity, resolution)
+    return sum(point.rate * point.seconds for run in runs for point in run)
+
+
+def failing(code):
+    """An NVML function that always fails."""
+
+    def call(*_):
+        raise pynvml.NVMLError(code)
+
+    return call
 
 
 def count(pid, what):

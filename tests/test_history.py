@@ -4,10 +4,10 @@ import os
 import random
 
 import pytest
-from helpers import ROOT, cli, cli_json
+from helpers import ROOT, cli, cli_json, plotted
 
 from ckpttui.errors import BadFile
-from ckpttui.measure import history, recording, series, story
+from ckpttui.measure import history, recording, story
 from ckpttui.measure.history import History
 from ckpttui.measure.transfer import Transfer
 from ckpttui.text import GIB
@@ -71,9 +71,8 @@ def test_the_shipped_recordings_are_real_and_add_up(name):
     shipped = recording.load(recording.SHIPPED / f"{name}.json")
     assert not shipped.simulated and "H100" in shipped.settings.gpus[0]
     assert shipped == recording.anonymous(shipped) and shipped.boosted == (name == "boosted")
-    runs = series.lines(Transfer.of(shipped.events), "to_host", 0.01)
-    plotted = sum(point.rate * point.seconds for run in runs for point in run)
-    assert plotted == pytest.approx(shipped.bytes, rel=0.15) and shipped.bytes > 8 * GIB
+    moved = plotted(Transfer.of(shipped.events), "to_host", 0.01)
+    assert moved == pytest.approx(shipped.bytes, rel=0.15) and shipped.bytes > 8 * GIB
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pynvml
 import pytest
 import samples
-from helpers import ROOT, cli_json
+from helpers import ROOT, cli_json, failing, plotted
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,11 +46,6 @@ def captured_events(action, late=()):
         phase = tracker.advance(now - then, moved, staged, exact=False)
         yield Sample(1, now, now - then, to_host, to_gpu, staged, phase)
     yield StepFinished(1, started.step, end)
-
-
-def plotted(transfer, quantity, resolution=0.05):
-    runs = series.lines(transfer, quantity, resolution)
-    return sum(point.rate * point.seconds for run in runs for point in run)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +101,7 @@ def test_no_resolution_loses_or_invents_a_byte(resolution):
 
 
 def test_without_counters_the_throughput_call_serves_and_without_that_nothing(rig, monkeypatch):
-    def unsupported(*_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
+    unsupported = failing(pynvml.NVML_ERROR_NOT_SUPPORTED)
     monkeypatch.setattr(SimulatedNvml, "nvmlDeviceGetFieldValues", unsupported)
     monkeypatch.setattr(SimulatedNvml, "nvmlDeviceGetPcieThroughput", lambda _, __, way: way * MIB)
     meter = LinkMeter(rig.host.nvml, rig.host.nvml.gpus()[0])

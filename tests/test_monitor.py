@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pynvml
 import pytest
-from helpers import ROOT, by_another_tool, cli, cli_json, eventually, listed
+from helpers import ROOT, by_another_tool, cli, cli_json, eventually, failing, listed
 
 from ckpttui.demo.gpu import SimulatedNvml
 from ckpttui.host import holdings, nvml, procfs, system
@@ -123,13 +123,6 @@ def monitor_with(rig, **calls):
     for name, call in calls.items():
         setattr(library, name, call)
     return Monitor(replace(rig.host, nvml=Nvml(library)), Route.PIPES)
-
-
-def failing(code):
-    def call(*_):
-        raise pynvml.NVMLError(code)
-
-    return call
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from helpers import ROOT, cli, cli_json, eventually, listed
 from ckpttui.boost.status import StatusPage
 from ckpttui.control.locks import Locks
 from ckpttui.control.runner import run
-from ckpttui.demo.child import Child
 from ckpttui.events import Request
 from ckpttui.host import cgroups
 from ckpttui.model import Goal
@@ -37,15 +36,7 @@ standin.main()
 
 
 def start_as_owner(rig):
-    spec = {
-        "directory": str(rig.simulation.directory),
-        "title": "theirs",
-        "size": 8 * MIB,
-        "gpu": 0,
-        "counter": False,
-        "tidy": False,
-    }
-    return rig.cleanup.enter_context(Child([sys.executable, "-c", DROP_PRIVILEGES], spec))
+    return rig.start(title="theirs", wrapper=[sys.executable, "-c", DROP_PRIVILEGES])
 
 
 def as_user(uid, function, before=lambda: None):

@@ -1,4 +1,4 @@
-"""Starts stand-ins: one at a time, or the demo's three on a GPU of their own."""
+"""Starts programs to freeze: a real workload, a stand-in, or the demo's three stand-ins."""
 
 import tempfile
 import uuid
@@ -53,6 +53,12 @@ def start_stand_in(
         "tidy": tidy,
     }
     return Child([*wrapper, *python_module("ckpttui.demo.standin")], spec, environment)
+
+
+def start_cuda_workload(
+    size: int, *, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None
+) -> Child:
+    return Child([*wrapper, *python_module("ckpttui.demo.workload")], {"size": size}, environment)
 
 
 def target_of(pid: int) -> Target:

@@ -28,13 +28,13 @@ class _CpuUse(NamedTuple):
 class ActivityTracker:
     def __init__(self, nvml: Nvml) -> None:
         self._nvml = nvml
-        self._previous: Snapshot | None = None
+        self._looked_at: float | None = None
         self._busy_at: dict[ProcessId, float] = {}
         self._cpu: dict[ProcessId, _CpuUse] = {}
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
-        now, previous = snapshot.taken_at, self._previous
-        since = min(previous.taken_at if previous else now, now - _UTILIZATION_WINDOW)
+        now = snapshot.taken_at
+        since = min(self._looked_at or now, now - _UTILIZATION_WINDOW)
         gpus: list[Gpu] = []
         by_gpu: dict[str, dict[int, int] | None] = {}
         for gpu in self._with_traffic(snapshot.gpus):
@@ -51,7 +51,7 @@ class ActivityTracker:
         for process in snapshot.processes:
             process = replace(process, cpu_percent=self._cpu[process.id].percent)
             processes.append(self._with_gpu_load(process, by_gpu, now))
-        self._previous = snapshot
+        self._looked_at = now
         return replace(snapshot, gpus=tuple(gpus), processes=tuple(processes))
 
     def _cpu_use(self, process: Process, now: float) -> _CpuUse:

@@ -117,6 +117,7 @@ def _compose(
     first = transfers[0]
     links = (leg.started.link_bytes_per_second for leg in first.legs)
     ceiling = max(filter(None, links), default=None)
+    gaps = [at for transfer in transfers for at in series.gaps(transfer)]
 
     def runs(transfer: Transfer, quantity: series.Quantity) -> list[list[series.Point]]:
         return list(series.lines(transfer, quantity, resolution))
@@ -130,7 +131,8 @@ def _compose(
         restores = any(leg.step is Task.RESTORE for leg in first.legs)
         staging = chart.Curve(runs(first, "staged"), palette.staging, chart.DOTS)
         curves = [*link[:: -1 if restores else 1], staging]
-        legend, status = _legend(first, ceiling, width, palette), [_status(first, width, palette)]
+        legend = _legend(first, ceiling, gaps, width, palette)
+        status = [_status(first, width, palette)]
     else:
         looks = ((palette.to_host, chart.AREA), (palette.locked, chart.DOTS))
         curves, status = [], []
@@ -141,7 +143,6 @@ def _compose(
             summary = _status(transfer, width - len(name) - 4, palette)
             status.append(paint.line((f"{marker} {name}: ", colour), summary))
         legend = paint.line(("Bytes over the link; staging is left out", palette.muted))
-    gaps = [at for transfer in transfers for at in series.gaps(transfer)]
     rulers = [list(series.marks(transfer)) for transfer in transfers]
     drawn = chart.draw(
         chart.Chart(curves, gaps, rulers, ceiling, span), width, height - 1 - len(status), palette
@@ -157,7 +158,9 @@ def _span_of(transfer: Transfer) -> float:
     return float(1.5 ** math.ceil(math.log(expected, 1.5)))
 
 
-def _legend(transfer: Transfer, ceiling: float | None, width: int, palette: Palette) -> Text:
+def _legend(
+    transfer: Transfer, ceiling: float | None, gaps: list[float], width: int, palette: Palette
+) -> Text:
     steps = {leg.step for leg in transfer.legs}
     sources = [leg.samples[-1].source for leg in transfer.legs if leg.samples]
     wide = width > 70
@@ -169,7 +172,7 @@ def _legend(transfer: Transfer, ceiling: float | None, width: int, palette: Pale
         parts.append(("█ host→GPU", palette.to_gpu))
     if ceiling:
         parts.append((f"┄ link {text.rate(ceiling).split()[0]}", palette.muted))
-    if series.gaps(transfer):
+    if gaps:
         parts.append((f"{chart.GAP} late sample", palette.danger))
     if sources and (wide or sources[-1] is Source.NONE):
         parts.append((f"({sources[-1]})", palette.muted))

@@ -12,13 +12,14 @@ from ckpttui.palette import Palette
 from ckpttui.tui import paint
 from ckpttui.tui.rowlist import Cells, Row
 
-# In the order in which a narrow terminal gives them up.
-_DISPENSABLE = ("container", "cpu", "frozen", "gpu_util", "idle", "service", "vmas", "fds", "gpu")
 _ONLY_WHEN_FILLED = ("container", "frozen")
 _COMMAND_ROOM = {False: 24, True: 10}  # by whether the terminal is narrow
 _NARROW = 100
-_OUTRANKED_BY_COMMAND = ("container", "cpu")  # for the others, the command gives up a little
-_COMMAND_ROOM_SQUEEZED = 16
+# In the order in which they are given up, each with the room it must leave to the command.
+_DISPENSABLE = {
+    **dict.fromkeys(("container", "cpu"), _COMMAND_ROOM[False]),
+    **dict.fromkeys(("frozen", "gpu_util", "idle", "service", "vmas", "fds", "gpu"), 16),
+}
 _STATE_WIDTH = len("◐ checkpointing")
 _IMAGE_WIDTH_WITHOUT_NOTE = len("16.0 GiB, root, 10 min ago…")
 
@@ -77,31 +78,28 @@ class View:
         return heading, rows
 
     def _fit(self, table: dict[str, list[str]], room: int, narrow: bool) -> dict[str, int]:
-        widths, self._gap = {}, 1
+        widths = {}
         for name, cells in table.items():
             if self.chosen_columns or name not in _ONLY_WHEN_FILLED or any(cells):
                 column = COLUMNS[name]
                 least = _STATE_WIDTH if name == "state" else len(column.title)
                 widths[name] = min(column.widest, max([least, *map(cell_len, cells)]))
 
-        def left_for_command() -> int:
-            return room - sum(
-                width + self._gap for name, width in widths.items() if name != "command"
-            )
+        def left_for_command(gap: int = 1) -> int:
+            return room - sum(width + gap for name, width in widths.items() if name != "command")
 
         # A note gets only spare room, so that a long one costs no column, least of all its own.
         note_width = max(0, widths.get("frozen", 0) - _IMAGE_WIDTH_WITHOUT_NOTE)
         if note_width:
             widths["frozen"] -= note_width
         for name in () if self.chosen_columns else _DISPENSABLE:
-            squeezed = not narrow and name not in _OUTRANKED_BY_COMMAND
-            if left_for_command() < (_COMMAND_ROOM_SQUEEZED if squeezed else _COMMAND_ROOM[narrow]):
+            if left_for_command() < (_COMMAND_ROOM[True] if narrow else _DISPENSABLE[name]):
                 widths.pop(name, None)
         if "frozen" in widths:
             widths["frozen"] += max(0, min(note_width, left_for_command() - _COMMAND_ROOM[narrow]))
         self._gap = 1 + (left_for_command() - len(widths) >= _COMMAND_ROOM[False])
         if "command" in widths:
-            widths["command"] = max(_COMMAND_ROOM[True], left_for_command())
+            widths["command"] = max(_COMMAND_ROOM[True], left_for_command(self._gap))
         return widths
 
     def _title(self, name: str, palette: Palette) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ckpttui.demo.child import Child
-from ckpttui.spawn import python_module
+from ckpttui.demo.fleet import start_cuda_workload
 from ckpttui.text import GIB, MIB
 
 HERE = Path(__file__).parent
@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 def workload(gib, wrapper=()):
     size = int(gib * GIB) // MIB * MIB
-    return Child([*wrapper, *python_module("ckpttui.demo.workload")], {"size": size})
+    return start_cuda_workload(size, wrapper=wrapper)
 
 
 def training(**spec):

@@ -1,12 +1,21 @@
 import asyncio
 
 import pytest
-from helpers import by_another_tool, cli, cli_json, command, count, eventually, listed, state
+from helpers import (
+    by_another_tool,
+    cli,
+    cli_json,
+    command,
+    count,
+    eventually,
+    listed,
+    plotted,
+    state,
+)
 from pictures import until
 
 from ckpttui.config import Config
 from ckpttui.host import procfs
-from ckpttui.measure import series
 from ckpttui.monitor import Monitor
 from ckpttui.text import GIB, MIB
 from ckpttui.tui.app import MonitorApp
@@ -20,10 +29,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
 def plotted_share(transfer):
     (leg,) = (leg for leg in transfer.legs if leg.copies)
-    runs = series.lines(transfer, "to_gpu" if leg.step == "restore" else "to_host", 0.02)
-    return (
-        sum(point.rate * point.seconds for run in runs for point in run) / leg.started.image_bytes
-    )
+    direction = "to_gpu" if leg.step == "restore" else "to_host"
+    return plotted(transfer, direction, 0.02) / leg.started.image_bytes
 
 
 async def select(pilot, pid):

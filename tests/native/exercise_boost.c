@@ -4,7 +4,6 @@
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
 
 #define PIECE (2 * MIB)
 
