@@ -38,9 +38,10 @@ class Rig:
 
     def __init__(self, cleanup, monkeypatch, gpus=1, mib=256, paced=False, driver="580.178.04"):
         # Not under tmp_path, which other users cannot enter.
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
+        directory = Path(tempfile.mkdtemp()).resolve()
         cards = [fleet.simulated_gpu(n, mib * MIB, 1 if paced else None) for n in range(gpus)]
         self.simulation = Simulation.create(directory, tuple(cards), driver)
+        cleanup.callback(self.simulation.remove)
         directory.chmod(0o755)
         for shared in ("slots", "ledger"):
             (directory / shared).chmod(0o1777)

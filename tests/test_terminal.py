@@ -72,6 +72,22 @@ def test_the_demo_works_in_under_2_gib_and_leaves_nothing(tmux, ending, tmp_path
     assert not list(tmp_path.glob("ckpttui-demo-*"))
 
 
+@pytest.mark.parametrize("ending", ["hang-up", "kill"])
+def test_a_demo_that_ends_in_a_transfer_leaves_nothing(tmux, ending, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    app = tmux.start("--demo")
+    tmux.wait_for("checkpointed")
+    tmux.press("f", until="Takes about")
+    tmux.press("Enter", until="checkpointing")
+    family = [app, *app.children(recursive=True)]
+    if ending == "kill":
+        app.kill()
+    else:
+        tmux("kill-server")
+    eventually(lambda: all(map(has_ended, family)))
+    assert not list(tmp_path.glob("ckpttui-demo-*"))
+
+
 def test_a_freeze_ends_although_its_terminal_hangs_up(tmux, rig):
     job = rig.start()
     app = tmux.start()

@@ -69,8 +69,12 @@ def target_of(pid: int) -> Target:
 
 @contextmanager
 def empty_simulation() -> Iterator[Simulation]:
-    with tempfile.TemporaryDirectory(prefix="ckpttui-demo-", ignore_cleanup_errors=True) as name:
-        yield Simulation.create(Path(name).resolve(), (simulated_gpu(0, GIB),))
+    directory = Path(tempfile.mkdtemp(prefix="ckpttui-demo-")).resolve()
+    simulation = Simulation.create(directory, (simulated_gpu(0, GIB),))
+    try:
+        yield simulation
+    finally:
+        simulation.remove()
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """A simulated GPU: a directory that the stand-ins write to, and pynvml's calls on top of it."""
 
 import os
+import shutil
 import struct
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, Self
@@ -59,6 +61,11 @@ class Simulation:
         machine = _Machine(driver_version, gpus)
         (directory / "machine.json").write_bytes(msgspec.json.encode(machine))
         return cls(directory)
+
+    def remove(self) -> None:
+        """Renamed first, so that a worker which outlives the demo cannot add a file meanwhile."""
+        with suppress(FileNotFoundError):  # another of its processes was quicker
+            shutil.rmtree(self.directory.rename(f"{self.directory}-over"), ignore_errors=True)
 
     def host(self) -> Host:
         return Host(

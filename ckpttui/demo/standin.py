@@ -6,7 +6,6 @@ input closes: however its parent ends, it is not left behind.
 
 import json
 import os
-import shutil
 import sys
 import threading
 import time
@@ -49,9 +48,9 @@ def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
 def main() -> None:
     name_this_thread(STAND_IN_THREAD_NAME)
     spec = json.loads(sys.stdin.readline())
-    directory = Path(spec["directory"])
+    simulation = Simulation(Path(spec["directory"]))
     _retitle(spec["title"])
-    context = Context(Simulation(directory), spec["gpu"], spec["size"], blank=spec["counter"])
+    context = Context(simulation, spec["gpu"], spec["size"], blank=spec["counter"])
     service = Service(context)
     greeting: dict[str, int] = {"pid": context.pid}
     if spec["counter"]:
@@ -68,7 +67,7 @@ def main() -> None:
             print(json.dumps(_obey(json.loads(line), context, service)), flush=True)
     finally:
         if spec["tidy"]:
-            shutil.rmtree(directory, ignore_errors=True)
+            simulation.remove()
         os._exit(0)
 
 

@@ -34,6 +34,7 @@ _MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
 class History:
     def __init__(self, host: system.Host) -> None:
         self.directory = host.history_directory or xdg.state_directory() / "history"
+        self._simulated = host.simulated
 
     def summaries(self) -> tuple[list[Summary], list[str]]:
         """Newest first, and what was wrong with the files that were skipped."""
@@ -56,7 +57,8 @@ class History:
         return recording.load(matches[0])
 
     def save(self, new: Recording) -> None:
-        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A demo that is over must not get its directory back.
+        self.directory.mkdir(mode=0o700, parents=not self._simulated, exist_ok=True)
         draft = self.directory / f"{new.id}.draft"
         try:
             draft.write_bytes(recording.encode(new))
