@@ -53,37 +53,47 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("ending", ["quit", "hang-up", "kill"])
-def test_the_demo_works_in_under_2_gib_and_leaves_nothing(tmux, ending, tmp_path, monkeypatch):
+@pytest.fixture
+def demo_about_to_freeze(tmux, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     app = tmux.start("--demo")
     tmux.wait_for("checkpointed")
     tmux.press("f", until="Takes about")
+    return app
+
+
+def end(tmux, app, ending):
+    if ending == "kill":
+        app.kill()
+    elif ending == "quit":
+        tmux("send-keys", "q")
+    else:
+        tmux("kill-server")
+
+
+@pytest.mark.parametrize("ending", ["quit", "hang-up", "kill"])
+def test_the_demo_works_in_under_2_gib_and_leaves_nothing(
+    tmux, demo_about_to_freeze, ending, tmp_path
+):
+    app = demo_about_to_freeze
     tmux.press("Enter", until="│copy")
     family = [app, *app.children(recursive=True)]
     assert sum(each.memory_info().rss for each in family) < 2 * GIB
     tmux.wait_for("checkpointed: 320 MiB in")
     assert "SIMULATED" in tmux("capture-pane", "-p") and list(tmp_path.glob("ckpttui-demo-*"))
-    if ending == "kill":
-        app.kill()
-    else:
-        tmux(*(("send-keys", "q") if ending == "quit" else ("kill-server",)))
+    end(tmux, app, ending)
     eventually(lambda: all(map(has_ended, family)))
     assert not list(tmp_path.glob("ckpttui-demo-*"))
 
 
 @pytest.mark.parametrize("ending", ["hang-up", "kill"])
-def test_a_demo_that_ends_in_a_transfer_leaves_nothing(tmux, ending, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    app = tmux.start("--demo")
-    tmux.wait_for("checkpointed")
-    tmux.press("f", until="Takes about")
+def test_a_demo_that_ends_in_a_transfer_leaves_nothing(
+    tmux, demo_about_to_freeze, ending, tmp_path
+):
+    app = demo_about_to_freeze
     tmux.press("Enter", until="checkpointing")
     family = [app, *app.children(recursive=True)]
-    if ending == "kill":
-        app.kill()
-    else:
-        tmux("kill-server")
+    end(tmux, app, ending)
     eventually(lambda: all(map(has_ended, family)))
     assert not list(tmp_path.glob("ckpttui-demo-*"))
 
