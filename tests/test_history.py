@@ -105,7 +105,8 @@ def test_whatever_loads_can_be_told_and_drawn(tmp_path):
     for _ in range(150):
         document = json.loads(VERSION_1.read_text())
         events = document["events"]
-        del events[chance.randrange(len(events)) :][: chance.randrange(3)]
+        lost = chance.randrange(len(events))
+        del events[lost : lost + chance.randrange(3)]
         for holder in chance.sample([document, *events[:6], *events[-6:]], 3):
             numeric = [key for key, value in holder.items() if type(value) in (int, float)]
             for key in chance.sample(numeric, min(1, len(numeric))):
