@@ -96,6 +96,12 @@ def root():
         pytest.skip("needs root")
 
 
+@pytest.fixture
+def namespaces(root):
+    if subprocess.run(["unshare", "-mpf", "--mount-proc", "true"], capture_output=True).returncode:
+        pytest.skip("cannot make namespaces here")
+
+
 @pytest.fixture(scope="session")
 def compile_c(tmp_path_factory):
     def build(source, name, *flags):

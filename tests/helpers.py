@@ -9,6 +9,7 @@ import pynvml
 
 from ckpttui.demo.fleet import target_of
 from ckpttui.driver.pipes import PipeDriver
+from ckpttui.host import procfs
 from ckpttui.measure import series
 from ckpttui.model import Step
 from ckpttui.spawn import python_module
@@ -29,6 +30,11 @@ def cli(*arguments, code=0, **options):
 
 def cli_json(*arguments, code=0):
     return json.loads(cli(*arguments, "--json", code=code).stdout)
+
+
+def boosted(*arguments):
+    """Runs a command, and tells whether boost made each of its steps."""
+    return all(step["boosted"] for step in cli_json(*arguments)["steps"])
 
 
 def start_cli(*arguments):
@@ -77,3 +83,13 @@ def failing(code):
 def count(pid, what):
     """Of a process's `fd` or `task` entries."""
     return len(list(Path(f"/proc/{pid}/{what}").iterdir()))
+
+
+def usage(pid):
+    """Its fds, threads and RssAnon, once boost has cleaned up."""
+    eventually(lambda: "ckpttui-boost" not in procfs.thread_names(pid).values())
+    return count(pid, "fd"), count(pid, "task"), procfs.status(pid).number("RssAnon")
+
+
+def no_more_than(now, before, spare_bytes):
+    return now[:2] == before[:2] and now[2] < before[2] + spare_bytes

@@ -61,6 +61,14 @@ async def watching(rig, *jobs, size=(120, 32), readonly=False):
         yield pilot
 
 
+async def confirm(pilot, *keys, after):
+    await pilot.press(*keys)
+    await until(pilot, "Takes about")
+    await until(pilot, lambda: not pilot.app.screen._checking)
+    await pilot.press("enter")
+    await until(pilot, after)
+
+
 def small_host():
     def running(pid, gib, command, load, **changes):
         figures = {"gpu_percent": load, "gpu_idle_seconds": 0 if load else 3000}

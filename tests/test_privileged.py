@@ -11,7 +11,8 @@ from contextlib import suppress
 
 import msgspec
 import pytest
-from helpers import ROOT, cli, cli_json, eventually, listed
+from confinement import becoming
+from helpers import ROOT, boosted, cli, eventually, listed
 
 from ckpttui.boost.status import StatusPage
 from ckpttui.control.locks import Locks
@@ -24,13 +25,11 @@ from ckpttui.text import MIB
 
 pytestmark = pytest.mark.usefixtures("root")
 OWNER, STRANGER = 54321, 54322  # neither has a name
-# The interpreter may lie where only root can read, so everything is imported first.
 DROP_PRIVILEGES = f"""
-import ctypes, os
 from ckpttui.demo import context, standin
 loaded = context.Libcuda()
 context.Libcuda = lambda: loaded
-os.setgid({OWNER}); os.setuid({OWNER}); ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)
+{becoming(OWNER)}
 standin.main()
 """
 
@@ -111,12 +110,6 @@ def test_another_users_process_is_listed_with_what_is_unknown_left_null(rig):
     assert as_user(STRANGER, lambda: act(rig, Goal.FREEZE, job, force=True)) == "refused"
 
 
-@pytest.fixture
-def namespaces():
-    if subprocess.run(["unshare", "-mpf", "--mount-proc", "true"], capture_output=True).returncode:
-        pytest.skip("cannot make namespaces here")
-
-
 @pytest.mark.parametrize("level", [1, 2])
 def test_under_hidepid_the_hidden_memory_is_accounted_for(rig, namespaces, level):
     hidden, own = rig.start(), start_as_owner(rig)
@@ -141,7 +134,7 @@ def test_under_hidepid_the_hidden_memory_is_accounted_for(rig, namespaces, level
 
 def test_boost_reaches_another_users_process(rig, boost_built):
     job = start_as_owner(rig)
-    assert all(step["boosted"] for step in cli_json("freeze", job.pid, "--boost")["steps"])
+    assert boosted("freeze", job.pid, "--boost")
     cli("thaw", job.pid)
     assert job.order("verify")
 
@@ -151,7 +144,7 @@ def test_a_container_that_cannot_see_ckpttui_is_frozen_with_boost(rig, namespace
     inside = ["nsenter", "-t", str(job.pid), "-m", "-p"]
     subprocess.run([*inside, "mount", "-t", "proc", "proc", "/proc"], check=True)
     subprocess.run([*inside, "mount", "-t", "tmpfs", "none", ROOT / "ckpttui/boost"], check=True)
-    assert all(step["boosted"] for step in cli_json("freeze", job.pid, "--boost")["steps"])
+    assert boosted("freeze", job.pid, "--boost")
     assert listed(job.pid)["boosted"]
     cli("thaw", job.pid)
     assert job.order("verify")

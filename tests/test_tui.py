@@ -5,7 +5,7 @@ import pytest
 import samples
 from helpers import by_another_tool, cli, eventually, state
 from pictures import screen_text, settle, until
-from screens import crowded_host, headless, showing, small_host, watching
+from screens import confirm, crowded_host, headless, showing, small_host, watching
 from textual.events import Key
 
 from ckpttui.config import KEYS, Config
@@ -20,14 +20,6 @@ HOSTILE = "[/x] [rank0] [@click=app.quit]\x1b[2J\x1b]0;t\x07\u202e\n) end"
 
 def pids(pilot):
     return [row.key.pid for row in pilot.app.main.overview.table.rows]
-
-
-async def confirm(pilot, *keys, after):
-    await pilot.press(*keys)
-    await until(pilot, "Takes about")
-    await until(pilot, lambda: not pilot.app.screen._checking)
-    await pilot.press("enter")
-    await until(pilot, after)
 
 
 async def shown_as(pilot, job, wanted):

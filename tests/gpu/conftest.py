@@ -29,7 +29,7 @@ def pytorch():
 
 @pytest.fixture
 def empty_card(nvml):
-    patience = time.monotonic() + 3  # for the last test's processes to be gone
+    patience = time.monotonic() + 15  # orphaned DataLoader workers take 5 s to leave
     while (gpu := nvml.gpus()[0]).shares and time.monotonic() < patience:
         time.sleep(0.1)
     if gpu.shares or gpu.free_bytes < 60 * GIB:

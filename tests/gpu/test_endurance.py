@@ -2,50 +2,62 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 
 import psutil
 import pytest
-from helpers import cli, count, eventually, start_cli, state
+from helpers import boosted, cli, eventually, no_more_than, start_cli, state, usage
 
-from ckpttui.host import procfs
 from ckpttui.text import MIB
 
 from .programs import assert_same_as_untouched, training, workload
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 CYCLES = 100
+GOALS = {"freeze": "checkpointed", "thaw": "running"}
 
 
-def test_clients_killed_at_random_moments_lose_nothing():
+@pytest.mark.parametrize("flags", [[], ["--boost"]], ids=["stock", "boost"])
+def test_clients_killed_at_random_moments_lose_nothing(flags):
     chance = random.Random(1)
-    overtaken = 0
+    endings = Counter()
     with workload(0.0625) as job:
+        usual_seconds = {goal: seconds_for(goal, job.pid, *flags) for goal in GOALS}
         for _ in range(CYCLES):
-            for goal, wanted in (("freeze", "checkpointed"), ("thaw", "running")):
-                client = start_cli(goal, job.pid)
-                time.sleep(chance.uniform(0.03, 0.5))
-                killed = client.poll() is None
-                if killed:
+            for goal, wanted in GOALS.items():
+                arguments = [goal, str(job.pid), *flags]
+                client = start_cli(*arguments)
+                time.sleep(chance.uniform(0, usual_seconds[goal]))
+                if client.poll() is None:
                     os.killpg(client.pid, chance.choice([signal.SIGKILL, signal.SIGHUP]))
+                client.wait()
+                outlived = await_worker(arguments)
                 client.communicate()
-                if client_left_a_worker(job.pid, goal):
-                    overtaken += killed
-                if state(job.pid) != wanted:
-                    assert state(job.pid) != "locked"
-                    cli(goal, job.pid)
+                if (now := state(job.pid)) == wanted:
+                    endings["outlived its client" if outlived else "was over"] += 1
+                else:
+                    assert now in GOALS.values()
+                    endings["had not begun"] += 1
+                    cli(*arguments)
             assert job.order("verify")
-    print(f"{overtaken} of {2 * CYCLES} transitions outlived their client")
-    assert overtaken
+    print(flags, "at the kill, the transition", dict(endings))
+    assert endings["outlived its client"]
 
 
-def client_left_a_worker(pid, goal):
-    """Waits for it, if so. A forked worker keeps its client's command line."""
+def seconds_for(*arguments):
+    began = time.monotonic()
+    cli(*arguments)
+    return time.monotonic() - began
+
+
+def await_worker(arguments):
+    """Tells whether there was one. A forked worker keeps its client's command line."""
 
     def workers():
         return [
             each
             for each in psutil.process_iter(["cmdline"])
-            if (each.info["cmdline"] or [])[-2:] == [goal, str(pid)]
+            if (each.info["cmdline"] or [])[-len(arguments) :] == arguments
         ]
 
     found = bool(workers())
@@ -54,18 +66,13 @@ def client_left_a_worker(pid, goal):
 
 
 def test_boosted_cycles_change_no_result_and_leak_nothing(pytorch):
-    def usage():
-        eventually(lambda: "ckpttui-boost" not in procfs.thread_names(pid).values())
-        return count(pid, "fd"), count(pid, "task"), procfs.status(pid).number("RssAnon")
-
     with training() as trainer:
-        pid = trainer.pid
         for cycle in range(CYCLES):
-            cli("freeze", pid, "--boost")
-            cli("thaw", pid)
+            assert boosted("freeze", trainer.pid, "--boost") and boosted("thaw", trainer.pid)
             if cycle == 4:
-                early = usage()
-        late = usage()
-        print("fds, threads, RssAnon after 5 cycles:", early, "after all:", late)
-        assert late[:2] == early[:2] and late[2] < early[2] + 16 * MIB
+                early = usage(trainer.pid)
+        late, steps = usage(trainer.pid), trainer.order("steps")["steps"]
+        print("fds, threads, RssAnon after 5 cycles:", early, "after all:", late, "steps:", steps)
+        assert steps > CYCLES
         assert_same_as_untouched(trainer)
+        assert no_more_than(late, early, 16 * MIB)

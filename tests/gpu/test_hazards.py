@@ -11,6 +11,7 @@ import pytest
 from helpers import by_another_tool, cli, cli_json, eventually, listed, start_cli, state
 
 from ckpttui.demo.child import Child
+from ckpttui.host import procfs
 from ckpttui.text import GIB, MIB
 
 from .programs import HERE, workload
@@ -75,6 +76,26 @@ def test_a_pair_that_shares_a_tensor_is_refused(pytorch):
             assert pair.order("sum") == 1024
         finally:
             os.kill(importer, signal.SIGKILL)
+
+
+def test_one_nccl_rank_comes_back_and_two_siblings_are_refused(pytorch):
+    with Child([sys.executable, HERE / "nccl_rank.py"], None) as rank:
+        cli("freeze", rank.pid, "--boost")
+        cli("thaw", rank.pid)
+        assert rank.order("sum") == 1024
+        with Child([sys.executable, HERE / "nccl_rank.py"], None):
+            assert "uses NCCL" in cli("freeze", rank.pid, code=3).stderr
+
+
+def test_a_death_in_mid_checkpoint_is_reported_and_the_others_go_back():
+    with workload(0.25) as other, workload(8) as doomed:
+        client = start_cli("freeze", other.pid, doomed.pid)
+        eventually(lambda: procfs.status(doomed.pid).number("RssAnon") > GIB)
+        os.kill(doomed.pid, signal.SIGKILL)
+        output, errors = client.communicate()
+        print(output, errors)
+        assert client.returncode == 1 and "has exited" in errors
+        assert f"{other.pid} running, as before" in output and other.order("verify")
 
 
 def test_a_tree_with_data_loader_workers_comes_back(pytorch):

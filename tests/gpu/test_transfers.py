@@ -1,7 +1,13 @@
 import asyncio
+import sys
+from contextlib import asynccontextmanager
 
+import psutil
 import pytest
+from confinement import HARMLESS_RULES, becoming, filtering
 from helpers import (
+    ROOT,
+    boosted,
     by_another_tool,
     cli,
     cli_json,
@@ -13,6 +19,7 @@ from helpers import (
     state,
 )
 from pictures import until
+from screens import confirm, headless
 
 from ckpttui.config import Config
 from ckpttui.host import procfs
@@ -33,49 +40,46 @@ def plotted_share(transfer):
     return plotted(transfer, direction, 0.02) / leg.started.image_bytes
 
 
-async def select(pilot, pid):
-    await until(pilot, str(pid))
-    await pilot.press("slash", *str(pid), "enter")
-    await until(pilot, lambda: pilot.app.main.overview.selected.pid == pid)
+@asynccontextmanager
+async def selecting(pid, config):
+    async with MonitorApp(Monitor(open_host()), config, Look()).run_test(size=(120, 32)) as pilot:
+        await until(pilot, str(pid))
+        await pilot.press("slash", *str(pid), "enter")
+        await until(pilot, lambda: pilot.app.main.overview.selected.pid == pid)
+        yield pilot
 
 
-def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytorch):
-    async def act(pilot, trainer, key, boost, wanted):
-        app = pilot.app
-        await pilot.press(key, *["b"] * boost)
-        await until(pilot, "Boost will be loaded" if boost and key == "f" else "Takes about")
-        await pilot.press("enter")
-        await until(
-            pilot, lambda: app.main.overview.selected.state == wanted and not app.journal.running
-        )
-        transfer = app.journal.transfer_for(trainer.pid)
+@headless
+async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytorch):
+    async def act(key, boost, wanted):
+        def arrived():
+            return pilot.app.main.overview.selected.state == wanted and not journal.running
+
+        await confirm(pilot, key, *["b"] * boost, after=arrived)
+        transfer = journal.transfer_for(trainer.pid)
         print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
         assert transfer.boosted == boost
         assert 0.85 < plotted_share(transfer) < 1.15
 
-    def await_a_training_step(trainer):
+    def await_a_training_step():
         before = trainer.order("steps")["steps"]
         eventually(lambda: trainer.order("steps")["steps"] > before)
 
-    async def drive(trainer):
-        app = MonitorApp(Monitor(open_host()), Config(), Look())
-        async with app.run_test(size=(120, 32)) as pilot:
-            await select(pilot, trainer.pid)
-            for boost in (False, True):
-                await act(pilot, trainer, "f", boost, "checkpointed")
-                await act(pilot, trainer, "r", boost, "running")
-                await_a_training_step(trainer)
-
     with training(ballast_gib=4) as trainer:
-        asyncio.run(drive(trainer))
+        async with selecting(trainer.pid, Config()) as pilot:
+            journal = pilot.app.journal
+            for boost in (False, True):
+                await act("f", boost, "checkpointed")
+                await act("r", boost, "running")
+                await_a_training_step()
         assert_same_as_untouched(trainer, ballast_gib=4)
 
 
-def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone():
-    async def drive(job):
-        app = MonitorApp(Monitor(open_host()), Config(refresh=0.2), Look())
-        async with app.run_test(size=(120, 32)) as pilot:
-            await select(pilot, job.pid)
+@headless
+async def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone():
+    with workload(4) as job:
+        async with selecting(job.pid, Config(refresh=0.2)) as pilot:
+            app = pilot.app
             tid = app.main.overview.selected.service.tid
             await asyncio.sleep(0.5)
             woken = procfs.status(job.pid, tid).number("voluntary_ctxt_switches")
@@ -92,9 +96,6 @@ def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone():
                 print(*transfer.legs, f"plotted {plotted_share(transfer):.3f}")
                 assert transfer.legs[0].step in steps
                 assert 0.7 < plotted_share(transfer) < 1.15
-
-    with workload(4) as job:
-        asyncio.run(drive(job))
         assert job.order("verify")
 
 
@@ -134,7 +135,7 @@ def test_boost_and_other_tools_take_over_from_each_other():
         assert estimate["frozen_bytes_estimated"] and 2 * GIB < estimate["frozen_bytes"] < 3 * GIB
         inferred = cli_json("image", "map", job.pid)
         assert inferred["doubt"] and inferred["pages"]["dense"] * 4096 >= 2 * GIB - MIB
-        assert all(step["boosted"] for step in cli_json("thaw", job.pid, "--boost")["steps"])
+        assert boosted("thaw", job.pid, "--boost")
         assert job.order("verify")
         cli("freeze", job.pid, "--keep-image")
         exact = cli_json("image", "map", job.pid)
@@ -167,9 +168,32 @@ def test_a_record_outlasts_polling_but_not_another_tools_cycle():
 def test_run_puts_boost_in_a_programs_children():
     with workload(1, wrapper=[*command("run", "--"), "sh", "-c", '"$@"; true', "sh"]) as job:
         assert listed(job.pid)["boosted"]
-        assert all(step["boosted"] for step in cli_json("freeze", job.pid)["steps"])
+        assert boosted("freeze", job.pid)
         cli("thaw", job.pid)
         assert job.order("verify")
+
+
+def test_boost_reaches_a_confined_process_of_another_user(namespaces):
+    confined = f"""
+import ctypes, subprocess
+from ckpttui.demo import workload
+ctypes.CDLL("libcuda.so.1")
+subprocess.run(["mount", "-t", "tmpfs", "none", "{ROOT / "ckpttui"}"], check=True)
+{filtering(HARMLESS_RULES)}
+{becoming(54321)}
+workload.main()
+"""
+    apart = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+    with workload(1, wrapper=[*apart, sys.executable, "-c", confined]) as job:
+        (inside,) = psutil.Process(job.process.pid).children()
+        try:
+            seen = listed(inside.pid)
+            assert (job.pid, seen["user"], seen["state"]) == (1, "54321", "running")
+            assert seen["gpu_bytes"] > GIB
+            assert boosted("freeze", inside.pid, "--boost") and boosted("thaw", inside.pid)
+            assert job.order("verify")
+        finally:
+            inside.kill()  # a change of user cancels --kill-child
 
 
 def test_tracing_counts_the_drivers_ioctls_without_boosting():

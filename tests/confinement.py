@@ -1,0 +1,32 @@
+"""Python code that a target runs on itself, to be confined as it would be in a container."""
+
+import struct
+
+ALLOW, KILL, ENOSYS = 0x7FFF0000, 0x80000000, 0x50026
+# As in Docker's default profile, clone3 is unknown and mount is forbidden.
+HARMLESS_RULES = {435: ENOSYS, 165: KILL}
+
+
+def seccomp_filter(rules, otherwise=ALLOW):
+    code = [(0x20, 0, 0, 0)]
+    for number, verdict in rules.items():
+        code += [(0x15, 0, 1, number), (0x06, 0, 0, verdict)]
+    return b"".join(struct.pack("<HBBI", *each) for each in [*code, (0x06, 0, 0, otherwise)])
+
+
+def filtering(rules):
+    program = seccomp_filter(rules)
+    return f"""
+import ctypes, struct
+code = ctypes.create_string_buffer({program!r})
+described = struct.pack("HP", {len(program) // 8}, ctypes.addressof(code))
+assert ctypes.CDLL(None).prctl(22, 2, described, 0, 0) == 0
+"""
+
+
+def becoming(uid):
+    """The interpreter may lie where only root can read, so import everything first."""
+    return f"""
+import ctypes, os
+os.setgid({uid}); os.setuid({uid}); ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)
+"""
