@@ -44,6 +44,21 @@ static void cycle(size_t bytes, size_t skew)
     assert(status->bytes_to_host - sent == bytes && status->bytes_to_gpu - received == bytes);
 }
 
+/* Every byte, whatever the size and alignment, and none beside them. */
+static void odd_pieces(void)
+{
+    uint64_t chance = 1;
+    for (int round = 0; round < 40; round++) {
+        chance = chance * 6364136223846793005u + 1442695040888963407u;
+        size_t bytes = 1 + (chance >> 33) % (PIECE >> round % 16), skew = 1 + round * 5;
+        memset(returned, 0, skew + bytes + 1);
+        copy_piece(returned + skew, gpu, bytes, round % 2 ? TO_HOST : TO_GPU);
+        assert(memcmp(returned + skew, gpu, bytes) == 0);
+        assert(returned[skew - 1] == 0 && returned[skew + bytes] == 0);
+    }
+    copy_finish();
+}
+
 /* The application's own threads go on calling libcuda all the while. */
 static void *application(void *stop)
 {
@@ -65,7 +80,6 @@ int main(void)
     for (size_t at = 0; at < most; at++)
         gpu[at] = (char)(at * 2654435761u >> 13 | 1);
     installed_in = getpid();
-    choose_kernels();
     assert(status_publish(ALL_SPEEDUPS, 0));
 
     _Atomic bool stop = false;
@@ -74,8 +88,11 @@ int main(void)
     pthread_create(&other, NULL, application, &stop);
     prctl(PR_SET_NAME, "cuda00001400006");
 
-    for (cpus = 1; cpus <= 16; cpus *= 4) {
+    const size_t sizes[] = {1, 2, 4, 16};
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        cpus = sizes[i];
         status->options = ALL_SPEEDUPS;
+        odd_pieces();
         cycle(9 * MIB + 12345, 7);
         /* A prepared image that is too large, one that is short, and one that is far too small. */
         for (size_t prepared = 12 * MIB; prepared >= 4 * MIB; prepared -= 4 * MIB) {

@@ -125,7 +125,7 @@ void copy_piece(char *to, const char *from, size_t bytes, enum direction directi
 void copy_finish(void);
 void copy_forget(void);
 
-void choose_kernels(void);
+void choose_kernels(size_t threads);
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction);
 
 /* ioctls.c */

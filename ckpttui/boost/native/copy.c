@@ -1,8 +1,9 @@
 /* Splits each of the driver's 2 MiB pieces among a crew of threads.
  *
  * A piece lasts some 40 microseconds, too short for sleeping and waking, so the crew spins from
- * the first piece to the end of the step. Each part has its own thread, but whoever claims it
- * first copies it: a thread that is not running holds nobody up.
+ * the first piece to the end of the step. Each thread has its own part, whose lines it may have
+ * fetched ahead, and claims it a slice at a time. Then it takes the slices that others have left:
+ * cores differ in speed, above all in a virtual machine, and the slowest must not set the pace.
  */
 #include "boost.h"
 
@@ -12,11 +13,11 @@
 #define SLEEP_BETWEEN_LOOKS 50000 /* ns */
 #define SMALL_CREW 3
 #define MAX_CREW 14
-#define PART_ALIGNMENT (4 * KIB)
+#define SLICES_PER_PART 8
+#define SLICE_ALIGNMENT KIB
 
 struct part {
-    _Alignas(2 * CACHE_LINE) word claimed; /* the last piece for which somebody took this part */
-    word copied;
+    _Alignas(2 * CACHE_LINE) word claimed; /* slices, counted over all pieces so far */
     pthread_t thread;
     bool has_thread;
 };
@@ -30,7 +31,9 @@ static struct {
     char *to;
     const char *from;
     size_t bytes;
+    size_t slice_bytes;
     enum direction direction;
+    _Alignas(2 * CACHE_LINE) word slices_left;
 } piece;
 
 static void relax(unsigned *spins)
@@ -44,31 +47,57 @@ static void relax(unsigned *spins)
 #endif
 }
 
-static void copy_part_if_free(size_t index, uint64_t number, bool read_ahead)
+/* Every slice of a piece is claimed before the next piece comes, so a late thread gets none. */
+static bool claim_slice(size_t part, uint64_t number, size_t *slice)
 {
-    struct part *part = &parts[index];
-    uint64_t previous = number - 1;
-    if (part->claimed != previous ||
-        !atomic_compare_exchange_strong(&part->claimed, &previous, number))
-        return;
+    uint64_t claimed = parts[part].claimed;
+    while (claimed < number * SLICES_PER_PART) {
+        if (atomic_compare_exchange_weak(&parts[part].claimed, &claimed, claimed + 1)) {
+            *slice = part * SLICES_PER_PART + claimed % SLICES_PER_PART;
+            return true;
+        }
+    }
+    return false;
+}
 
-    /* The piece cannot change until this part is reported as copied. */
-    size_t share = (piece.bytes / part_count + PART_ALIGNMENT) & ~(PART_ALIGNMENT - 1);
-    size_t start = index * share < piece.bytes ? index * share : piece.bytes;
-    size_t bytes = piece.bytes - start < share ? piece.bytes - start : share;
-    uintptr_t next = piece.direction == TO_GPU ? (uintptr_t)piece.from + piece.bytes + start : 0;
+static void copy_slice(size_t slice)
+{
+    size_t start = slice * piece.slice_bytes;
+    if (start >= piece.bytes)
+        return;
+    size_t left = piece.bytes - start, bytes = left < piece.slice_bytes ? left : piece.slice_bytes;
     /* A small crew is itself the bottleneck, so tending the caches would only slow it. */
     if (part_count < SMALL_CREW)
         memmove(piece.to + start, piece.from + start, bytes);
     else
         stream_copy(piece.to + start, piece.from + start, bytes, piece.direction);
-    part->copied = number;
+}
 
-    /* The image is read in order, so the wait for the link can go to fetching the next part.
-     * A prefetch cannot fault, even past the image's end. */
-    if (read_ahead && next && part_count >= SMALL_CREW)
-        for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
-            __builtin_prefetch((const void *)(next + offset), 0, 2);
+/* The image is read in order, so the wait for the link can go to fetching the next part.
+ * A prefetch cannot fault, even past the image's end. */
+static void fetch_until_next_piece(uintptr_t address, size_t bytes, uint64_t number)
+{
+    for (size_t offset = 0; offset < bytes && piece.number == number; offset += CACHE_LINE)
+        __builtin_prefetch((const void *)(address + offset), 0, 2);
+}
+
+static void copy_free_slices(size_t own, uint64_t number, bool read_ahead)
+{
+    size_t copied = 0, slice;
+    for (size_t i = 0; i < part_count; i++)
+        for (; claim_slice((own + i) % part_count, number, &slice); copied++)
+            copy_slice(slice);
+    if (!copied)
+        return;
+
+    /* The piece cannot change until these slices are reported. */
+    read_ahead = read_ahead && piece.direction == TO_GPU && part_count >= SMALL_CREW;
+    size_t part_bytes = piece.slice_bytes * SLICES_PER_PART;
+    uintptr_t next = (uintptr_t)piece.from + piece.bytes + own * part_bytes;
+    piece.slices_left -= copied;
+
+    if (read_ahead)
+        fetch_until_next_piece(next, part_bytes, number);
 }
 
 static void *run_copier(void *argument)
@@ -82,7 +111,7 @@ static void *run_copier(void *argument)
             relax(&spins);
             continue;
         }
-        copy_part_if_free(index, number, true);
+        copy_free_slices(index, number, true);
         seen = number;
         spins = 0;
     }
@@ -100,10 +129,11 @@ static size_t crew_size(void)
 static void assemble_crew(void)
 {
     part_count = crew_size();
+    choose_kernels(part_count);
     piece.number = 0;
     piece.dismissed = false;
     for (size_t i = 0; i < part_count; i++) {
-        parts[i].claimed = parts[i].copied = 0;
+        parts[i].claimed = 0;
         parts[i].has_thread = i > 0 && start_thread(&parts[i].thread, run_copier, &parts[i]);
         status->busy_threads += parts[i].has_thread;
     }
@@ -117,13 +147,13 @@ void copy_piece(char *to, const char *from, size_t bytes, enum direction directi
     piece.from = from;
     piece.bytes = bytes;
     piece.direction = direction;
-    uint64_t number = ++piece.number;
+    size_t slices = part_count * SLICES_PER_PART;
+    piece.slice_bytes = (bytes / slices + SLICE_ALIGNMENT) & ~(SLICE_ALIGNMENT - 1);
+    piece.slices_left = slices;
 
-    for (size_t i = 0; i < part_count; i++)
-        copy_part_if_free(i, number, false);
-    for (size_t i = 0; i < part_count; i++)
-        for (unsigned spins = 0; parts[i].copied != number;)
-            relax(&spins);
+    copy_free_slices(0, ++piece.number, false);
+    for (unsigned spins = 0; piece.slices_left;)
+        relax(&spins);
 }
 
 void copy_finish(void)

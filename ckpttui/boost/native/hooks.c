@@ -142,7 +142,6 @@ void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit)
     image_forget();
     copy_forget();
     restore_comes_next = false;
-    choose_kernels();
     if (status_publish(options, cpu_limit))
         redirect(&libcuda, hooks, count);
     else

@@ -14,6 +14,8 @@
 #include <immintrin.h>
 
 #define CPUID_CLDEMOTE (1u << 25) /* leaf 7, ecx */
+/* Demoted lines reach the GPU sooner than streamed ones, but fewer threads cannot keep up. */
+#define THREADS_TO_DEMOTE_TARGET 12
 
 /* Each copies whole cache lines to an aligned destination. */
 typedef void kernel(char *to, const char *from, size_t bytes);
@@ -62,14 +64,14 @@ __attribute__((target("clflushopt"))) static void stream_and_flush(char *to, con
 
 static kernel *kernels[] = {[TO_HOST] = stream_sse2, [TO_GPU] = stream_sse2};
 
-void choose_kernels(void)
+void choose_kernels(size_t threads)
 {
     unsigned a = 0, b = 0, c = 0, d = 0;
     __get_cpuid_count(7, 0, &a, &b, &c, &d);
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512f") && c & CPUID_CLDEMOTE) {
         kernels[TO_HOST] = demote_source;
-        kernels[TO_GPU] = demote_target;
+        kernels[TO_GPU] = threads < THREADS_TO_DEMOTE_TARGET ? stream_avx : demote_target;
     } else if (__builtin_cpu_supports("avx")) {
         kernels[TO_HOST] = b & bit_CLFLUSHOPT ? stream_and_flush : stream_avx;
         kernels[TO_GPU] = stream_avx;
@@ -91,7 +93,7 @@ void stream_copy(char *to, const char *from, size_t bytes, enum direction direct
 
 #else
 
-void choose_kernels(void) {}
+void choose_kernels(size_t threads) { (void)threads; }
 
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction)
 {
