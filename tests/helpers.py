@@ -85,11 +85,7 @@ def count(pid, what):
     return len(list(Path(f"/proc/{pid}/{what}").iterdir()))
 
 
-def usage(pid):
+def usage(pid, memory_unit=1):
     """Its fds, threads and RssAnon, once boost has cleaned up."""
     eventually(lambda: "ckpttui-boost" not in procfs.thread_names(pid).values())
-    return count(pid, "fd"), count(pid, "task"), procfs.status(pid).number("RssAnon")
-
-
-def no_more_than(now, before, spare_bytes):
-    return now[:2] == before[:2] and now[2] < before[2] + spare_bytes
+    return count(pid, "fd"), count(pid, "task"), procfs.status(pid).number("RssAnon") // memory_unit

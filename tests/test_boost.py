@@ -23,7 +23,6 @@ from helpers import (
     command,
     eventually,
     listed,
-    no_more_than,
     start_cli,
     state,
     usage,
@@ -49,7 +48,7 @@ def test_boost_is_off_until_asked_for_and_then_stays(rig):
     cli("freeze", job.pid)
     assert not listed(job.pid)["boosted"]
     assert boosted("thaw", job.pid, "--boost")
-    before = usage(job.pid)
+    before = usage(job.pid, 8 * MIB)
     for flags in ((), ("--boost",)):
         steps = cli_json("freeze", job.pid, *flags)["steps"]
         assert [(x["step"], x["boosted"]) for x in steps] == [
@@ -59,7 +58,7 @@ def test_boost_is_off_until_asked_for_and_then_stays(rig):
         ]
         by_another_tool(job.pid, "restore", "unlock")
         assert job.order("verify")
-    eventually(lambda: no_more_than(usage(job.pid), before, 8 * MIB))
+    eventually(lambda: usage(job.pid, 8 * MIB) == before)
 
 
 def test_the_plot_gets_exact_bytes_whatever_else_is_on_the_link(paced_rig):

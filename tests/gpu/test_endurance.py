@@ -6,7 +6,7 @@ from collections import Counter
 
 import psutil
 import pytest
-from helpers import boosted, cli, eventually, no_more_than, start_cli, state, usage
+from helpers import boosted, cli, eventually, start_cli, state, usage
 
 from ckpttui.text import MIB
 
@@ -28,16 +28,16 @@ def test_clients_killed_at_random_moments_lose_nothing(flags):
                 arguments = [goal, str(job.pid), *flags]
                 client = start_cli(*arguments)
                 time.sleep(chance.uniform(0, usual_seconds[goal]))
-                if client.poll() is None:
+                if killed := client.poll() is None:
                     os.killpg(client.pid, chance.choice([signal.SIGKILL, signal.SIGHUP]))
                 client.wait()
-                outlived = await_worker(arguments)
+                outlived = await_worker(arguments) and killed
                 client.communicate()
                 if (now := state(job.pid)) == wanted:
                     endings["outlived its client" if outlived else "was over"] += 1
                 else:
                     assert now in GOALS.values()
-                    endings["had not begun"] += 1
+                    endings["was given up by its worker" if outlived else "had not begun"] += 1
                     cli(*arguments)
             assert job.order("verify")
     print(flags, "at the kill, the transition", dict(endings))
@@ -75,4 +75,4 @@ def test_boosted_cycles_change_no_result_and_leak_nothing(pytorch):
         print("fds, threads, RssAnon after 5 cycles:", early, "after all:", late, "steps:", steps)
         assert steps > CYCLES
         assert_same_as_untouched(trainer)
-        assert no_more_than(late, early, 16 * MIB)
+        assert late[:2] == early[:2] and late[2] < early[2] + 16 * MIB

@@ -55,7 +55,10 @@ async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytor
         def arrived():
             return pilot.app.main.overview.selected.state == wanted and not journal.running
 
-        await confirm(pilot, key, *["b"] * boost, after=arrived)
+        await pilot.press(key, *["b"] * boost)
+        if boost and key == "f":
+            await until(pilot, "Boost will be loaded")
+        await confirm(pilot, after=arrived)
         transfer = journal.transfer_for(trainer.pid)
         print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
         assert transfer.boosted == boost
