@@ -180,6 +180,16 @@ class Freezer(Struct, frozen=True):
     note: str | None = None
 
 
+class Pending(Struct, frozen=True):
+    """A request that has not begun, because it waits for room or for its turn."""
+
+    runner: ProcessId  # the process that waits, and will run it
+    operator: str
+    goal: Goal
+    since: float
+    reason: str
+
+
 class Record(Struct, frozen=True):
     """What ckpttui last did to a process, kept where every operator sees it."""
 
@@ -195,6 +205,7 @@ class Record(Struct, frozen=True):
     step: Step | None = None
     # While no step runs: by this a later transfer, made by another tool, can be told.
     work: Work | None = None
+    pending: Pending | None = None
 
 
 class Limit(Struct, frozen=True):
@@ -239,6 +250,7 @@ class Process(Struct, frozen=True):
     waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
     record: Record | None = None
     in_transition: bool = False
+    pending: Pending | None = None
     alarm: Alarm | None = None
     traits: Traits | None = None
     cpu_ticks: int = 0

@@ -163,6 +163,7 @@ class Monitor:
 
         record = self.host.ledger.latest(process.id, owner, records)
         in_transition = bool(record and record.runner and procfs.is_alive(record.runner))
+        pending = record.pending if record else None
         if record and record.work and service and not in_transition:
             # If another tool has thawed it since, both the name and the size are out of date.
             now = procfs.stat(pid, service.tid).work
@@ -195,6 +196,7 @@ class Monitor:
             uses_nccl=threads.use_nccl,
             record=record,
             in_transition=in_transition,
+            pending=pending if pending and procfs.is_alive(pending.runner) else None,
         )
         memo.process = process
         process = _with_boost(process, holdings.boost_fd)
