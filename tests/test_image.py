@@ -103,6 +103,11 @@ def test_a_scan_reports_progress_and_stops_when_cancelled():
         ("u64 0x10", "1000000000000000"),
         ("f32 0.5", "0000003f"),
         ("bf16 1.0", "803f"),
+        ("bf16 3.39e38", "7f7f"),
+        ("bf16 -inf", "80ff"),
+        ("bf16 nan", "c07f"),
+        ("f16 -0.0", "0080"),
+        ("f16 6e-8", "0100"),
         ("hex 0xde, AD", "dead"),
         ("words /* 0x00000a00ff017b82 */", "827b01ff000a0000"),
         ("hello you", b"hello you".hex()),
@@ -116,6 +121,26 @@ def test_values(phrase, expected):
 def test_bad_values(phrase):
     with pytest.raises(ValueError, match=r"is not|a value has"):
         values.parse(phrase)
+
+
+@pytest.mark.parametrize(
+    ("kind", "too_large", "too_small"),
+    [
+        ("bf16", "3.4e38", "1e-42"),
+        ("f16", "65520", "1e-8"),
+        ("f32", "3.5e38", "1e-46"),
+        ("f64", "1.8e308", "1e-324"),
+    ],
+)
+def test_a_float_is_never_rounded_to_infinity_or_zero(kind, too_large, too_small):
+    for number in (too_large, too_small, "1e999", "1e-999"):
+        for sign in "+-":
+            with pytest.raises(ValueError, match=f"is not a value that fits {kind}"):
+                values.encode(kind, sign + number)
+
+
+def test_a_bf16_is_shown_as_the_number_it_was_rounded_to():
+    assert values.show("bf16", values.encode("bf16", "257")) == "256.0 (80 43)"
 
 
 def test_a_written_value_comes_back_from_the_gpu_and_undo_goes_in_order(rig, frozen_counter):

@@ -1,6 +1,8 @@
 """What can be searched for or written: typed numbers, text and bytes."""
 
+import math
 import struct
+from decimal import Decimal
 
 MAX_BYTES = 4096
 HEX_COLUMN = 12  # where the bytes start in a line of `hex_lines`
@@ -17,6 +19,7 @@ NUMBER_FORMATS = {
     "f32": "f",
     "f64": "d",
 }
+_FLOAT_KINDS = ("f16", "bf16", "f32", "f64")
 KINDS = (*NUMBER_FORMATS, "bf16", "text", "hex", "words")
 
 
@@ -24,7 +27,7 @@ def encode(kind: str, text: str) -> bytes:
     """Little-endian, as the GPU is. Raises `ValueError`."""
     try:
         data = _encode(kind, text)
-    except (ValueError, struct.error, OverflowError):
+    except (ValueError, struct.error, ArithmeticError):
         raise ValueError(
             f"{text!r} is not {_EXAMPLES.get(kind, f'a value that fits {kind}')}"
         ) from None
@@ -42,12 +45,14 @@ def parse(phrase: str) -> tuple[str, bytes]:
 
 
 def number(kind: str, data: bytes) -> float:
+    if kind == "bf16":  # the upper half of an f32
+        kind, data = "f32", bytes(2) + data
     value: float = struct.unpack("<" + NUMBER_FORMATS[kind], data)[0]
     return value
 
 
 def show(kind: str, data: bytes) -> str:
-    if kind in NUMBER_FORMATS:
+    if kind in NUMBER_FORMATS or kind == "bf16":
         return f"{number(kind, data)} ({data.hex(' ')})"
     return data.hex(" ")
 
@@ -90,8 +95,20 @@ def _encode(kind: str, text: str) -> bytes:
         # As a disassembler prints them: each word's digits run from its high byte to its low.
         words = text.lower().replace("0x", "").translate(str.maketrans(",/*", "   ")).split()
         return b"".join(bytes.fromhex(word)[::-1] for word in words)
+    if kind in _FLOAT_KINDS:
+        return _encode_float(kind, text)
+    return struct.pack("<" + NUMBER_FORMATS[kind], _integer(text))
+
+
+def _encode_float(kind: str, text: str) -> bytes:
+    """Rounds to the nearest value, but never turns a number into infinity or into zero."""
     if kind == "bf16":
         (bits,) = struct.unpack("<I", struct.pack("<f", float(text)))
-        return struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    number = float(text) if kind.startswith("f") else _integer(text)
-    return struct.pack("<" + NUMBER_FORMATS[kind], number)
+        data = struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    else:
+        data = struct.pack("<" + NUMBER_FORMATS[kind], float(text))
+    # A Decimal, because float() itself makes infinity of 1e999 and zero of 1e-999.
+    meant, stored = Decimal(text), number(kind, data)
+    if meant.is_finite() and not meant.is_zero() and (math.isinf(stored) or stored == 0):
+        raise OverflowError
+    return data
