@@ -31,8 +31,9 @@ class Globals:
     route: Route = Route.AUTO
     config_path: Path | None = None
     theme: str | None = None
-    ascii: bool = False
     boost: bool | None = None
+    command: str | None = None
+    _acts: bool = False
 
     @functools.cached_property
     def config(self) -> "Config":
@@ -49,7 +50,14 @@ class Globals:
         name_this_thread(OWN_PROCESS_NAME)
         return Monitor(open_host(), self.route)
 
+    @property
+    def output_is_the_result(self) -> bool:
+        """If not, the exit code tells of an action, whatever became of the report."""
+        return not self._acts or self.command in ("bench", "tour")
+
     def require_writable(self) -> None:
+        """Every command calls this before it changes a process."""
+        self._acts = True
         if self.readonly:
             raise Refused("This is read-only mode. Leave out --readonly to act")
 

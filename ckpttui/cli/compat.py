@@ -1,12 +1,31 @@
-"""NVIDIA's `cuda-checkpoint` flags. Any failure is one line on stderr, and exit 1."""
+"""NVIDIA's `cuda-checkpoint` flags. Any failure is one line on stderr, and exit 1.
+
+CRIU reads stdout and stderr as one text and parses its start, so a success prints the answer
+and nothing else. See docs/cuda-checkpoint.md.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from ckpttui import text
+from ckpttui import log, text
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError
 from ckpttui.events import DEFAULT_LOCK_TIMEOUT, Outcome, Request
-from ckpttui.model import Goal, Process, State, Step
+from ckpttui.host import procfs
+from ckpttui.host.discovery import read_threads
+from ckpttui.model import Goal, State, Step
+
+if TYPE_CHECKING:
+    from ckpttui.measure.transfer import Transfer
+
+T = TypeVar("T")
+
+_RETRY_INTERVAL = 0.2
+_STATE_PATIENCE = DEFAULT_LOCK_TIMEOUT
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,7 +33,9 @@ from ckpttui.model import Goal, Process, State, Step
 @click.option("--get-restore-tid", is_flag=True, help="Print its service thread's id.")
 @click.option("--action", type=click.Choice([step.value for step in Step]), help="Take one step.")
 @click.option("--toggle", is_flag=True, help="Freeze it if it runs, else thaw it.")
-@click.option("--pid", "-p", type=common.PID, required=True, help="The process.")
+@click.option(
+    "--pid", "-p", type=common.PID, required=True, help="The process, or its service thread."
+)
 @click.option(
     "--timeout",
     "-t",
@@ -28,8 +49,10 @@ from ckpttui.model import Goal, Process, State, Step
     "-d",
     metavar="OLD=NEW,...",
     callback=common.parsed_by(text.parse_device_map),
-    help="Restore onto other GPUs.",
+    help="Restore onto other GPUs. Or set CKPTTUI_DEVICE_MAP.",
 )
+@click.option("--wait", is_flag=True, help="Wait for room on the GPU. Or set CKPTTUI_WAIT=1.")
+@click.option("--force", is_flag=True, help="Override refusals about risk. Or set CKPTTUI_FORCE=1.")
 @click.option("--readonly", is_flag=True, hidden=True)
 @common.driver_option
 @common.pass_globals
@@ -42,57 +65,86 @@ def _cuda_checkpoint(
     pid: int,
     timeout: int,
     device_map: tuple[tuple[str, str], ...] | None,
+    wait: bool,
+    force: bool,
     readonly: bool,
 ) -> None:
-    """ckpttui in place of NVIDIA's cuda-checkpoint, with the checks that prevent a loss."""
+    """ckpttui in place of NVIDIA's cuda-checkpoint, with the checks that prevent a loss.
+
+    `cuda-checkpoint --launch-job COMMAND...` starts a program in a job.
+    """
     if get_state + get_restore_tid + toggle + bool(action) != 1:
         raise CkpttuiError("Give one of --get-state, --get-restore-tid, --action and --toggle")
+    given, pid = pid, _process_of(pid)
     if get_restore_tid:
         return common.say(str(_service_tid(pid)))
     if get_state:
         return common.say(_state(options, pid))
+    if given != pid and given != _service_tid(pid):
+        raise CkpttuiError(f"{given} is a thread of {pid}. Name the process")
     options.readonly = readonly
     options.require_writable()
-
-    from ckpttui.control.client import Transition
-    from ckpttui.measure.transfer import Transfer
+    if action == Step.UNLOCK:
+        return _unlock(Request(Goal.UNLOCK, (pid,), route=options.route, allow_traced=True))
 
     if action is None:
         action = Goal.FREEZE if _state(options, pid) is State.RUNNING else Goal.THAW
+    # CRIU passes no flags of ours, hence the variables. They are read only here: CRIU would take
+    # a failed question to mean "no CUDA", and a failed unlock would leave the process locked.
+    force = force or bool(_variable("CKPTTUI_FORCE", click.BOOL))
+    wait = wait or bool(_variable("CKPTTUI_WAIT", click.BOOL))
+    device_map = device_map or _variable("CKPTTUI_DEVICE_MAP", text.parse_device_map)
     request = Request(
         Goal(action),
         (pid,),
         lock_timeout=timeout / 1000 or DEFAULT_LOCK_TIMEOUT,
+        wait=wait and action in (Goal.RESTORE, Goal.THAW),
+        force=force,
         device_map=device_map or (),
         route=options.route,
         allow_traced=True,
     )
-    transfer = Transfer.of(Transition(request).events())
-    if not transfer.finished or transfer.finished.outcome is not Outcome.DONE:
-        raise CkpttuiError(". ".join(transfer.reasons()))
-    return None
+    # A toggle has started NVML to ask for the state, and that does not survive a fork.
+    return _require_done(_perform(request, fork=not toggle))
 
 
-def run_as_cuda_checkpoint(arguments: list[str]) -> int:
+def run_as_cuda_checkpoint(arguments: list[str], options: common.Globals) -> int:
     try:
-        _cuda_checkpoint.main(arguments, prog_name="cuda-checkpoint", standalone_mode=False)
+        if arguments[:1] == ["--launch-job"]:
+            from ckpttui.cli.launch_job import launch_job
+
+            launch_job(arguments[2:] if arguments[1:2] == ["--"] else arguments[1:])
+        _cuda_checkpoint.main(
+            arguments, prog_name="cuda-checkpoint", standalone_mode=False, obj=options
+        )
     except click.ClickException as error:
         common.tell(f"ckpttui: {' '.join(error.format_message().split())}")
     except (CkpttuiError, OSError, click.Abort) as error:
-        common.tell(f"ckpttui: {error or 'interrupted'}")
+        common.tell(f"ckpttui: {str(error) or 'interrupted'}")
     else:
         return common.DONE
     return common.FAILED
 
 
+def _variable(name: str, parse: Callable[[str], T]) -> T | None:
+    value = os.environ.get(name)
+    try:
+        return parse(value) if value else None
+    except (ValueError, click.BadParameter) as error:
+        raise CkpttuiError(f"{name}: {error}") from None
+
+
+def _process_of(pid_or_tid: int) -> int:
+    """CRIU names the service thread, not the process, when it asks for the state."""
+    try:
+        return procfs.status(pid_or_tid).number("Tgid") or pid_or_tid
+    except (FileNotFoundError, ProcessLookupError):
+        raise CkpttuiError(f"There is no process {pid_or_tid}. See `ckpttui list`") from None
+
+
 def _service_tid(pid: int) -> int:
     """From /proc alone: CRIU asks this of every process that it dumps, stopped or not."""
-    from ckpttui.host.discovery import read_threads
-
-    try:
-        tid = read_threads(pid).service_tid
-    except OSError:
-        raise CkpttuiError(f"There is no process {pid}") from None
+    tid = read_threads(pid).service_tid
     if tid is None:
         raise CkpttuiError(f"{pid} has no service thread, so it does not use CUDA")
     return tid
@@ -101,9 +153,52 @@ def _service_tid(pid: int) -> int:
 def _state(options: common.Globals, pid: int) -> State:
     from ckpttui.monitor import Focus
 
-    process: Process | None = options.monitor().snapshot(Focus((pid,))).process(pid)
-    if process is None:
-        raise CkpttuiError(f"There is no CUDA process {pid}. See `ckpttui list`")
-    if process.state is None:
-        raise CkpttuiError(f"The state of {pid} is unknown: {process.problem}")
-    return process.state
+    monitor, until = options.monitor(), time.monotonic() + _STATE_PATIENCE
+    while process := monitor.snapshot(Focus((pid,))).process(pid):
+        if process.state:
+            return process.state
+        if not (process.service and process.service.busy) or time.monotonic() > until:
+            raise CkpttuiError(f"The state of {pid} is unknown: {process.problem}")
+        time.sleep(_RETRY_INTERVAL)
+    raise CkpttuiError(f"There is no CUDA process {pid}. See `ckpttui list`")
+
+
+def _unlock(request: Request) -> None:
+    """CRIU kills the client of a lock that takes too long, and unlocks while that lock goes on."""
+    from msgspec.structs import replace
+
+    from ckpttui.control.checks import BUSY
+
+    waited = False
+    while True:
+        transfer = _perform(request, fork=True)
+        plan = transfer.plan
+        if not (plan and any(check.name == BUSY for check in plan.refusals)):
+            break
+        waited = True
+        request = replace(request, seen=request.seen or tuple(each.id for each in plan.members))
+        time.sleep(_RETRY_INTERVAL)
+    # If the lock timed out, the process runs already, which is what the caller wants.
+    runs = plan and [each.state for each in plan.members] == [State.RUNNING]
+    if not (waited and runs):
+        _require_done(transfer)
+
+
+def _perform(request: Request, fork: bool) -> "Transfer":
+    from ckpttui.control.client import Transition
+    from ckpttui.measure.transfer import Transfer
+
+    transition = Transition(request, fork=fork)
+    try:
+        return Transfer.of(transition.events())
+    except KeyboardInterrupt:
+        transition.stop_waiting()
+        raise
+
+
+def _require_done(transfer: "Transfer") -> None:
+    if transfer.finished and transfer.finished.outcome is Outcome.DONE:
+        return
+    reason = ". ".join(transfer.reasons())
+    log.write(f"As cuda-checkpoint: {reason}")  # CRIU's own log keeps only the first 127 bytes
+    raise CkpttuiError(reason)

@@ -114,8 +114,7 @@ def map_command(options: common.Globals, pid: int, as_json: bool) -> None:
 
 
 def _mark(kind: scan.PageClass) -> str:
-    plain = click.get_current_context().ensure_object(common.Globals).ascii
-    mark = text.ascii_only(overview.MARKS[kind]) if plain else overview.MARKS[kind]
+    mark = overview.MARKS[kind]
     return mark if os.environ.get("NO_COLOR") else click.style(mark, fg=_COLOURS.get(kind))
 
 

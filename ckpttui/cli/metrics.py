@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ckpttui import files
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError
 
@@ -41,7 +42,7 @@ def metrics(
     registry = prometheus.CollectorRegistry()
     registry.register(HostCollector(options.monitor()))
     if textfile:
-        return prometheus.write_to_textfile(str(textfile), registry)
+        return _write_textfile(textfile, prometheus.generate_latest(registry))
     if once:
         sys.stdout.buffer.write(prometheus.generate_latest(registry))
         return None
@@ -54,3 +55,11 @@ def metrics(
     with suppress(KeyboardInterrupt):
         thread.join()
     return None
+
+
+def _write_textfile(path: Path, data: bytes) -> None:
+    # prometheus_client's own writer has a draft whose name can be guessed, and follows symlinks.
+    try:
+        files.replace(path, data)
+    except OSError as error:
+        raise CkpttuiError(f"Cannot write {path}: {error.strerror}. Choose another") from None

@@ -9,6 +9,7 @@ import click
 
 from ckpttui import __version__
 from ckpttui.cli import common
+from ckpttui.cli.streams import Streams
 from ckpttui.errors import BadSettings, CkpttuiError, Refused
 
 _MODULES = {
@@ -42,10 +43,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CkpttuiError as error:
             common.tell(f"ckpttui: {error}")
-            codes = {Refused: common.REFUSED, BadSettings: common.USAGE}
-            ctx.exit(codes.get(type(error), common.FAILED))
-        except BrokenPipeError:
-            raise  # click ends quietly
+            if isinstance(error, Refused):
+                ctx.exit(common.REFUSED)
+            ctx.exit(common.USAGE if isinstance(error, BadSettings) else common.FAILED)
         except OSError as error:
             where = f": {error.filename}" if error.filename else ""
             common.tell(f"ckpttui: {error.strerror or error}{where}")
@@ -93,13 +93,15 @@ def root(
     In place of NVIDIA's cuda-checkpoint:
       ckpttui --get-state | --get-restore-tid | --toggle  --pid PID
       ckpttui --action lock|checkpoint|restore|unlock  --pid PID
-              [--timeout MS] [--device-map OLD=NEW,...]
+              [--timeout MS] [--device-map OLD=NEW,...] [--wait] [--force]
+      ckpttui --launch-job COMMAND...
 
     Exit codes: 0 done, 1 failed, 2 usage, 3 refused by a check with nothing touched.
     """
     options = context.ensure_object(common.Globals)
     options.readonly, options.config_path, options.boost = readonly, config, boost
-    options.theme, options.ascii = theme, ascii_only
+    options.theme, options.command = theme, context.invoked_subcommand
+    Streams.ascii |= ascii_only
     if context.invoked_subcommand is None:
         from ckpttui.cli.screen import check_terminal
 

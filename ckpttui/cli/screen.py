@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ckpttui.cli.common import Globals
+from ckpttui.cli.common import Globals, tell
+from ckpttui.cli.streams import Streams
 from ckpttui.palette import theme_files
 from ckpttui.tomlfile import suggest
 
@@ -26,8 +27,7 @@ def check_terminal(options: Globals) -> None:
 def look(options: Globals) -> "Look":
     from ckpttui.tui.base import Look
 
-    unicode = "utf" in (sys.stdout.encoding or "").lower()
-    return Look((options.theme or options.config.theme).lower(), options.ascii or not unicode)
+    return Look((options.theme or options.config.theme).lower(), Streams.ascii)
 
 
 def open_monitor(options: Globals) -> None:
@@ -41,5 +41,5 @@ def open_monitor(options: Globals) -> None:
     sys.setswitchinterval(0.001)
     app.run()
     for line in app.parting_words():
-        click.echo(line, err=True)
+        tell(line)
     sys.exit(app.return_code)

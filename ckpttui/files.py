@@ -1,0 +1,39 @@
+"""Writing files whose names ckpttui chooses, in directories that others may write to.
+
+Each is created anew, so a symlink that somebody has put in its place is never followed.
+"""
+
+import itertools
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def write_new(wanted: Path, data: bytes) -> Path:
+    """Write to `wanted` or, where that is taken, to the same name with a number. Returns which."""
+    path, numbers = wanted, itertools.count(2)
+    while True:
+        with suppress(FileExistsError):
+            _create(path, data)
+            return path
+        path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
+
+
+def replace(path: Path, data: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    draft = path.with_name(f".ckpttui-{os.urandom(8).hex()}")
+    _create(draft, data)
+    try:
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _create(path: Path, data: bytes) -> None:
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(data)
+    except OSError:
+        path.unlink()
+        raise
