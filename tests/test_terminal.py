@@ -5,13 +5,16 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 
 import psutil
 import pytest
 from conftest import lacking
 from helpers import command, eventually, state
 
+from ckpttui import log
 from ckpttui.text import GIB
 
 
@@ -24,7 +27,10 @@ class Tmux:
         return subprocess.run(line, capture_output=True, encoding="utf-8", check=check).stdout
 
     def start(self, *arguments):
-        self("new-session", "-d", "-x100", "-y30", f"exec {shlex.join(command(*arguments))}")
+        return self.run(f"exec {shlex.join(command(*arguments))}")
+
+    def run(self, line):
+        self("new-session", "-d", "-x100", "-y30", line)
         return psutil.Process(int(self("display-message", "-p", "#{pane_pid}")))
 
     def press(self, key, until):
@@ -124,3 +130,69 @@ def test_a_host_with_no_driver_is_told_what_to_do(tmux):
     tmux.start()
     tmux.wait_for("ckpttui --demo")
     assert "SIMULATED" not in tmux("capture-pane", "-p")
+
+
+@pytest.mark.parametrize("locale", ["C", "POSIX"])
+def test_the_c_locale_draws_ascii(tmux, rig, locale):
+    rig.start(title="café")
+    tmux.run(f"LC_ALL={locale} {shlex.join(command())}")
+    tmux.wait_for("running")
+    assert tmux("capture-pane", "-p").isascii()
+
+
+def test_no_input_ends_the_screen_or_makes_it_deaf(tmux, rig):
+    rig.start()
+    tmux.start()
+    tmux.wait_for("running")
+    tmux("send-keys", "/")
+    for number, nonsense in enumerate(
+        (
+            b"\xe9",
+            b"\xff\xfe\x80",
+            b"\xf0\x9f",
+            b"\xed\xa0\x80",
+            b"\x1b[99999999u",
+            b"\x1b[<;;M",
+            b"\x1b[<1;-;-M",
+            b"\x1b[48;0;0;0;0t\x1b[<35;1;1M",
+        )
+    ):
+        tmux("send-keys", "-H", *nonsense.hex(" ").split())
+        tmux("send-keys", "-H", *f"word{number}".encode().hex(" ").split())
+        tmux.wait_for(f"word{number}")
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_the_screen_needs_no_stderr(tmux, rig, redirection):
+    rig.start()
+    tmux.run(f"{shlex.join(command())} {redirection}; echo exit=$?; read _")
+    tmux.wait_for("running")
+    tmux.press("q", until="exit=0")
+
+
+def test_an_unexpected_error_on_screen_goes_to_the_log(tmux, rig):
+    rig.start()
+    with_a_bug = (
+        "from ckpttui import cli; from ckpttui.tui.main_screen import MainScreen; "
+        "MainScreen.action_tree = lambda _: 1 / 0; cli.main()"
+    )
+    tmux.run(f"{shlex.join([sys.executable, '-c', with_a_bug])}; echo exit=$?; read _")
+    tmux.wait_for("running")
+    tmux.press("t", until="exit=1")
+    shown = tmux("capture-pane", "-p", "-J", "-S-")
+    assert str(log.path()) in shown and "Traceback" not in shown
+    assert "ZeroDivisionError" in log.path().read_text()
+
+
+def test_a_screenshot_is_never_written_through_a_symlink(tmux, rig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    precious, now = tmp_path / "precious", time.time()
+    precious.write_text("mine")
+    for second in range(130):
+        name = time.strftime("ckpttui-%Y%m%d-%H%M%S.svg", time.localtime(now + second))
+        (tmp_path / name).symlink_to(precious)
+    rig.start()
+    tmux.start()
+    tmux.wait_for("running")
+    tmux.press("S", until="Saved ckpttui-")
+    assert precious.read_text() == "mine" and "<svg" in next(tmp_path.glob("*-2.svg")).read_text()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,9 +21,11 @@ from textual.message_pump import MessagePump
 from textual.theme import Theme
 from textual.widgets import Static
 
+from ckpttui import log
 from ckpttui.errors import CkpttuiError
 from ckpttui.palette import Palette, load_palettes
-from ckpttui.text import ascii_only
+from ckpttui.text import ascii_only, printable
+from ckpttui.tui.terminal import Terminal
 
 T = TypeVar("T")
 
@@ -45,7 +48,7 @@ class BaseApp(App[None]):
         self._plain_filters: list[LineFilter] = [_Ascii()] if look.ascii else []
         if os.environ.get("NO_COLOR"):
             self._plain_filters.append(NoColor())  # Textual's own choice is shades of grey
-        super().__init__()
+        super().__init__(driver_class=Terminal)
         self.animation_level = "none"
         self.palettes, self.theme_problems = load_palettes()
         foreign = set(self.available_themes) - set(self.palettes)
@@ -65,6 +68,13 @@ class BaseApp(App[None]):
             # With the terminal gone, its shutdown can block for ever, and nothing needs one:
             # transitions have their own process, and stand-ins tidy up after themselves.
             signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    def _print_error_renderables(self) -> None:
+        """Textual calls this once the terminal is restored, and would print a traceback."""
+        if self._exception and self._exit_renderables:
+            self._exit_renderables.clear()
+            print(printable(log.unexpected(self._exception)), file=sys.stderr)
+        super()._print_error_renderables()
 
     async def on_event(self, event: Event) -> None:
         if isinstance(event, Key) and not event.is_forwarded:
@@ -131,7 +141,7 @@ def in_background(
         except (CkpttuiError, OSError) as error:
             post(receiver, on_error, str(error))
         except Exception as error:
-            post(receiver, on_error, f"ckpttui failed: {error!r}. Please report it")
+            post(receiver, on_error, log.unexpected(error))
         else:
             post(receiver, on_result, result)
 

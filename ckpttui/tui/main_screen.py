@@ -12,6 +12,7 @@ from textual.events import Key
 from textual.screen import Screen
 from textual.widgets import Input
 
+from ckpttui import files
 from ckpttui.config import Config
 from ckpttui.control.signals import send_signal
 from ckpttui.events import Request
@@ -178,12 +179,14 @@ class MainScreen(Screen[None]):
             self._transitions.stop_waiting()
 
     def action_screenshot(self) -> None:
-        path, picture = (
-            Path(time.strftime("ckpttui-%Y%m%d-%H%M%S.svg")),
-            self.app.export_screenshot(),
+        wanted = Path(time.strftime("ckpttui-%Y%m%d-%H%M%S.svg"))
+        picture = self.app.export_screenshot().encode(errors="replace")
+        in_background(
+            self,
+            partial(files.write_new, wanted, picture),
+            lambda path: self.say(f"Saved {path}", Tone.NEWS),
+            lambda reason: self.say(f"No screenshot was saved: {reason}", Tone.FAILURE),
         )
-        saved = partial(self.say, f"Saved {path}", Tone.NEWS)
-        self._in_background(lambda: path.write_text(picture, encoding="utf-8"), saved)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self.overview.view.query = event.value

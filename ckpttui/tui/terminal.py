@@ -1,0 +1,64 @@
+"""Textual's terminal driver, changed so that no input can end the screen."""
+
+import codecs
+import os
+import select
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+
+from textual._xterm_parser import XTermParser
+from textual.drivers.linux_driver import LinuxDriver
+from textual.events import Resize
+from textual.message import Message
+
+_TICK = 0.1  # how often a lone Esc, and the end of the app, are looked for
+_READ_BYTES = 4096
+
+
+class InputDecoder:
+    """Turns a terminal's bytes into messages, and drops what makes no sense."""
+
+    def __init__(self) -> None:
+        self._text = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._parser = XTermParser()
+
+    def feed(self, data: bytes) -> Iterator[Message]:
+        # One character at a time, so that the keys after a bad sequence are kept.
+        for character in self._text.decode(data):
+            try:
+                yield from self._parser.feed(character)
+            except (ValueError, ArithmeticError, LookupError):
+                self._parser = XTermParser()  # a parser that has raised is finished
+        yield from self._parser.tick()
+
+
+class Terminal(LinuxDriver):
+    def start_application_mode(self) -> None:
+        # Textual draws on stderr, which may be closed or redirected. Stdout is known to be a tty.
+        self._file = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+        super().start_application_mode()  # type: ignore[no-untyped-call]
+
+    def run_input_thread(self) -> None:
+        decoder = InputDecoder()
+        while not self.exit_event.is_set():
+            for message in decoder.feed(self._read()):
+                # Only a terminal that has agreed to report its size this way is believed.
+                if self._in_band_window_resize or not isinstance(message, Resize):
+                    self.process_message(message)
+
+    def _run_input_thread(self) -> None:
+        try:
+            self.run_input_thread()
+        except Exception as error:
+            self._app.call_later(self._app._handle_exception, error)
+
+    def _read(self) -> bytes:
+        if not select.select([self.fileno], [], [], _TICK)[0]:
+            return b""
+        with suppress(OSError):
+            if data := os.read(self.fileno, _READ_BYTES):
+                return data
+        # The terminal has gone. The kernel says so itself only if it was the controlling one.
+        signal.raise_signal(signal.SIGHUP)
+        return b""
