@@ -155,7 +155,7 @@ def test_a_wait_can_be_cancelled(crowded_out, number):
         runner = procfs.identify(worker.pid)
         client.send_signal(number)
     eventually(lambda: not procfs.is_alive(runner))
-    assert client.returncode != 0 and state(frozen.pid) == "checkpointed"
+    assert client.returncode == -number and state(frozen.pid) == "checkpointed"
 
 
 @pytest.mark.parametrize("flags", [["--force"], []])

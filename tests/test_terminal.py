@@ -160,6 +160,9 @@ def test_no_input_ends_the_screen_or_makes_it_deaf(tmux, rig):
         tmux("send-keys", "-H", *nonsense.hex(" ").split())
         tmux("send-keys", "-H", *f"word{number}".encode().hex(" ").split())
         tmux.wait_for(f"word{number}")
+    tmux("send-keys", "-H", *b"\x1b[48;3;3;30;30t".hex(" ").split())  # a false size of 3 by 3
+    tmux("send-keys", "Enter")
+    tmux.press("?", until="Keys")
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])

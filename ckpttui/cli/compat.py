@@ -5,6 +5,7 @@ and nothing else. See docs/cuda-checkpoint.md.
 """
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -189,11 +190,16 @@ def _perform(request: Request, fork: bool) -> "Transfer":
     from ckpttui.measure.transfer import Transfer
 
     transition = Transition(request, fork=fork)
-    try:
-        return Transfer.of(transition.events())
-    except KeyboardInterrupt:
+
+    def cancel_and_die(number: int, _frame: object) -> None:
+        # A step that has begun goes on, so exit 1 would claim a failure that may not come.
         transition.stop_waiting()
-        raise
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, cancel_and_die)
+    return Transfer.of(transition.events())
 
 
 def _require_done(transfer: "Transfer") -> None:
