@@ -9,20 +9,19 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ckpttui import text
+from ckpttui import log, text
 from ckpttui.boost import library
 from ckpttui.control import checks, room
 from ckpttui.control.plan import make_plan
 from ckpttui.errors import BoostUnavailable, Refused
 from ckpttui.events import Check, Request, Verdict
-from ckpttui.host import procfs
+from ckpttui.host import pci, procfs
 from ckpttui.host.system import THP_MODE
 from ckpttui.model import Goal, Gpu, Process, Snapshot, State, driver_branch
 from ckpttui.monitor import Focus, Monitor
 
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 NUMA_NODES = Path("/sys/devices/system/node")
-PCI_DEVICES = Path("/sys/bus/pci/devices")
 _CAP_SYS_PTRACE = 1 << 19
 
 
@@ -48,6 +47,7 @@ def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]
     for gpu in snapshot.gpus_of(process) if process else snapshot.gpus:
         findings += [_persistence(gpu), _link(gpu), _numa(gpu, process)]
     findings += _process(process, snapshot) if process else [_headroom(snapshot), _boost_library()]
+    findings.append(Finding("log", Level.OK, f"errors are kept in full in {log.path()}"))
     return snapshot, findings
 
 
@@ -110,7 +110,7 @@ def _link(gpu: Gpu) -> Finding:
 
 
 def _numa(gpu: Gpu, process: Process | None) -> Finding:
-    node = _number(PCI_DEVICES / (gpu.bus_id or "none") / "numa_node")
+    node = _number(pci.DEVICES / (gpu.bus_id or "none") / "numa_node")
     if len(list(NUMA_NODES.glob("node[0-9]*"))) < 2:
         return Finding("NUMA", Level.OK, f"one node, so GPU {gpu.index} is near all memory")
     if node is None:
@@ -128,7 +128,10 @@ def _numa(gpu: Gpu, process: Process | None) -> Finding:
 
 def _headroom(snapshot: Snapshot) -> Finding:
     used = sum(gpu.used_bytes or 0 for gpu in snapshot.gpus)
-    available = snapshot.memory_available_bytes or 0
+    available = snapshot.memory_available_bytes
+    if available is None or any(x.used_bytes is None and not x.unified for x in snapshot.gpus):
+        unknown = f"{text.size(available)} available; whether all can be frozen is unknown"
+        return Finding("memory", Level.WARN, unknown, "nvidia-smi")
     figures = f"{text.size(available)} available; the GPUs hold {text.size(used)}"
     if used <= available:
         return Finding("memory", Level.OK, figures)

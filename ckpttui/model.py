@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckpttui.text import clip, figure
 
@@ -111,6 +112,14 @@ class Share(Struct, frozen=True):
     bytes: int | None
 
 
+class Chip(Struct, frozen=True):
+    """What NVML tells of a GPU's silicon."""
+
+    pci_device_id: int | None = None
+    architecture: int | None = None
+    compute_capability: tuple[int, int] | None = None
+
+
 class Gpu(Struct, frozen=True):
     index: int
     uuid: str
@@ -128,11 +137,26 @@ class Gpu(Struct, frozen=True):
     shares: tuple[Share, ...] | None = None
     mps_pids: tuple[int, ...] = ()
     problem: str | None = None
+    other_shares: tuple[Share, ...] = ()  # of graphics programs and MPS clients
+    unified: bool = False  # it has no memory of its own, and uses the host's
+    chip: Chip = Chip()
+    minor: int | None = None  # the N of /dev/nvidiaN
     # Only for the screen.
     celsius: int | None = None
     watts: float | None = None
     to_host_rate: float | None = None
     to_gpu_rate: float | None = None
+
+    @property
+    def identified(self) -> bool:
+        """Whether `uuid` is its own, and not a placeholder for one that NVML did not give."""
+        return self.uuid.startswith("GPU-")
+
+    @property
+    def unlisted_bytes(self) -> int:
+        """Memory in use for which NVML names no process."""
+        listed = sum(share.bytes or 0 for share in (*(self.shares or ()), *self.other_shares))
+        return max(0, (self.used_bytes or 0) - listed)
 
     @property
     def link(self) -> str:
@@ -206,6 +230,9 @@ class Record(Struct, frozen=True):
     # While no step runs: by this a later transfer, made by another tool, can be told.
     work: Work | None = None
     pending: Pending | None = None
+    # The ledger adds these as it writes, so that setting the clock changes no order and no age.
+    uptime: float | None = None
+    booted_at: float | None = None
 
 
 class Limit(Struct, frozen=True):
@@ -213,6 +240,7 @@ class Limit(Struct, frozen=True):
 
     name: str
     room_bytes: int
+    soft: bool = False  # beyond it a process is slowed down, not killed
 
 
 class Traits(Struct, frozen=True):
@@ -222,6 +250,7 @@ class Traits(Struct, frozen=True):
     cgroup_frozen: bool = False
     thp_disabled: bool = False
     limits: tuple[Limit, ...] = ()
+    limits_hidden: bool = False  # some of its cgroups cannot be seen from here
     world_size: int | None = None
     uvm_mappings: int = 0
     boost_obstacle: str | None = None
@@ -243,12 +272,14 @@ class Process(Struct, frozen=True):
     # Where its memory goes back to at a thaw, and the most that its image can be.
     footprint: tuple[Share, ...] = ()
     image_bound_bytes: int | None = None
+    visible_gpus: tuple[str, ...] = ()  # set where only these can be the ones that it uses
     ipc_files: frozenset[str] = frozenset()
     uses_nccl: bool = False
     boosted: bool = False
     spare_bytes: int = 0  # host memory that boost holds for its next freeze
     waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
     record: Record | None = None
+    frozen_at: float | None = None  # the record's time, corrected if the clock was set since
     in_transition: bool = False
     pending: Pending | None = None
     alarm: Alarm | None = None
@@ -299,7 +330,23 @@ class Process(Struct, frozen=True):
     @property
     def freezer(self) -> Freezer | None:
         """Who froze it, unless that was another tool."""
-        return self.record.freezer if self.record and self.state is State.CHECKPOINTED else None
+        freezer = self.record.freezer if self.record and self.state is State.CHECKPOINTED else None
+        return replace(freezer, at=self.frozen_at) if freezer and self.frozen_at else freezer
+
+
+class Gap(Struct, frozen=True):
+    """A process that could not be read or, with no pid, the list of processes itself."""
+
+    pid: int | None
+    cause: str
+    remedy: str
+    slow: bool = False
+    ancestors: tuple[int, ...] | None = None
+
+    @property
+    def message(self) -> str:
+        what = f"process {self.pid}" if self.pid else "the list of processes"
+        return f"Could not read {what}: {self.cause}"
 
 
 class Snapshot(Struct, frozen=True):
@@ -316,6 +363,12 @@ class Snapshot(Struct, frozen=True):
     # Pids that a request names and that exist, but do not use CUDA.
     bystanders: frozenset[int] = frozenset()
     warnings: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    ledger_problem: str | None = None
+    nvml_failed: bool = False  # it did not start, for another reason than that there is no driver
+    # The names of the programs in the GPUs' `other_shares`, by pid.
+    holder_names: dict[int, str] = {}
+    uptime: float | None = None  # unlike `taken_at`, it never steps
 
     def process(self, pid: int) -> Process | None:
         return next((process for process in self.processes if process.pid == pid), None)
@@ -324,8 +377,9 @@ class Snapshot(Struct, frozen=True):
         return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
 
     def gpus_of(self, process: Process) -> tuple[Gpu, ...]:
-        """The GPUs that a process is on; all of them where nobody knows."""
-        return tuple(gpu for gpu in self.gpus if gpu.uuid in process.gpu_uuids) or self.gpus
+        """The GPUs that a process is on; where nobody knows, all that it may be on."""
+        uuids = process.gpu_uuids or process.visible_gpus
+        return tuple(gpu for gpu in self.gpus if gpu.uuid in uuids) or self.gpus
 
     def gpu_indexes(self, process: Process) -> tuple[int, ...] | None:
         if process.gpu_uuids or (len(self.gpus) == 1 and process.state is State.CHECKPOINTED):

@@ -2,25 +2,47 @@
 
 import os
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeVar
 
-import psutil
 from msgspec.structs import replace
 
 from ckpttui.boost.attach import obstacle
 from ckpttui.boost.status import StatusPage
 from ckpttui.driver import Driver, choose_driver
 from ckpttui.driver.peer import NO_PERMISSION
-from ckpttui.errors import BoostUnavailable, DriverError, ProcessGone
-from ckpttui.host import attribution, cgroups, procfs, system
-from ckpttui.host.deadline import Deadlines, Overdue
+from ckpttui.errors import BoostUnavailable, CkpttuiError, DriverError, ProcessGone
+from ckpttui.host import attribution, cgroups, clock, procfs, system
+from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
-from ckpttui.host.holdings import Holdings, read_holdings, read_traits
-from ckpttui.host.ledger import Index
-from ckpttui.model import Alarm, Process, ProcessId, Route, ServiceThread, Share, Snapshot, State
+from ckpttui.host.faults import gap_from
+from ckpttui.host.holdings import (
+    Holdings,
+    holder_name,
+    read_holdings,
+    read_traits,
+    shows_failed_restore,
+)
+from ckpttui.host.visibility import visible_gpus
+from ckpttui.model import (
+    Alarm,
+    Gap,
+    Gpu,
+    Process,
+    ProcessId,
+    Record,
+    Route,
+    ServiceThread,
+    Share,
+    Snapshot,
+    State,
+)
+from ckpttui.text import UNKNOWN
+
+T = TypeVar("T")
 
 BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
@@ -62,6 +84,7 @@ class _Memo:
     state: State | None = None
     problem: str | None = None
     gpu_uuids: tuple[str, ...] = ()
+    record_outdated: bool = False
 
 
 class Monitor:
@@ -70,7 +93,10 @@ class Monitor:
     def __init__(self, host: system.Host, route: Route = Route.AUTO) -> None:
         self.host = host
         self.route = route
+        # A screen turns this off: it shows what is slow as slow, and looks again.
+        self.patient = True
         self._deadlines = Deadlines()
+        self._may_wait = True
         self._discovery = Discovery()
         self._found: dict[int, Threads] = {}
         self._memos: dict[int, _Memo] = {}
@@ -84,68 +110,133 @@ class Monitor:
         return Monitor(self.host, self.route)
 
     def snapshot(self, focus: Focus | None = None) -> Snapshot:
+        """What could not be read is in its `gaps`, and is never taken for absent."""
+        self._may_wait = self.patient or focus is not None
         nvml = self.host.nvml
-        gpus = nvml.gpus()
+        gpus = nvml.gpus(self._may_wait)
         warnings = [nvml.problem] if nvml.problem else []
         warnings += [f"GPU {gpu.index}: {gpu.problem}." for gpu in gpus if gpu.problem]
-        wanted = {share.pid for gpu in gpus for share in gpu.shares or ()}
         named = set(focus.pids) if focus else set()
-        records: Index = {}
-        try:
-            self._found, records = self._deadlines.call(
-                "scan", _SCAN_DEADLINE, partial(self._scan, wanted | named)
-            )
-        except Overdue:
-            warnings.append("/proc is slow to answer, so new processes may be missing.")
-        self._memos = {pid: memo for pid, memo in self._memos.items() if pid in self._found}
-        looks = (self._look(pid, threads, records, focus) for pid, threads in self._found.items())
+        gaps = self._scan({share.pid for gpu in gpus for share in gpu.shares or ()} | named)
+        records, ledger_problem = self._records()
+        looks = [self._look(pid, records.get(pid), focus, gaps) for pid in self._found]
         processes, unmatched = attribution.attribute([each for each in looks if each], gpus)
-        processes = [self._with_past_gpus(process) for process in processes]
+        processes = [self._with_likely_gpus(process, gpus) for process in processes]
+        bystanders = self._bystanders(named - {process.pid for process in processes}, gaps)
+        processes += self._stand_for(gaps, named, processes)
+        if gaps and not processes and self.patient and not focus:
+            gap = next(iter(gaps.values()))
+            raise CkpttuiError(f"{gap.message}. {gap.remedy}")
+        if ledger_problem:
+            warnings.append(f"{ledger_problem}.")
+            # Without the records, a transition in progress looks like an abandoned one.
+            processes = [replace(process, alarm=None) for process in processes]
+        warnings += list({x.cause: f"{x.message}. {x.remedy}." for x in gaps.values()}.values())
         if unmatched:
             warnings.append(attribution.describe_unmatched(unmatched))
         if foreign := sum(process.problem == NO_PERMISSION for process in processes):
             warnings.append(f"No permission to ask {foreign} of the processes. Run with sudo.")
-        memory, machine = psutil.virtual_memory(), os.uname()
-        listed = {process.pid for process in processes}
+        (memory_total, memory_available), machine = system.memory(), os.uname()
         return Snapshot(
             taken_at=time.time(),
+            uptime=clock.uptime(),
             hostname=machine.nodename,
             machine=machine.machine,
             driver_version=nvml.driver_version(),
             simulated=self.host.simulated,
-            memory_total_bytes=memory.total,
-            memory_available_bytes=memory.available,
+            memory_total_bytes=memory_total,
+            memory_available_bytes=memory_available,
             thp=system.thp_mode(),
             gpus=gpus,
             processes=tuple(sorted(processes, key=lambda process: process.pid)),
-            bystanders=frozenset(filter(procfs.is_process, named - listed)),
+            bystanders=bystanders,
             warnings=tuple(warnings),
+            gaps=tuple(gaps.values()),
+            ledger_problem=ledger_problem,
+            nvml_failed=nvml.failed,
+            holder_names=self._holder_names(gpus) if focus else {},
         )
 
-    def _scan(self, always: set[int]) -> tuple[dict[int, Threads], Index]:
-        return self._discovery.look(self.host.pids(), always), self.host.ledger.index()
+    def _in_time(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
+        """Only one call in a snapshot gets the long wait, however many hang."""
+        try:
+            return self._deadlines.call(
+                key, seconds * (PATIENCE if self._may_wait else 1), function
+            )
+        except Overdue as overdue:
+            self._may_wait &= not overdue.waited
+            raise
+
+    def _scan(self, always: set[int]) -> dict[int | None, Gap]:
+        try:
+            self._found, unreadable = self._in_time(
+                "scan", _SCAN_DEADLINE, lambda: self._discovery.look(self.host.pids(), always)
+            )
+        except OSError as error:
+            return {None: gap_from(None, error)}
+        self._memos = {pid: memo for pid, memo in self._memos.items() if pid in self._found}
+        return {pid: gap_from(pid, error) for pid, error in unreadable.items()}
+
+    def _records(self) -> tuple[dict[int, Record], str | None]:
+        """By pid, and why there are none if the ledger cannot be read."""
+        ledger = self.host.ledger
+        try:
+            read = partial(ledger.records_of, list(self._found))
+            return self._in_time("ledger", _SCAN_DEADLINE, read), None
+        except OSError as error:
+            cause = error.strerror or "it is slow to answer"
+            return {}, f"Could not read who froze what in {ledger.directory}: {cause}"
 
     def _look(
-        self, pid: int, threads: Threads, records: Index, focus: Focus | None
+        self, pid: int, record: Record | None, focus: Focus | None, gaps: dict[int | None, Gap]
     ) -> Process | None:
         try:
-            process = self._deadlines.call(
-                pid,
-                _READ_DEADLINE * (3 if focus else 1),
-                partial(self._read, pid, threads, records, focus),
-            )
+            read = partial(self._read, pid, self._found[pid], record, focus)
+            process = self._in_time(pid, _READ_DEADLINE, read)
             if process is None or (focus and not focus.covers(process)):
                 return process
             return self._with_state(process, afresh=focus is not None)
-        except Overdue:
-            if pid not in self._memos:
-                return None
-            return replace(self._memos[pid].process, problem="/proc is slow to answer for it")
-        except (OSError, ProcessGone):
+        except (*procfs.GONE, ProcessGone):
             return None
+        except OSError as error:
+            known = self._memos[pid].process if pid in self._memos else None
+            gaps[pid] = replace(gap_from(pid, error), ancestors=known.ancestors if known else None)
+            return known and replace(known, problem=gaps[pid].cause)
+
+    def _bystanders(self, pids: set[int], gaps: dict[int | None, Gap]) -> frozenset[int]:
+        found = set()
+        for pid in pids - gaps.keys() if None not in gaps else ():
+            try:
+                if self._in_time(pid, _READ_DEADLINE, partial(procfs.is_process, pid)):
+                    found.add(pid)
+            except OSError as error:
+                gaps[pid] = gap_from(pid, error)
+        return frozenset(found)
+
+    def _stand_for(
+        self, gaps: dict[int | None, Gap], named: set[int], listed: list[Process]
+    ) -> list[Process]:
+        """A row for each unread process that was named, or that is known to use CUDA."""
+        pids = named | {pid for pid, threads in self._found.items() if threads.service_tid}
+        rows = []
+        for pid in pids - {process.pid for process in listed}:
+            if gap := gaps.get(pid) or (gaps.get(None) if pid in named else None):
+                memo = self._memos.get(pid)
+                known = memo.process if memo else Process(ProcessId(pid, 0), UNKNOWN, UNKNOWN)
+                rows.append(replace(known, problem=gap.cause))
+        return rows
+
+    def _holder_names(self, gpus: tuple[Gpu, ...]) -> dict[int, str]:
+        names = {}
+        for pid in {share.pid for gpu in gpus for share in gpu.other_shares}:
+            with suppress(OSError):  # then its pid alone names it
+                read = partial(holder_name, pid, self.host.device_prefix)
+                if name := self._deadlines.call(pid, _READ_DEADLINE, read):
+                    names[pid] = name
+        return names
 
     def _read(
-        self, pid: int, threads: Threads, records: Index, focus: Focus | None
+        self, pid: int, threads: Threads, record: Record | None, focus: Focus | None
     ) -> Process | None:
         stat = procfs.stat(pid)
         if stat.dead or self._is_own_kind(pid, stat, threads):
@@ -157,17 +248,23 @@ class Monitor:
             memo = self._memos[pid] = _Memo(_introduce(pid, stat, owner), Holdings())
         process = memo.process
         if focus:
-            process = replace(process, ancestors=procfs.ancestors(pid))
+            process = memo.process = replace(process, ancestors=procfs.ancestors(pid))
         in_focus = focus is not None and focus.covers(process)
         service = _settled_service_thread(pid, threads.service_tid, in_focus, process.service)
 
-        record = self.host.ledger.latest(process.id, owner, records)
-        in_transition = bool(record and record.runner and procfs.is_alive(record.runner))
+        if record and record.process != process.id:
+            record = None
+        in_transition = bool(record and record.runner and _may_be_alive(record.runner))
         pending = record.pending if record else None
+        if record and pending:
+            pending = replace(pending, since=clock.on_todays_clock(pending.since, record))
+        freezer = record.freezer if record else None
+        frozen_at = clock.on_todays_clock(freezer.at, record) if record and freezer else None
         if record and record.work and service and not in_transition:
             # If another tool has thawed it since, both the name and the size are out of date.
             now = procfs.stat(pid, service.tid).work
-            record = None if now.transferred_since(record.work) else record
+            memo.record_outdated = now.transferred_since(record.work)
+            record = None if memo.record_outdated else record
 
         if threads.event_tid and (channel := procfs.wait_channel(pid, threads.event_tid)):
             memo.events_paused = "futex" in channel
@@ -195,8 +292,9 @@ class Monitor:
             ipc_files=holdings.ipc_files,
             uses_nccl=threads.use_nccl,
             record=record,
+            frozen_at=frozen_at,
             in_transition=in_transition,
-            pending=pending if pending and procfs.is_alive(pending.runner) else None,
+            pending=pending if pending and _may_be_alive(pending.runner) else None,
         )
         memo.process = process
         process = _with_boost(process, holdings.boost_fd)
@@ -242,20 +340,36 @@ class Monitor:
             return None
         if process.state is State.CHECKPOINTED and process.nvidia_fds:
             # The count may date from before a checkpoint that has ended since.
-            with suppress(OSError, Overdue):
+            with suppress(OSError):
                 recount = partial(read_holdings, process.pid, self.host.device_prefix)
-                if self._deadlines.call(process.pid, _READ_DEADLINE, recount).nvidia_fds:
+                holdings = self._deadlines.call(process.pid, _READ_DEADLINE, recount)
+                if shows_failed_restore(holdings, process.record):
                     return Alarm.STRANDED
         return Alarm.LEFT_LOCKED if process.state is State.LOCKED else None
 
-    def _with_past_gpus(self, process: Process) -> Process:
-        """Of a process that another tool froze, we may still know where it was."""
+    def _with_likely_gpus(self, process: Process, gpus: tuple[Gpu, ...]) -> Process:
+        """Where NVML and the ledger do not say, we may have seen it earlier or can narrow it."""
         memo = self._memos[process.pid]
         memo.gpu_uuids = process.gpu_uuids or memo.gpu_uuids
-        if process.gpu_uuids or process.state in (State.RUNNING, State.LOCKED):
+        if process.gpu_uuids:
             return process
-        past = tuple(Share(process.pid, uuid, None) for uuid in memo.gpu_uuids)
-        return replace(process, footprint=past)
+        if memo.gpu_uuids and process.state not in (State.RUNNING, State.LOCKED):
+            past = tuple(Share(process.pid, uuid, None) for uuid in memo.gpu_uuids)
+            return replace(process, footprint=past)
+        # An earlier thaw may have moved it with a device map, which its environment cannot show.
+        if process.traits and len(gpus) > 1 and not memo.record_outdated:
+            with suppress(OSError):
+                read = partial(visible_gpus, process.pid, gpus, self.host.device_prefix)
+                visible = self._deadlines.call(process.pid, _READ_DEADLINE, read)
+                return replace(process, visible_gpus=visible)
+        return process
+
+
+def _may_be_alive(runner: ProcessId) -> bool:
+    try:
+        return procfs.is_alive(runner)
+    except PermissionError:  # hidepid shows that the pid exists, and nothing more
+        return True
 
 
 def _introduce(pid: int, stat: procfs.Stat, owner: int) -> Process:
@@ -286,7 +400,7 @@ def _with_boost(process: Process, status_fd: int | None) -> Process:
     try:
         with StatusPage(process.pid, status_fd) as page:
             status = page.read()
-    except (BoostUnavailable, OSError):
+    except (BoostUnavailable, PermissionError, *procfs.GONE):
         return process
     return replace(
         process,

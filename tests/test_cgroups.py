@@ -1,9 +1,23 @@
 """The v2 files, which a host that runs v1 cannot offer for real."""
 
+import pytest
+
 from ckpttui.host import cgroups, procfs
 
 
-def test_every_v2_limit_above_a_process_counts_and_page_cache_is_room(tmp_path, monkeypatch):
+@pytest.fixture
+def lay_out(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
+        monkeypatch.setattr(cgroups, "MOUNTS", tmp_path / "mounts")
+
+    return write
+
+
+def test_every_v2_limit_above_a_process_counts_and_page_cache_is_room(tmp_path, lay_out):
     files = {
         "7/cgroup": "0::/pods/pod1/job\n",
         "mounts": f"35 24 0:30 /pods {tmp_path}/fs rw shared:9 - cgroup2 cgroup2 rw\n",
@@ -16,15 +30,36 @@ def test_every_v2_limit_above_a_process_counts_and_page_cache_is_room(tmp_path, 
         "fs/pod1/job/memory.high": "700\n",
         "fs/pod1/job/memory.current": "100\n",
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
-    monkeypatch.setattr(cgroups, "MOUNTS", tmp_path / "mounts")
+    lay_out(files)
     rooms = {
-        each.name.removeprefix(f"{tmp_path}/fs/"): each.room_bytes
+        each.name.removeprefix(f"{tmp_path}/fs/"): (each.room_bytes, each.soft)
         for each in cgroups.memory_limits(7)
     }
-    assert rooms == {"pod1/job/memory.high": 600, "memory.max": 350}
+    assert rooms == {"pod1/job/memory.high": (600, True), "memory.max": (350, False)}
     assert cgroups.cpu_quota(7) == 2.5
     assert not cgroups.is_frozen(7)
+
+
+@pytest.mark.parametrize(
+    ("path", "mount_root", "top_is_the_root", "rooms", "hidden"),
+    [
+        ("/job", "/", True, [900], False),
+        ("/job", "/", False, [900], True),  # in our own namespace, below unseen parents
+        ("/../job", "/", False, [], True),  # outside our namespace
+        ("/../job", "/..", True, [900], False),  # outside, but the host's files are mounted
+    ],
+)
+def test_a_cgroup_namespace_never_hides_a_limit_in_silence(
+    tmp_path, lay_out, path, mount_root, top_is_the_root, rooms, hidden
+):
+    lay_out(
+        {
+            "7/cgroup": f"0::{path}\n",
+            "mounts": f"35 24 0:30 {mount_root} {tmp_path}/fs rw - cgroup2 cgroup2 rw\n",
+            "fs/cgroup.procs" if top_is_the_root else "fs/cgroup.type": "",
+            "fs/job/memory.max": "1000\n",
+            "fs/job/memory.current": "100\n",
+        }
+    )
+    assert [limit.room_bytes for limit in cgroups.memory_limits(7)] == rooms
+    assert cgroups.hides_limits(7) == hidden

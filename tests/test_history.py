@@ -121,3 +121,13 @@ def test_whatever_loads_can_be_told_and_drawn(tmp_path):
         assert story.heading(odd) + story.account(transfer)
         assert plot._compose([transfer], ["odd"], None, (60, 12), palette).plain
     assert loaded > 10
+
+
+def test_the_last_is_the_last_saved_whatever_the_clock_said(rig, monkeypatch):
+    store, sound = History(rig.host), recording.load(VERSION_1)
+    monkeypatch.setattr(history, "KEPT", 2)
+    for number in range(8):
+        store.save(recording.replace(sound, id=f"id{number}", began_at=1000.0 - number))
+        os.utime(store.directory / f"id{number}.json", (1000 - number, 1000 - number))
+        assert store.load("last").id == f"id{number}"
+    assert [each.id for each in store.summaries()[0]] == ["id7", "id6"]

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import pynvml
 import pytest
+from faulty import monitor_with
 from helpers import ROOT, by_another_tool, cli, cli_json, eventually, failing, listed
 
 from ckpttui.demo.gpu import SimulatedNvml
 from ckpttui.host import holdings, nvml, procfs, system
 from ckpttui.host.discovery import read_threads
-from ckpttui.host.nvml import Nvml
-from ckpttui.model import Route, Span
+from ckpttui.model import Span
 from ckpttui.monitor import Monitor
 from ckpttui.text import MIB
 from ckpttui.wiring import SIMULATION_VARIABLE
@@ -118,13 +118,6 @@ def test_the_real_host_does_not_list_stand_ins(rig, monkeypatch):
     assert job.pid not in [each["pid"] for each in cli_json("list")["processes"]]
 
 
-def monitor_with(rig, **calls):
-    library = SimulatedNvml(rig.simulation)
-    for name, call in calls.items():
-        setattr(library, name, call)
-    return Monitor(replace(rig.host, nvml=Nvml(library)), Route.PIPES)
-
-
 @pytest.mark.parametrize(
     ("code", "advice"),
     [
@@ -177,6 +170,7 @@ def test_one_bad_gpu_leaves_the_others_working(make_rig, monkeypatch, fault):
         return healthy.nvmlDeviceGetMemoryInfo(gpu)
 
     monitor = monitor_with(rig, nvmlDeviceGetMemoryInfo=memory)
+    monitor.patient = False
     snapshot = [monitor.snapshot() for _ in range(3)][-1]
     stuck.set()
     assert fault in snapshot.warnings[0].lower() and snapshot.gpus[0].free_bytes is None
@@ -230,6 +224,7 @@ def test_a_zombie_is_not_listed(rig):
 def test_a_hung_proc_read_spoils_only_its_own_row(rig, monkeypatch):
     slow, fine, status, stuck = rig.start(), rig.start(), procfs.status, threading.Event()
     rig.monitor.snapshot()
+    rig.monitor.patient = False
     monkeypatch.setattr(
         procfs, "status", lambda pid, *tid: (pid == slow.pid and stuck.wait(), status(pid, *tid))[1]
     )

@@ -9,7 +9,7 @@ from samples import gpu, process, snapshot
 from ckpttui.control.device_map import complete_map
 from ckpttui.control.plan import make_plan
 from ckpttui.events import Request, Verdict
-from ckpttui.model import Goal, Limit, ProcessId, ServiceThread, Share, State, Traits
+from ckpttui.model import Chip, Gap, Goal, Limit, ProcessId, ServiceThread, Share, State, Traits
 from ckpttui.text import GIB, MIB
 
 RUNNING, LOCKED, FROZEN = State.RUNNING, State.LOCKED, State.CHECKPOINTED
@@ -102,6 +102,10 @@ REFUSALS = {
     ),
     "host memory": ("host-room", True, snapshot(process(1, gib=8), memory_available_bytes=8 * GIB)),
     "cgroup": ("host-room", True, snapshot(limited(1, 8))),
+    "host memory unknown": ("host-room", True, snapshot(process(1), memory_available_bytes=None)),
+    "no nvml": ("way-back", True, snapshot(process(1), gpus=())),
+    "free memory unknown": ("way-back", True, replace(snapshot(process(1)), gpus=(gpu(),))),
+    "unread peer": ("unreadable", True, snapshot(sharing(1), gaps=(Gap(2, "EIO", "Retry"),))),
 }
 
 
@@ -118,6 +122,9 @@ def test_refusals_and_what_force_does_to_them(name, forceable, host):
         ("tree", snapshot(process(1), process(2, ancestors=(1,)))),
         ("persistence", snapshot(process(1), gpus=(gpu(persistent=False),))),
         ("ipc", snapshot(sharing(1))),
+        ("cgroup", snapshot(process(1, traits=Traits(limits_hidden=True)))),
+        ("host-room", snapshot(process(1, traits=Traits(limits=(Limit("high", 0, soft=True),))))),
+        ("ledger", snapshot(process(1), ledger_problem="Could not read it")),
     ],
 )
 def test_warnings_do_not_refuse(name, host):
@@ -197,3 +204,69 @@ def test_a_completed_map_names_every_gpu_once_on_each_side(order, named):
     pairs, _ = complete_map([(str(old), str(order[old])) for old in named], snapshot(gpus=gpus))
     assert sorted(pairs) == sorted(pairs.values()) == sorted(each.uuid for each in gpus)
     assert all(pairs[gpus[old].uuid] == gpus[order[old]].uuid for old in named)
+
+
+@pytest.mark.parametrize(
+    ("ancestors", "tree", "refused"),
+    [(None, True, True), ((1,), True, True), ((9,), True, False), (None, False, False)],
+)
+def test_an_unread_process_stops_only_a_tree_that_it_may_be_in(ancestors, tree, refused):
+    host = snapshot(process(1), gaps=(Gap(2, "EIO", "Retry", ancestors=ancestors),))
+    assert bool(plan("freeze", host, tree=tree, force=True).refusals) == refused
+
+
+def in_container(*host_side_gib, listed=True):
+    """Process 1 runs and 2 is frozen. NVML knows the GPU's users by the host's pids."""
+    host = snapshot(process(1, shares=None), process(2, FROZEN, gib=45))
+    shares = tuple(Share(900 + n, gpu().uuid, gib * GIB) for n, gib in enumerate(host_side_gib))
+    used = sum(host_side_gib) * GIB
+    card = gpu(shares=shares * listed, used_bytes=used, free_bytes=80 * GIB - used)
+    return replace(host, gpus=(card,))
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_swap_in_a_container_goes_ahead_if_the_freeze_can_make_the_room(listed):
+    assert moves("swap", in_container(45, listed=listed), 1, 2)
+    assert plan("thaw", in_container(45, listed=listed), 2).refusals
+
+
+def test_a_swap_in_a_container_is_refused_if_no_one_holder_is_large_enough():
+    (refusal,) = plan("swap", in_container(25, 25, 25), 1, 2).refusals
+    assert "at most 30.0 GiB" in refusal.message
+
+
+@pytest.mark.parametrize("available_mib", range(8400, 8600, 8))
+def test_on_unified_memory_whatever_may_freeze_may_thaw(available_mib):
+    def host(state, mib):
+        found = snapshot(process(1, state, gib=8), memory_available_bytes=mib * MIB)
+        return replace(found, gpus=(gpu(unified=True, total_bytes=None, shares=()),))
+
+    frozen = not plan("freeze", host(RUNNING, available_mib)).refusals
+    assert frozen == (available_mib > 8480)
+    # The image is 9 MiB larger than the memory that the freeze gives back.
+    assert not (frozen and plan("thaw", host(FROZEN, available_mib - 9)).refusals)
+    assert plan("thaw", host(FROZEN, 8000)).refusals
+
+
+def test_a_map_from_another_host_needs_room_only_where_it_leads():
+    old = "GPU-0badcafe-0000-4000-8000-000000000001"
+    restored = replace(process(1, FROZEN), footprint=(), image_bound_bytes=20 * GIB)
+    host = snapshot(restored, process(2, gib=70), gpus=(gpu(0), gpu(1)))
+    found = plan("thaw", host, device_map=((old.upper(), "1"),))
+    assert not found.refusals and found.gpu_pairs == ((old, gpu(1).uuid),)
+    assert "GPU 0" in plan("thaw", host, device_map=((old, "0"),)).refusals[0].message
+    assert plan("thaw", host, device_map=(("0", old),)).refusals[0].name == "device-map"
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "verdict"),
+    [
+        ("renamed", Chip(0x2330, 9, (9, 0)), "pass"),
+        ("another board", Chip(0x2335, 9, (9, 0)), "warn"),
+        ("H100", Chip(0x2684, 9, (9, 0)), "refuse"),
+        ("H100", Chip(None, 8, (8, 9)), "refuse"),
+    ],
+)
+def test_a_map_goes_by_the_chip_and_not_the_name(name, chip, verdict):
+    gpus = (gpu(0, name="H100", chip=Chip(0x2330, 9, (9, 0))), gpu(1, name=name, chip=chip))
+    assert complete_map((("0", "1"),), snapshot(gpus=gpus))[1].verdict == verdict

@@ -39,6 +39,8 @@ def history(name: str | None, as_json: bool) -> None:
         common.tell(f"Skipped: {problem}")
     if as_json:
         return common.say_json({"schema": views.SCHEMA, "transitions": summaries})
+    if problems and not summaries:
+        return None
     if not summaries:
         return common.tell("You have made no transition yet. For a sample: ckpttui replay boosted")
     return common.say_table([story.TITLES, *map(story.row, summaries)], right=(4, 5))

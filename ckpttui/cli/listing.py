@@ -36,6 +36,7 @@ def list_command(options: common.Globals, as_json: bool) -> None:
         return
     for gpu in snapshot.gpus:
         used = f"{text.size(gpu.used_bytes)} of {text.size(gpu.total_bytes)} used"
+        used = "uses host memory" if gpu.unified else used
         common.say(f"GPU {gpu.index}  {gpu.name}  {used}  {gpu.link}  {gpu.uuid}")
     columns = [COLUMNS[name] for name in _SHOWN.split()]
     columns = [c for c in columns if any(c.cell(each, snapshot) for each in snapshot.processes)]
@@ -43,7 +44,7 @@ def list_command(options: common.Globals, as_json: bool) -> None:
     if rows:
         figures = [index for index, column in enumerate(columns) if column.amount]
         common.say_table([[column.title for column in columns], *rows], figures)
-    elif snapshot.gpus:
+    elif snapshot.gpus and not snapshot.warnings:
         warnings.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
     problems = [f"{each.pid}: {each.problem}." for each in snapshot.processes if each.problem]
     for warning in warnings + problems:

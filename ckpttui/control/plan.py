@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, room
-from ckpttui.control.checks import refuse
-from ckpttui.control.device_map import complete_map
+from ckpttui.control import checks, gaps, room
+from ckpttui.control.checks import refuse, warn
+from ckpttui.control.device_map import complete_map, is_from_another_host
 from ckpttui.events import Check, Move, Plan, Request, Verdict
 from ckpttui.model import LADDER, Goal, Process, Snapshot, State, Step
 from ckpttui.monitor import Focus
@@ -33,7 +33,11 @@ def route(journeys: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
 
 def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     members = tuple(filter(focus_of(request).covers, snapshot.processes))
+    if unseen := tuple(gaps.hiding_members(request, snapshot)):
+        return Plan(members, (), unseen, (), snapshot.simulated)
     found = list(_check_names(request, snapshot, members))
+    if snapshot.ledger_problem:
+        found.append(warn("ledger", snapshot.ledger_problem, "Sizes will be estimates"))
     members = tuple(member for member in members if member.service or len(members) == 1)
     journeys = {}
     for member in members:
@@ -53,10 +57,15 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     if request.device_map and returning:
         pairs, verdict = complete_map(request.device_map, snapshot)
         found.append(verdict)
+        if is_from_another_host(pairs, snapshot):
+            # Its environment speaks of the old host's GPUs.
+            members = tuple(replace(member, visible_gpus=()) for member in members)
     if moves:
         found += checks.supported(snapshot, taking(Step.LOCK, Step.CHECKPOINT))
     for member in leaving:
         found += checks.restorable(member, snapshot)
+    found += gaps.hiding_peers(leaving, snapshot)
+    found += room.for_return(leaving, snapshot)
     found += checks.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
     found += room.in_host_memory(leaving + preparing, snapshot)
     found += room.on_gpus(returning, leaving, snapshot, pairs)
@@ -91,6 +100,10 @@ def _check_names(
 ) -> Iterator[Check]:
     """Does each pid stand for what the operator meant?"""
     usable = [member for member in members if member.service]
+    for member in members:
+        if usable and not member.service and member.pid not in request.pids:
+            left_out = f"{member.pid} holds GPU memory but has no service thread"
+            yield warn("target", left_out, "It is left as it is", member.pid)
     for pid in dict.fromkeys(request.pids):
         process = snapshot.process(pid)
         if process is None and pid not in snapshot.bystanders:

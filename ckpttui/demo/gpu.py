@@ -45,7 +45,7 @@ class Simulation:
         self.directory = directory
         try:
             machine = msgspec.json.decode((directory / "machine.json").read_bytes(), type=_Machine)
-        except (OSError, msgspec.DecodeError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
             raise CkpttuiError(
                 f"no simulation runs in {directory}. Unset CKPTTUI_SIMULATION"
             ) from None
@@ -123,6 +123,9 @@ class SimulatedNvml:
     def nvmlDeviceGetName(self, gpu: Gpu) -> str:
         return gpu.name
 
+    def nvmlDeviceGetMinorNumber(self, gpu: Gpu) -> int:
+        return gpu.index
+
     def nvmlDeviceGetMaxPcieLinkGeneration(self, gpu: Gpu) -> int | None:
         return gpu.link_generation
 
@@ -133,6 +136,8 @@ class SimulatedNvml:
         return gpu.persistent
 
     def nvmlDeviceGetMemoryInfo(self, gpu: Gpu, version: int | None = None) -> SimpleNamespace:
+        if gpu.unified:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         total, free = gpu.total_bytes or 0, self._simulation.free_bytes(gpu.index)
         return SimpleNamespace(total=total, used=total - free, free=free)
 

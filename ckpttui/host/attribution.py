@@ -5,6 +5,9 @@ from msgspec.structs import replace
 from ckpttui.model import Gpu, Process, Share, State, total_bytes
 from ckpttui.text import size
 
+# A process that has only called cuInit maps this much of a GPU. One with a context maps about 30.
+_VMAS_WITHOUT_CONTEXT = 3
+
 
 def attribute(
     processes: list[Process], gpus: tuple[Gpu, ...]
@@ -26,7 +29,10 @@ def attribute(
         if not complete or (process.service and process.service.busy):
             return None
         holds_nothing = process.state is State.CHECKPOINTED or process.nvidia_fds == 0
-        return () if holds_nothing or not unmatched else None
+        # Inside a container, some drivers list no pid at all.
+        has_context = (process.nvidia_vmas or 0) > _VMAS_WITHOUT_CONTEXT * len(gpus)
+        unlisted = has_context and any(gpu.unlisted_bytes for gpu in gpus)
+        return None if (unmatched or unlisted) and not holds_nothing else ()
 
     cuda = [each for each in processes if each.service or each.pid in owners]
     return [replace(each, shares=shares_of(each)) for each in cuda], unmatched

@@ -1,5 +1,7 @@
 """A process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
 
+import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +13,7 @@ from ckpttui.model import Limit
 MOUNTS = Path("/proc/self/mountinfo")
 _V2 = ""  # the unified hierarchy names no controller
 _NO_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
+_NO_SUCH_SETTING = (errno.ENOENT, errno.ENODEV, errno.EACCES, errno.EPERM, errno.EOPNOTSUPP)
 
 
 def container_id(pid: int) -> str | None:
@@ -32,7 +35,22 @@ def memory_limits(pid: int) -> Iterator[Limit]:
                     continue
                 counts = _counts(directory / "memory.stat")
                 cache = sum(counts.get(f"{prefix}{lru}_file", 0) for lru in ("active", "inactive"))
-                yield Limit(str(directory / limit_file), max(0, limit - usage + cache))
+                room = max(0, limit - usage + cache)
+                yield Limit(str(directory / limit_file), room, soft=limit_file == "memory.high")
+
+
+def hides_limits(pid: int) -> bool:
+    """Whether a cgroup at or above the process is out of sight, as from inside a container."""
+    controller = "memory" if any(_memberships(pid, "memory")) else _V2
+    if not any(_memberships(pid, controller)):
+        return False
+    lineage = list(_lineage(pid, controller))
+    if not lineage or not all(os.access(directory, os.X_OK) for directory in lineage):
+        return True
+    # Only the real root has `release_agent` (v1), or lacks `cgroup.type` (v2).
+    if controller == _V2:
+        return (lineage[-1] / "cgroup.type").exists()
+    return not (lineage[-1] / "release_agent").exists()
 
 
 def cpu_quota(pid: int) -> float | None:
@@ -56,17 +74,23 @@ def is_frozen(pid: int) -> bool:
     )
 
 
-def _lineage(pid: int, controller: str) -> Iterator[Path]:
-    """The process's own directory in a hierarchy, then each one above it."""
+def _memberships(pid: int, controller: str) -> Iterator[str]:
     for line in procfs.read(pid, "cgroup").split("\n")[:-1]:
         _, controllers, path = line.split(":", 2)
-        if controller not in controllers.split(",") or ".." in path.split("/"):
-            continue
+        if controller in controllers.split(","):
+            yield path
+
+
+def _lineage(pid: int, controller: str) -> Iterator[Path]:
+    """The process's own directory in a hierarchy, then each one above it."""
+    for path in _memberships(pid, controller):
+        # In a cgroup namespace, both the path and a mount's root may begin with "/..".
         for root, mount_point in _mounts(controller):
             with suppress(ValueError):
                 below = Path(path).relative_to(root)
-                yield from (mount_point / part for part in (below, *below.parents))
-                return
+                if ".." not in below.parts:
+                    yield from (mount_point / part for part in (below, *below.parents))
+                    return
 
 
 def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
@@ -82,8 +106,10 @@ def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
+    except OSError as error:
+        if error.errno in _NO_SUCH_SETTING:
+            return ""
+        raise
 
 
 def _number(path: Path) -> int | None:

@@ -1,5 +1,6 @@
 """Deadlines for calls that cannot be interrupted, such as a /proc read or an NVML call."""
 
+import errno
 import os
 import queue
 import threading
@@ -7,10 +8,16 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 T = TypeVar("T")
+# A screen can show a gap and look again. A command has one look, so it waits this much longer.
+PATIENCE = 10
 
 
 class Overdue(TimeoutError):
     """The call is still running; its result will be dropped."""
+
+    def __init__(self, waited: bool = True) -> None:
+        super().__init__()
+        self.waited = waited  # if not, an earlier call had hung and this one was not made
 
 
 class Deadlines:
@@ -23,7 +30,7 @@ class Deadlines:
         """While a call with this key is overdue, fail at once, so threads do not pile up."""
         earlier = self._overdue.get(key)
         if earlier and not earlier.is_set():
-            raise Overdue
+            raise Overdue(waited=False)
         self._overdue.pop(key, None)
         values: list[T] = []
         errors: list[Exception] = []
@@ -53,7 +60,10 @@ def _submit(job: Callable[[], None]) -> threading.Event:
         inbox = _idle.pop()
     except IndexError:
         inbox = _Inbox()
-        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        except RuntimeError:
+            raise OSError(errno.EAGAIN, "No thread can be started") from None
     done = threading.Event()
     inbox.put((job, done))
     return done

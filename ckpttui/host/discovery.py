@@ -35,15 +35,21 @@ def read_threads(pid: int) -> Threads:
     return Threads(next(service, None), next(event, None), frozenset(names.values()))
 
 
+class Found(NamedTuple):
+    threads: dict[int, Threads]
+    unreadable: dict[int, OSError]
+
+
 class Discovery:
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
         self._looks = 0
 
-    def look(self, pids: Iterable[int], always: set[int]) -> dict[int, Threads]:
+    def look(self, pids: Iterable[int], always: set[int]) -> Found:
         """The pids with a service thread, and those in `always` with or without one."""
         self._looks += 1
         seen = {}
+        unreadable = {}
         for pid in pids:
             try:
                 tasks = os.stat(f"{procfs.ROOT}/{pid}/task")
@@ -60,11 +66,18 @@ class Discovery:
                 ):
                     known = _Seen(fingerprint, read_threads(pid))
                 seen[pid] = known
-            except OSError:
+            except procfs.GONE:
                 continue
+            except OSError as error:
+                # Under hidepid, every process of another user gives a PermissionError.
+                if pid in always or not isinstance(error, PermissionError):
+                    unreadable[pid] = error
+                    if pid in self._seen:
+                        seen[pid] = self._seen[pid]
         self._seen = seen
-        return {
+        threads = {
             pid: known.threads
             for pid, known in seen.items()
             if known.threads.service_tid or pid in always
         }
+        return Found(threads, unreadable)

@@ -1,5 +1,6 @@
 """What a process holds of the GPU and of the host, from its costlier /proc files."""
 
+import re
 import resource
 from contextlib import suppress
 from typing import NamedTuple
@@ -8,9 +9,15 @@ import psutil
 
 from ckpttui.host import cgroups, procfs
 from ckpttui.host.discovery import Threads
-from ckpttui.model import Limit, Span, Traits
+from ckpttui.model import Goal, Limit, Record, Span, Traits
 
 BOOST_STATUS_FILE = "/memfd:ckpttui-boost-status"
+_FDS_WHEN_STRANDED = 5
+# NVML, OpenGL, EGL, Vulkan and the video codecs open NVIDIA's devices too, and a freeze leaves
+# their fds open.
+_OTHER_NVIDIA_LIBRARY = re.compile(
+    r"/lib(nvidia-(ml|e?glcore|glsi|encode|fbc|opencl)|(EGL|GLX|vdpau)_nvidia|nvcuvid)\.so"
+)
 
 
 class Holdings(NamedTuple):
@@ -20,6 +27,8 @@ class Holdings(NamedTuple):
     private_memory: tuple[Span, ...] | None = None
     ipc_files: frozenset[str] = frozenset()
     boost_fd: int | None = None
+    holds_uvm: bool = False
+    has_other_nvidia_library: bool = False
 
 
 def read_holdings(pid: int, device_prefix: str) -> Holdings:
@@ -36,7 +45,28 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         private_memory=tuple(Span(x.start, x.size) for x in mappings if x.is_private_memory),
         ipc_files=frozenset(each.file_id for each in mappings if "/cuda.shm." in each.path),
         boost_fd=boost_status_fd(pid, files),
+        holds_uvm=f"{device_prefix}-uvm" in files.values(),
+        has_other_nvidia_library=any(_OTHER_NVIDIA_LIBRARY.search(x.path) for x in mappings),
     )
+
+
+def shows_failed_restore(holdings: Holdings, record: Record | None) -> bool:
+    """Whether the NVIDIA fds of a checkpointed process are what a failed restore left behind.
+
+    The driver does not say whose an fd is, and no sign is sure alone, so two must agree.
+    """
+    restoring = (Goal.THAW, Goal.RESTORE, Goal.SWAP)
+    tried = record is not None and record.goal in restoring and record.pending is None
+    signs = (tried, holdings.holds_uvm, not holdings.has_other_nvidia_library)
+    return (holdings.nvidia_fds or 0) >= _FDS_WHEN_STRANDED and sum(signs) >= 2
+
+
+def holder_name(pid: int, device_prefix: str) -> str | None:
+    """The command of a pid that NVML lists, unless here that pid is somebody else's."""
+    with suppress(PermissionError):  # a display server is usually root's
+        if not any(path.startswith(device_prefix) for path in procfs.open_files(pid).values()):
+            return None
+    return procfs.command(pid)
 
 
 def largest_addition(before: tuple[Span, ...], after: tuple[Span, ...]) -> Span | None:
@@ -78,6 +108,7 @@ def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
         or 0,
         cgroup_frozen=cgroups.is_frozen(pid),
         limits=tuple(limits),
+        limits_hidden=cgroups.hides_limits(pid),
         world_size=int(world_size) if world_size.isdecimal() and len(world_size) < 9 else None,
         uvm_mappings=holdings.uvm_mappings,
     )

@@ -5,22 +5,29 @@ another user's file. Names end in random letters, so nobody can take one in adva
 """
 
 import os
+import random
 import re
 import stat
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from ckpttui.host import procfs
+from ckpttui.host import clock, procfs
 from ckpttui.model import ProcessId, Record
 
 VERSION = 1
 _MAX_RECORD_BYTES = 16 << 10
-_NAME = re.compile(r"ckpttui-([0-9]+)-([0-9]+)-[0-9a-f]+\.json")
+# Anybody can fill the directory, and a step must not wait while all of that is looked through.
+_SWEPT_PER_WRITE = 200
+_NAME = re.compile(r"ckpttui-([0-9]{1,10})-([0-9]{1,20})-[0-9a-f]+\.json")
 
-UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
+_DAMAGED = (ValueError, RecursionError, msgspec.DecodeError)
+UNREADABLE = (OSError, *_DAMAGED)
 
 Index = dict[ProcessId, list[str]]
 
@@ -55,27 +62,44 @@ class Ledger:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._suffix = os.urandom(8).hex()
-        self._boot = ""
-        with suppress(OSError):
-            self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
-    def index(self) -> Index:
-        index: Index = defaultdict(list)
-        with suppress(OSError):
-            for name in os.listdir(self.directory):
-                if match := _NAME.fullmatch(name):
-                    index[ProcessId(int(match[1]), int(match[2]))].append(name)
-        return index
+    @cached_property
+    def _boot(self) -> str:
+        try:
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        except (FileNotFoundError, PermissionError):
+            return ""
+
+    def index(self, pids: Iterable[int] | None = None) -> Index:
+        """The files about these pids, or about all. Raises `OSError` if it cannot tell."""
+        names = self._names()
+        if pids is not None:
+            prefixes = tuple(f"ckpttui-{pid}-" for pid in pids)
+            names = [name for name in names if name.startswith(prefixes)]
+        return _by_process(names)
 
     def latest(self, process: ProcessId, owner: int, index: Index) -> Record | None:
         """The newest sound record that root or the process's owner wrote."""
         records = [self._read(name, owner) for name in index.get(process, ())]
         sound = [record for record in records if record and record.process == process]
-        return max(sound, key=lambda record: record.written_at, default=None)
+        if all(record.uptime for record in sound):
+            return max(sound, key=lambda record: record.uptime or 0, default=None)
+        return max(sound, key=lambda record: record.written_at)  # an earlier release wrote one
+
+    def records_of(self, pids: Iterable[int]) -> dict[int, Record]:
+        """The latest record of each process that has one of these pids now."""
+        records, index = {}, self.index(pids)
+        for pid in {process.pid for process in index}:
+            with suppress(*procfs.GONE, PermissionError):
+                owner = int(procfs.status(pid).words("Uid")[0])
+                if record := self.latest(procfs.identify(pid), owner, index):
+                    records[pid] = record
+        return records
 
     def write(self, record: Record) -> None:
         """Replace this user's record of the process, and drop those of dead processes."""
         process = record.process
+        record = replace(record, uptime=clock.uptime(), booted_at=clock.booted_at())
         # The name stays the same from step to step, so that a reader never misses the record.
         name = f"ckpttui-{process.pid}-{process.started}-{self._suffix}.json"
         draft = self.directory / f"ckpttui-0-0-{os.urandom(8).hex()}.json"
@@ -86,18 +110,48 @@ class Ledger:
             draft.rename(self.directory / name)
         finally:
             draft.unlink(missing_ok=True)
-        for other, names in self.index().items():
-            if other == process or (other.pid and not procfs.is_alive(other)):
-                for outdated in set(names) - {name}:
-                    with suppress(OSError):
-                        (self.directory / outdated).unlink()
+        with suppress(OSError):  # the record is written; the next write can tidy up
+            self._sweep(process, name)
+
+    def _sweep(self, process: ProcessId, kept: str) -> None:
+        names = [name for name in self._names() if name != kept]
+        prefix = f"ckpttui-{process.pid}-{process.started}-"
+        earlier = [name for name in names if name.startswith(prefix)]
+        for other, outdated in _by_process(_some_of(earlier) + _some_of(names)).items():
+            with suppress(PermissionError):
+                if other == process or (other.pid and not procfs.is_alive(other)):
+                    for name in outdated:
+                        with suppress(OSError):
+                            (self.directory / name).unlink()
+
+    def _names(self) -> list[str]:
+        try:
+            return [name for name in os.listdir(self.directory) if name.startswith("ckpttui-")]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def _read(self, name: str, owner: int) -> Record | None:
+        path = self.directory / name
         try:
-            author, data = read_shared(self.directory / name)
-            if author not in (0, owner):
+            found = os.lstat(path)
+            if found.st_uid not in (0, owner) or not stat.S_ISREG(found.st_mode):
                 return None
+            author, data = read_shared(path)
             stored = msgspec.json.decode(data, type=_Stored)
-        except UNREADABLE:
+        except (FileNotFoundError, PermissionError, *_DAMAGED):
             return None
-        return stored.record if stored.version == VERSION and stored.boot == self._boot else None
+        believed = author in (0, owner) and stored.version == VERSION and stored.boot == self._boot
+        return stored.record if believed else None
+
+
+def _by_process(names: list[str]) -> Index:
+    index: Index = defaultdict(list)
+    for name in names:
+        if match := _NAME.fullmatch(name):
+            index[ProcessId(int(match[1]), int(match[2]))].append(name)
+    return index
+
+
+def _some_of(names: list[str]) -> list[str]:
+    """Chosen by chance, so that files which cannot be removed do not shield the rest."""
+    return random.sample(names, min(len(names), _SWEPT_PER_WRITE))

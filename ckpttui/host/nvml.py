@@ -6,19 +6,24 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
 
-from ckpttui.host.deadline import Deadlines, Overdue
-from ckpttui.model import Gpu, Share
+from ckpttui.host import pci
+from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
+from ckpttui.model import Chip, Gpu, Share
 
 KERNEL_MODULE_VERSION = Path("/proc/driver/nvidia/version")
 _START_DEADLINE = 10.0  # without persistence mode, starting NVML wakes every GPU
 _CALL_DEADLINE = 1.0
 _RETRY_START_AFTER = 10.0
+# pynvml raises the second, which is no NVMLError, where an old library lacks a function.
+_FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _START_PROBLEMS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "No NVIDIA driver found (libnvidia-ml.so.1 is missing). Install the driver, start the "
@@ -53,10 +58,11 @@ def warm_up() -> None:
     """Start the library in the background. Whatever goes wrong is told when it is first used."""
 
     def start() -> None:
-        with suppress(pynvml.NVMLError):
+        with suppress(*_FAILURES, OSError):
             pynvml.nvmlInit()
 
-    threading.Thread(target=start, daemon=True).start()
+    with suppress(RuntimeError):  # no thread to spare
+        threading.Thread(target=start, daemon=True).start()
 
 
 class Nvml:
@@ -71,6 +77,7 @@ class Nvml:
         self._known: dict[int, tuple[Any, Gpu]] = {}
         self._version: str | None = None
         self.problem: str | None = None
+        self.failed = False  # it did not start, although there may be a driver
 
     def driver_version(self) -> str | None:
         self._start()
@@ -82,9 +89,20 @@ class Nvml:
             return found[1] if found else None
         return self._version
 
-    def gpus(self) -> tuple[Gpu, ...]:
-        self._start()
-        return tuple(self._gpu(index) for index in range(self._count or 0))
+    def gpus(self, patient: bool = False) -> tuple[Gpu, ...]:
+        self._start(patient)
+        found = []
+        for index in range(self._count or 0):
+            try:
+                seconds = _CALL_DEADLINE * (PATIENCE if patient else 1)
+                gpu = self._deadlines.call(index, seconds, partial(self._read_gpu, index))
+            except Overdue as overdue:
+                patient &= not overdue.waited  # a hung GPU often holds up all the others too
+                gpu = self._with_problem(index, "NVML is slow to answer")
+            except (*_FAILURES, OSError) as error:
+                gpu = self._with_problem(index, f"NVML reports: {_words(error)}")
+            found.append(gpu)
+        return tuple(found)
 
     def activity(self, index: int, since_microseconds: int) -> Activity:
         """The figures that only a screen wants. They cost more than all the others."""
@@ -102,13 +120,13 @@ class Nvml:
         try:
             handle = self._known[index][0]
             return self._deadlines.call((index, "activity"), _CALL_DEADLINE, lambda: read(handle))
-        except (KeyError, Overdue, pynvml.NVMLError):
+        except (KeyError, OSError, *_FAILURES):
             return Activity()
 
     def _process_utilization(self, handle: Any, since: int) -> dict[int, int] | None:
         try:
             samples = self._library.nvmlDeviceGetProcessUtilization(handle, since)
-        except AttributeError:
+        except (AttributeError, pynvml.NVMLLibraryMismatchError):
             return None
         except pynvml.NVMLError as error:
             return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
@@ -128,60 +146,81 @@ class Nvml:
         rates = [self._on_device(index, "PcieThroughput", direction) for direction in directions]
         return None if None in rates else Traffic(*(rate * 1024 for rate in rates))
 
-    def _start(self) -> None:
+    def _start(self, patient: bool = False) -> None:
         with self._starting:
             now = time.monotonic()
             if self._count is not None or now - (self._tried_at or -1e9) < _RETRY_START_AFTER:
                 return
-            self._tried_at = now
+            self._tried_at, self.failed = now, True
             try:
-                self._deadlines.call("start", _START_DEADLINE, self._initialise)
+                seconds = _START_DEADLINE * (3 if patient else 1)
+                self._deadlines.call("start", seconds, self._initialise)
             except Overdue:
                 self.problem = "NVML does not answer. Look for Xid errors in `dmesg`."
-            except pynvml.NVMLError as error:
-                fallback = f"NVML cannot start ({error}). See what `nvidia-smi` says."
-                self.problem = _START_PROBLEMS.get(error.value, fallback)
+            except (*_FAILURES, OSError) as error:
+                code = getattr(error, "value", None)
+                fallback = f"NVML cannot start ({_words(error)}). See what `nvidia-smi` says."
+                self.problem = _START_PROBLEMS.get(code, fallback)
+                self.failed = code not in _NO_DRIVER
 
     def _initialise(self) -> None:
-        self._library.nvmlInit()
-        self._version = _optional(self._library.nvmlSystemGetDriverVersion)
-        self._count = self._library.nvmlDeviceGetCount()
-        self.problem = None if self._count else "The driver sees no GPU. See `nvidia-smi`."
-
-    def _gpu(self, index: int) -> Gpu:
         try:
-            return self._deadlines.call(index, _CALL_DEADLINE, lambda: self._read_gpu(index))
-        except Overdue:
-            problem = "NVML is slow to answer"
-        except pynvml.NVMLError as error:
-            problem = f"NVML reports: {error}"
+            self._library.nvmlInit()
+        except pynvml.NVMLError:
+            # With no fd to spare, the library is reported as missing. This raises the real cause.
+            os.close(os.open("/", os.O_PATH))
+            raise
+        self._version = _optional(self._library.nvmlSystemGetDriverVersion)
+        count = self._library.nvmlDeviceGetCount()
+        self.problem = None if count else "The driver sees no GPU. See `nvidia-smi`."
+        self._count, self.failed = count, False
+
+    def _with_problem(self, index: int, problem: str) -> Gpu:
         known = self._known[index][1] if index in self._known else _unnamed(index)
         return replace(known, problem=problem)
 
     def _read_gpu(self, index: int) -> Gpu:
-        if index not in self._known:
+        if index not in self._known or not self._known[index][1].identified:
             self._known[index] = self._read_constants(index)
         handle, gpu = self._known[index]
-        # Version 1 counts the driver's reserve as used; `free` is the same in both.
-        memory = self._get(handle, "MemoryInfo", pynvml.nvmlMemory_v2) or self._get(
-            handle, "MemoryInfo"
-        )
+        memory, unified = self._memory(handle)
         persistence = self._get(handle, "PersistenceMode")
         mig = self._get(handle, "MigMode")
-        listed = self._get(handle, "ComputeRunningProcesses")
-        mps = self._get(handle, "MPSComputeRunningProcesses") or ()
+        shares, graphics, mps = (
+            self._shares(handle, gpu, kind) for kind in ("Compute", "Graphics", "MPSCompute")
+        )
+        computing = {share.pid for share in shares or ()}
+        others = {share.pid: share for share in (*(graphics or ()), *(mps or ()))}
         return replace(
             gpu,
             total_bytes=memory and memory.total,
             used_bytes=memory and memory.used,
             free_bytes=memory and memory.free,
+            unified=unified and not (mig and mig[0]),
             persistent=None if persistence is None else bool(persistence),
             mig=mig and bool(mig[0]),
-            shares=None
-            if listed is None
-            else tuple(Share(each.pid, gpu.uuid, each.usedGpuMemory) for each in listed),
-            mps_pids=tuple(each.pid for each in mps),
+            shares=shares,
+            other_shares=tuple(share for pid, share in others.items() if pid not in computing),
+            mps_pids=tuple(share.pid for share in mps or ()),
         )
+
+    def _memory(self, handle: Any) -> tuple[Any, bool]:
+        """The figures if there are any, and whether the GPU has no memory of its own."""
+        # Version 1 counts the driver's reserve as used; `free` is the same in both.
+        memory = self._get(handle, "MemoryInfo", pynvml.nvmlMemory_v2)
+        try:
+            memory = memory or self._library.nvmlDeviceGetMemoryInfo(handle)
+        except _FAILURES as error:
+            _raise_if_lost(error)
+            return None, getattr(error, "value", None) == pynvml.NVML_ERROR_NOT_SUPPORTED
+        return (memory, False) if memory.total else (None, True)
+
+    def _shares(self, handle: Any, gpu: Gpu, kind: str) -> tuple[Share, ...] | None:
+        for version in ("", "_v2"):
+            listed = self._get(handle, f"{kind}RunningProcesses{version}")
+            if listed is not None:
+                return tuple(Share(each.pid, gpu.uuid, each.usedGpuMemory) for each in listed)
+        return None
 
     def _read_constants(self, index: int) -> tuple[Any, Gpu]:
         handle = self._library.nvmlDeviceGetHandleByIndex(index)
@@ -190,17 +229,28 @@ class Nvml:
             self._get(handle, "GpuMaxPcieLinkGeneration"),
             self._get(handle, "MaxPcieLinkWidth"),
         )
-        bus_id = getattr(self._get(handle, "PciInfo"), "busId", None)
+        place = self._get(handle, "PciInfo")
+        bus_id, ids = getattr(place, "busId", None), getattr(place, "pciDeviceId", None)
+        # As sysfs spells it: NVML's domain has eight digits.
+        bus_id = bus_id and os.fsdecode(bus_id).lower()[-12:]
+        card_width = self._get(handle, "CurrPcieLinkWidth") or best[1]
+        slot_width = pci.slot_width(bus_id) if bus_id else None
+        capability = self._get(handle, "CudaComputeCapability")
         return handle, Gpu(
             index,
             uuid=self._get(handle, "UUID") or unnamed.uuid,
             name=self._get(handle, "Name") or unnamed.name,
             # An idle link drops to a slower generation; a transfer runs at the highest.
             link_generation=self._get(handle, "MaxPcieLinkGeneration"),
-            link_width=self._get(handle, "CurrPcieLinkWidth"),
+            link_width=min(filter(None, (card_width, slot_width)), default=None),
             best_link=best if all(best) else None,
-            # As sysfs spells it: NVML's domain has eight digits.
-            bus_id=bus_id and os.fsdecode(bus_id).lower()[-12:],
+            bus_id=bus_id,
+            minor=self._get(handle, "MinorNumber"),
+            chip=Chip(
+                pci_device_id=ids >> 16 if ids else None,  # the lower half is the vendor's
+                architecture=self._get(handle, "Architecture"),
+                compute_capability=capability and tuple(capability),
+            ),
         )
 
     def _get(self, handle: Any, what: str, *arguments: object) -> Any:
@@ -215,7 +265,9 @@ class Nvml:
             return self._deadlines.call(
                 (index, what), _CALL_DEADLINE, lambda: self._get(handle, what, argument)
             )
-        except pynvml.NVMLError:
+        except Overdue:
+            raise
+        except (*_FAILURES, OSError):
             return None
 
 
@@ -229,7 +281,20 @@ def _optional(call: Callable[[], Any]) -> Any:
         return call()
     except UnicodeDecodeError as error:
         return error.object.decode(errors="replace")
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-            raise
+    except _FAILURES as error:
+        _raise_if_lost(error)
         return None
+
+
+def _raise_if_lost(error: Exception) -> None:
+    if getattr(error, "value", None) == pynvml.NVML_ERROR_GPU_IS_LOST:
+        raise error
+
+
+def _words(error: Exception) -> str:
+    if isinstance(error, pynvml.NVMLLibraryMismatchError):
+        return "the library is too old"
+    try:
+        return getattr(error, "strerror", None) or str(error)
+    except _FAILURES:  # pynvml asks the library for the words of a code that it does not know
+        return f"error {getattr(error, 'value', '?')}"

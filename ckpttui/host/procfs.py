@@ -1,6 +1,7 @@
 """The parts of /proc that psutil lacks, or reads at too high a cost.
 
-Readers raise `OSError` when the process has gone or is not ours to read.
+Readers raise one of `GONE` when the process has gone, and `PermissionError` when it is not ours to
+read. Any other `OSError`, such as a lack of fds, says nothing about the process.
 """
 
 import os
@@ -15,6 +16,7 @@ ROOT = "/proc"
 SERVICE_THREAD_NAME = re.compile(r"cuda[0-9a-f]{11}")
 EVENT_THREAD_NAME = "cuda-EvtHandlr"
 MAX_COMMAND_BYTES = 4096
+GONE = (FileNotFoundError, ProcessLookupError)
 
 
 def read(pid: int, name: str, limit: int = 1 << 16) -> str:
@@ -63,18 +65,19 @@ def identify(pid: int) -> ProcessId:
 
 
 def is_alive(process: ProcessId) -> bool:
+    """Raises `OSError` if it cannot tell."""
     try:
         now = stat(process.pid)
-    except OSError:
+    except GONE:
         return False
     return now.started == process.started and not now.dead
 
 
 def is_process(pid: int) -> bool:
-    """Whether the pid is a live process, and not just one of its threads."""
+    """Whether the pid is a live process, and not just one of its threads. May raise too."""
     try:
         return status(pid).number("Tgid") == pid and not stat(pid).dead
-    except OSError:
+    except GONE:
         return False
 
 
@@ -113,7 +116,7 @@ def thread_names(pid: int) -> dict[int, str]:
     """By tid, oldest first."""
     names = {}
     for tid in os.listdir(f"{ROOT}/{pid}/task"):
-        with suppress(OSError):
+        with suppress(*GONE):
             names[int(tid)] = read(pid, f"task/{tid}/comm").removesuffix("\n")
     return names
 
@@ -189,7 +192,7 @@ def mappings(pid: int) -> list[Mapping]:
 def ancestors(pid: int) -> tuple[int, ...]:
     """Nearest first, as far as they can be seen."""
     found: list[int] = []
-    with suppress(OSError):
+    with suppress(*GONE, PermissionError):
         while (pid := stat(pid).parent) and pid not in found:
             found.append(pid)
     return tuple(found)

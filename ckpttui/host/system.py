@@ -32,6 +32,15 @@ class Host:
     history_directory: Path | None = None  # if not the user's own
 
 
+def memory() -> tuple[int | None, int | None]:
+    """The host's total, and what is available."""
+    try:
+        found = psutil.virtual_memory()
+    except OSError:
+        return None, None
+    return found.total, found.available
+
+
 def thp_mode() -> str | None:
     try:
         chosen = re.search(r"\[(\w+)\]", THP_MODE.read_text())

@@ -33,8 +33,9 @@ class ActivityTracker:
         self._cpu: dict[ProcessId, _CpuUse] = {}
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
-        now = snapshot.taken_at
-        since = min(self._looked_at or now, now - _UTILIZATION_WINDOW)
+        now = snapshot.uptime or snapshot.taken_at
+        # NVML stamps its samples by the wall clock.
+        since = snapshot.taken_at - max(now - (self._looked_at or now), _UTILIZATION_WINDOW)
         gpus: list[Gpu] = []
         by_gpu: dict[str, dict[int, int] | None] = {}
         for gpu in self._with_traffic(snapshot.gpus):

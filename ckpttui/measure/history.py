@@ -1,10 +1,12 @@
 """A user's past transitions, one recording to a file, and the recorder that writes them."""
 
+import fcntl
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from msgspec.structs import replace
 
@@ -28,6 +30,8 @@ from ckpttui.measure.transfer import Transfer
 from ckpttui.monitor import Monitor
 
 KEPT = 500
+# The ids in the order in which they were saved, one a line. Dates cannot tell: a clock can be set.
+_ORDER_FILE = "order"
 _MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
 
 
@@ -44,12 +48,17 @@ class History:
                 found.append(recording.load_summary(path))
             except BadFile as error:
                 problems.append(str(error))
-        return sorted(found, key=lambda summary: -summary.began_at), problems
+        places = self._places()
+        found.sort(key=lambda summary: (places.get(summary.id, -1), summary.began_at), reverse=True)
+        return found, problems
 
     def load(self, name: str) -> Recording:
         """By id, by the start of one, or `last`."""
-        if name == "last" and (summaries := self.summaries()[0]):
-            name = summaries[0].id
+        if name == "last":
+            summaries, problems = self.summaries()
+            if problems and not summaries:
+                raise BadFile(problems[0])
+            name = summaries[0].id if summaries else name
         matches = [path for path in self._paths() if path.stem.startswith(name)]
         if len(matches) != 1:
             count = "Several transitions" if matches else "No transition"
@@ -60,21 +69,48 @@ class History:
         # A demo that is over must not get its directory back.
         self.directory.mkdir(mode=0o700, parents=not self._simulated, exist_ok=True)
         draft = self.directory / f"{new.id}.draft"
+        with (self.directory / _ORDER_FILE).open("a", encoding="utf-8") as order:
+            fcntl.flock(order, fcntl.LOCK_EX)
+            try:
+                draft.write_bytes(recording.encode(new))
+                print(new.id, file=order, flush=True)
+                draft.rename(draft.with_suffix(".json"))
+            finally:
+                draft.unlink(missing_ok=True)
+            with suppress(FileNotFoundError, BadFile):
+                self._drop_oldest(order)
+
+    def _drop_oldest(self, order: TextIO) -> None:
+        if len(paths := self._paths()) <= KEPT:
+            return
+        places = self._places()
+        paths.sort(key=lambda path: (places.get(path.stem, -1), path.stat().st_mtime))
+        for path in paths[:-KEPT]:
+            path.unlink()
+        if len(places) > 2 * KEPT:
+            order.truncate(0)
+            order.writelines(f"{path.stem}\n" for path in paths[-KEPT:] if path.stem in places)
+
+    def _places(self) -> dict[str, int]:
+        """An earlier release kept no order, so what it saved has no place and counts as older."""
         try:
-            draft.write_bytes(recording.encode(new))
-            draft.rename(draft.with_suffix(".json"))
-        finally:
-            draft.unlink(missing_ok=True)
-        if len(paths := self._paths()) > KEPT:
-            with suppress(FileNotFoundError):
-                for path in sorted(paths, key=lambda path: path.stat().st_mtime)[:-KEPT]:
-                    path.unlink()
+            ids = (self.directory / _ORDER_FILE).read_text("utf-8", errors="replace").split()
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except OSError as error:
+            raise self._unreadable(error) from None
+        return {name: place for place, name in enumerate(ids)}
 
     def _paths(self) -> list[Path]:
         try:
-            return list(self.directory.glob("*.json"))
-        except OSError:
+            return [path for path in self.directory.iterdir() if path.suffix == ".json"]
+        except (FileNotFoundError, NotADirectoryError):
             return []
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> BadFile:
+        return BadFile(f"Cannot read the history in {self.directory}: {error.strerror}")
 
 
 class Recorder:
@@ -103,10 +139,13 @@ class Recorder:
         with suppress(OSError):
             ledger_directory = self._monitor.host.ledger.directory
             tally.add(ledger_directory, new.goal, new.outcome, new.seconds)
+        store = History(self._monitor.host)
         try:
-            History(self._monitor.host).save(new)
+            store.save(new)
         except OSError as error:
-            self._forward(Notice(f"Not saved in the history: {error.strerror} at {error.filename}"))
+            self._forward(
+                Notice(f"Not saved in the history: {error.strerror} in {store.directory}")
+            )
             return finished
         return replace(finished, history_id=new.id)
 

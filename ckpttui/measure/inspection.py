@@ -34,8 +34,10 @@ def inspect(process: Process, host: Host, earlier: Inspection | None = None) -> 
         raise CkpttuiError("/proc is slow to answer for it") from None
     except PermissionError:
         raise CkpttuiError(NO_PERMISSION) from None
-    except (OSError, psutil.Error):
+    except (*procfs.GONE, psutil.NoSuchProcess):
         raise ProcessGone from None
+    except (OSError, psutil.Error) as error:
+        raise CkpttuiError(f"could not read it ({error}). Try again") from None
 
 
 def _inspect(process: Process, host: Host, earlier: Inspection | None) -> Inspection:

@@ -34,6 +34,7 @@ class Watcher:
         """The callbacks run on the watcher's threads. Events come with their process's pid."""
         self.own_pids: frozenset[int] = frozenset()  # the view has these steps at first hand
         self._monitor, self._refresh = monitor, refresh
+        monitor.patient = False
         self._on_snapshot, self._on_event, self._on_error = on_snapshot, on_event, on_error
         self._deadlines = Deadlines()
         self._snapshot: Snapshot | None = None

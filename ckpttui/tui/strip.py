@@ -21,7 +21,8 @@ def host_line(snapshot: Snapshot, readonly: bool, palette: Palette) -> Text:
     memory = (
         f"{(total - available) / GIB:.0f}/{total / GIB:.0f} GiB" if total and available else "?"
     )
-    facts = {"driver": snapshot.driver_version or "none", "RAM": memory, "THP": snapshot.thp or "?"}
+    driver = snapshot.driver_version or ("?" if snapshot.nvml_failed or snapshot.gpus else "none")
+    facts = {"driver": driver, "RAM": memory, "THP": snapshot.thp or "?"}
     return paint.line(
         ("ckpttui ", f"bold {palette.accent}"),
         *[paint.badge("SIMULATED", palette.locked)] * snapshot.simulated,
@@ -87,7 +88,9 @@ class GpuStrip:
             "bar": paint.bar(
                 used / total if used and total else 0, bar_width, palette.accent, palette
             ),
-            "memory": paint.line(
+            "memory": paint.line(("host memory", palette.muted))
+            if gpu.unified
+            else paint.line(
                 f"{(used or 0) / GIB:4.1f}/{(total or 0) / GIB:.1f}" if known else "?",
                 (" GiB", palette.muted),
             ),

@@ -1,0 +1,21 @@
+"""The wall clock can be set back or forward. The time since boot cannot."""
+
+import time
+
+from ckpttui.model import Record
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def booted_at() -> float:
+    """It moves only when the wall clock is set, and by just as much."""
+    return time.time() - uptime()
+
+
+def on_todays_clock(moment: float, record: Record) -> float:
+    """A time that the record holds, as the clock would tell it now. Never in the future."""
+    # Whole seconds, so that the result is the same at every look.
+    step = 0 if record.booted_at is None else round(booted_at() - record.booted_at, 0)
+    return min(moment + step, time.time())

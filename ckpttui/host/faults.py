@@ -1,0 +1,22 @@
+"""Words for a read of /proc that failed although the process may well be there."""
+
+import errno
+
+from ckpttui.host.deadline import Overdue
+from ckpttui.model import Gap
+
+_REMEDIES = {
+    errno.EMFILE: "Raise the limit with `ulimit -n`",
+    errno.ENFILE: "Close some programs, or raise fs.file-max",
+    errno.ENOMEM: "Free some memory",
+    errno.EAGAIN: "Raise the limit with `ulimit -u`",
+    errno.EACCES: "Run with sudo",
+    errno.EPERM: "Run with sudo",
+}
+
+
+def gap_from(pid: int | None, error: OSError) -> Gap:
+    if isinstance(error, Overdue):
+        return Gap(pid, "/proc is slow to answer", "Try again", slow=True)
+    remedy = _REMEDIES.get(error.errno or 0, "Try again, and look at `dmesg`")
+    return Gap(pid, error.strerror or repr(error), remedy)
