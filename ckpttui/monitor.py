@@ -199,6 +199,8 @@ class Monitor:
         except (*procfs.GONE, ProcessGone):
             return None
         except OSError as error:
+            if isinstance(error, PermissionError) and pid not in self._memos:
+                return None  # hidepid hides it; `attribution` accounts for its GPU memory
             known = self._memos[pid].process if pid in self._memos else None
             gaps[pid] = replace(gap_from(pid, error), ancestors=known.ancestors if known else None)
             return known and replace(known, problem=gaps[pid].cause)

@@ -66,14 +66,12 @@ class Discovery:
                 ):
                     known = _Seen(fingerprint, read_threads(pid))
                 seen[pid] = known
-            except procfs.GONE:
+            except (*procfs.GONE, PermissionError):  # hidepid hides other users' processes
                 continue
             except OSError as error:
-                # Under hidepid, every process of another user gives a PermissionError.
-                if pid in always or not isinstance(error, PermissionError):
-                    unreadable[pid] = error
-                    if pid in self._seen:
-                        seen[pid] = self._seen[pid]
+                unreadable[pid] = error
+                if pid in self._seen:
+                    seen[pid] = self._seen[pid]
         self._seen = seen
         threads = {
             pid: known.threads
