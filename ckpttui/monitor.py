@@ -46,6 +46,7 @@ T = TypeVar("T")
 
 BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
+UNREACHABLE = "it is alive, but could not be asked. Try again, and look at `ulimit -n`"
 NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
 
 _SCAN_DEADLINE = 3.0
@@ -330,7 +331,10 @@ class Monitor:
                 memo.state = self.driver.state(target, _ASK_DEADLINE)
                 memo.problem = memo.ask_again_at = None
             except ProcessGone:
-                raise
+                # Dropping a living process would split its group, so /proc has the last word.
+                if not procfs.is_alive(process.id) or not procfs.stat(process.pid).virtual_bytes:
+                    raise
+                memo.state, memo.problem, memo.asked_for = None, UNREACHABLE, None
             except DriverError as error:
                 memo.state, memo.problem = None, str(error)
                 memo.ask_again_at = time.monotonic() + _ASK_AGAIN_AFTER_FAILURE

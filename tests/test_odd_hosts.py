@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 from faulty import monitor_with
-from helpers import by_another_tool, cli, cli_json, failing
+from helpers import by_another_tool, cli, cli_json, command, failing, state
 
 from ckpttui import log
 from ckpttui import monitor as monitoring
@@ -71,6 +71,16 @@ def test_whichever_read_fails_a_tree_is_whole_or_refused_for_that_reason(rig, mo
         if next(reads) <= fatal:
             break
     assert refused > 20
+
+
+@pytest.mark.parametrize("limit", [8, 12, 14])
+def test_too_few_fds_freeze_a_tree_whole_or_not_at_all(rig, limit):
+    jobs = [rig.start(1) for _ in range(4)]
+    words = ["prlimit", f"--nofile={limit}", *command("freeze", "--tree", os.getpid())]
+    done = subprocess.run(words, capture_output=True, text=True)
+    expected = "running" if done.returncode else "checkpointed"
+    assert {state(job.pid) for job in jobs} == {expected}
+    assert not done.returncode or "open files" in done.stderr or "ulimit" in done.stderr
 
 
 def test_a_hung_member_refuses_its_tree(rig, monkeypatch):
