@@ -13,7 +13,7 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMON = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+COMMON = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-Wall", "-Wextra"]
 LIBRARIES = {
     # Boost must load into a process with any glibc, so it asks for no symbol versions: it is
     # linked without libc, and names the two libraries that were separate before glibc 2.34.
@@ -27,14 +27,17 @@ LIBRARIES = {
     # Like the real libcuda, it reaches libc through writable JUMP_SLOT entries.
     "ckpttui/demo/libcuda.so.standin": [
         str(ROOT / "ckpttui/demo/libcuda_standin.c"),
-        *("-fno-builtin", "-U_FORTIFY_SOURCE", "-fplt", "-Wl,-z,lazy", "-pthread"),
+        *("-fno-builtin", "-U_FORTIFY_SOURCE", "-fplt", "-pthread"),
+        "-Wl,-z,lazy,--hash-style=gnu",
     ],
 }
 
 
 def compile_library(name: str, output: Path, compiler: str | None = None) -> None:
     command = shlex.split(compiler or os.environ.get("CC") or "cc")
-    subprocess.run([*command, *COMMON, "-o", output, *LIBRARIES[name]], check=True)
+    # A newer compiler's warning must not cost a user the library, so only CI fails on one.
+    strict = ["-Werror"] if os.environ.get("CKPTTUI_REQUIRE_NATIVE") else []
+    subprocess.run([*command, *COMMON, *strict, "-o", output, *LIBRARIES[name]], check=True)
 
 
 class NativeBuildHook(BuildHookInterface):

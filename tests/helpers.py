@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -42,6 +43,11 @@ def start_cli(*arguments):
     return subprocess.Popen(
         command(*arguments), stdout=pipe, stderr=pipe, text=True, start_new_session=True
     )
+
+
+def customised(code):
+    """A wrapper that runs `code` in a stand-in before it starts."""
+    return [sys.executable, "-c", f"{code}\nfrom ckpttui.demo import standin\nstandin.main()"]
 
 
 def listed(pid):

@@ -1,17 +1,22 @@
 """A process that only pretends to have a service thread. Takes its trick as `Child` gives it."""
 
 import json
+import mmap
 import os
 import select
 import struct
 import sys
 import threading
+from pathlib import Path
 
 from ckpttui.host.system import name_this_thread
 
 spec = json.loads(sys.stdin.readline())
 requests, request_fd = os.pipe()
 answer_fd, answers = os.pipe()
+with open(Path(spec["victim"]).with_name("libcuda.so.580.1"), "w+b") as library:
+    library.truncate(1)
+    version = mmap.mmap(library.fileno(), 0)
 victim = os.open(spec["victim"], os.O_RDONLY)
 trick = spec["trick"]
 if trick == "file":

@@ -1,5 +1,6 @@
 """Attaching boost to stand-ins, what it does there, and the C on its own."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ from helpers import (
     cli,
     cli_json,
     command,
+    customised,
     eventually,
     listed,
     start_cli,
@@ -32,7 +34,7 @@ from ckpttui.boost import library, ptrace, seccomp
 from ckpttui.boost.attach import attach
 from ckpttui.boost.status import StatusPage
 from ckpttui.control.runner import run
-from ckpttui.demo import context
+from ckpttui.demo import libcuda
 from ckpttui.demo.fleet import target_of
 from ckpttui.errors import BoostUnavailable
 from ckpttui.events import Outcome, Request, Sample
@@ -162,6 +164,27 @@ attach.attach(target_of({job.pid}))
     assert job.order("verify")
 
 
+def extended_registers(tid):
+    """The thread's XSAVE area, which holds PKRU and the vector registers."""
+    libc = ctypes.CDLL(None)
+    libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+    area = ctypes.create_string_buffer(1 << 16)
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(area), len(area))
+    for seize_then_interrupt in (0x4206, 0x4207):
+        assert libc.ptrace(seize_then_interrupt, tid, 0, 0) == 0
+    os.waitpid(tid, 0x40000000)
+    assert libc.ptrace(0x4204, tid, 0x202, vector) == libc.ptrace(17, tid, 0, 0) == 0
+    return area.raw[:464], area.raw[576:]  # between these lie only descriptions of the area
+
+
+def test_attach_gives_the_thread_every_register_back(rig):
+    job = rig.start(wrapper=customised("import ctypes; ctypes.CDLL(None).pkey_alloc(0, 2)"))
+    target = target_of(job.pid)
+    before = extended_registers(target.service.tid)
+    attach(target).close()
+    assert extended_registers(target.service.tid) == before
+
+
 def test_another_version_of_boost_is_left_alone(rig):
     job = rig.start()
     with attach(target_of(job.pid)) as page:
@@ -170,12 +193,6 @@ def test_another_version_of_boost_is_left_alone(rig):
     assert sum("status" in path for path in procfs.open_files(job.pid).values()) == 1
     cli("thaw", job.pid)
     assert job.order("verify")
-
-
-def customised(code):
-    """A wrapper that runs `code` in the stand-in before it starts."""
-    script = f"{code}\nfrom ckpttui.demo import standin\nstandin.main()"
-    return [sys.executable, "-c", script]
 
 
 def test_a_forked_child_has_neither_boost_nor_the_image(rig):
@@ -194,13 +211,13 @@ signal.signal(signal.SIGUSR1, lambda *_: os.fork() or os._exit(len(os.read(0, 1)
 
 def test_a_libcuda_without_writable_slots_means_the_stock_path(rig, tmp_path):
     sealed = tmp_path / "libcuda.so.sealed"
-    source = context.STAND_IN_LIBCUDA.with_name("libcuda_standin.c")
+    source = libcuda.STAND_IN_LIBCUDA.with_name("libcuda_standin.c")
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-Wl,-z,now,-z,relro", "-o", sealed, source], check=True
     )
     swap = f"""
-import pathlib, ckpttui.demo.context
-ckpttui.demo.context.STAND_IN_LIBCUDA = pathlib.Path("{sealed}")
+import pathlib, ckpttui.demo.libcuda
+ckpttui.demo.libcuda.STAND_IN_LIBCUDA = pathlib.Path("{sealed}")
 """
     job = rig.start(wrapper=customised(swap))
     assert "relocation entries" in cli("freeze", job.pid, "--boost").stderr

@@ -2,15 +2,17 @@
 
 import os
 import signal
+import struct
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, cli, cli_json, count, eventually, listed, state
+from helpers import ROOT, cli, cli_json, count, customised, eventually, listed, start_cli, state
 
 from ckpttui.demo.child import Child
 from ckpttui.demo.fleet import target_of
-from ckpttui.driver import choose_driver
+from ckpttui.driver import Driver
 from ckpttui.driver.api import ApiDriver
 from ckpttui.driver.peer import request_and_answer_fds
 from ckpttui.driver.pipes import PipeDriver
@@ -23,7 +25,8 @@ from ckpttui.wiring import SIMULATION_VARIABLE
 @pytest.fixture(params=["pipes", "api"])
 def route(request, compile_c, monkeypatch):
     if request.param == "api":
-        library = compile_c("libcuda_api.c", "libcuda.so.1", "-shared", "-fPIC")
+        library = compile_c("libcuda_api.c", "libcuda.so.580.178.04", "-shared", "-fPIC")
+        library.with_name("libcuda.so.1").symlink_to(library)
         monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent))
     return request.param
 
@@ -34,17 +37,68 @@ def test_a_thread_name_spells_two_fds():
 
 
 @pytest.mark.parametrize(
-    ("asked", "version", "chosen"),
+    ("version", "chosen"),
     [
-        ("auto", "580.178.04", "pipes"),
-        ("auto", "570.86", "api"),
-        ("auto", "590.44.01", "api"),
-        ("api", "580.178.04", "api"),
-        ("pipes", "590.44.01", "pipes"),
+        ("570.86", "api"),
+        ("575.57", "pipes"),
+        ("580.178", "pipes"),
+        ("595.4", "pipes"),
+        ("610.1", "api"),
     ],
 )
-def test_the_pipes_are_chosen_only_on_the_known_branch(asked, version, chosen):
-    assert choose_driver(Route(asked), version).route == chosen
+def test_the_route_follows_the_targets_own_libcuda(make_rig, version, chosen):
+    assert Driver(Route.AUTO).route_to(target_of(make_rig(driver=version).start().pid)) == chosen
+
+
+@pytest.mark.parametrize("version", ["570.86", "610.1"])
+def test_an_unknown_dialect_is_sent_nothing_by_any_route(make_rig, route, version):
+    job = make_rig(driver=version).start()
+    assert f"libcuda {version[:3]}" in cli("freeze", job.pid, "--driver", route, code=3).stderr
+    assert job.order("report") == {"state": "running", "queries": 0, "steps": []}
+
+
+def test_on_a_shared_pipe_nobody_takes_anothers_answer(make_rig):
+    job = make_rig(driver="575.57.08").start()
+    target, done = target_of(job.pid), threading.Event()
+
+    def watch():
+        while not done.is_set():
+            state(job.pid)
+
+    with ThreadPoolExecutor(2) as pool:
+        watchers = [pool.submit(watch) for _ in range(2)]
+        try:
+            for _ in range(20):
+                with pytest.raises(DriverError, match="wrong state"):
+                    PipeDriver().perform(target, Step.UNLOCK, 1)
+        finally:
+            done.set()
+        assert [each.result() for each in watchers] == [None, None]
+
+
+def test_on_a_shared_pipe_a_dead_clients_answer_is_dropped(make_rig):
+    job = make_rig(driver="575.57.08").start()
+    requests = request_and_answer_fds(target_of(job.pid).service.name)[0]
+    with open(f"/proc/{job.pid}/fd/{requests}", "wb") as pipe:
+        pipe.write(struct.pack("<II", 1, 3).ljust(2064, b"\0"))  # an unlock, which gets 401
+    assert state(job.pid) == "running"
+
+
+def test_a_target_that_forks_and_execs_in_mid_step_ends_the_step(rig, route):
+    on_signal = """
+import os, signal, time
+def replace_itself(*_):
+    os.fork() or (os.read(0, 1), os._exit(0))
+    os.execvp("sleep", ["sleep", "600"])
+signal.signal(signal.SIGUSR1, replace_itself)
+"""
+    other, job = rig.start(), rig.start(wrapper=customised(on_signal))
+    job.order("kernel", seconds=600)
+    client = start_cli("freeze", other.pid, job.pid, "--timeout", "10m", "--driver", route)
+    eventually(lambda: job.order("report")["steps"])
+    os.kill(job.pid, signal.SIGUSR1)
+    assert "exec" in client.communicate()[1] and client.returncode == 1
+    assert state(other.pid) == "running"
 
 
 def test_each_step_by_each_route(make_rig, route):

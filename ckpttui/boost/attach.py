@@ -6,6 +6,7 @@ The library travels as a memfd made by the target, so the target need not see ou
 import os
 import re
 import struct
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from ckpttui.model import Target
 
 _SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
 _CALL_DEADLINE = 5.0
+_LOADER_PATIENCE = 3.0
+_MUTEX, _RECURSIVE = struct.Struct("=5I"), 1  # the start of a pthread_mutex_t, and its kind
 _SECCOMP_FILTER_MODE = 2
 _WITHOUT_PTRACE = "Start the program with `ckpttui run` instead"
 
@@ -90,6 +93,7 @@ def _load(target: Target) -> None:
         call(syscall, _SYS_MEMFD_CREATE, name.encode(), os.MFD_CLOEXEC)
         fd = _fill_memfd(pid, name)
         cleanup.callback(call, syscall, _SYS_CLOSE, fd)
+        _await_free_loader(memory, mappings)
         # The loader knows libraries by name. Spelt plainly, this one could be taken for
         # another that the application loads through the same fd number.
         call(dlopen, f"/proc/self/fd/../fd/./{fd}".encode(), os.RTLD_NOW)
@@ -97,19 +101,44 @@ def _load(target: Target) -> None:
             raise BoostUnavailable("the process could not load the library. Is its /proc mounted?")
 
 
-def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, int, int]:
-    def loaded(name: str) -> LoadedLibrary | None:
-        pattern = re.compile(rf"/{name}(\.so\.\d|-2\.\d+\.so)( \(deleted\))?$")
-        own = [each for each in mappings if pattern.search(each.path)]
-        # Another link namespace, or a debugger's mmap of the file, would be a second copy.
-        if sum(each.offset == 0 for each in own) != 1:
-            return None
-        return LoadedLibrary(memory, own)
+def _loaded(name: str, memory: int, mappings: list[procfs.Mapping]) -> LoadedLibrary | None:
+    pattern = re.compile(rf"/{name}(\.so\.\d|-2\.\d+\.so)( \(deleted\))?$")
+    own = [each for each in mappings if pattern.search(each.path)]
+    # Another link namespace, or a debugger's mmap of the file, would be a second copy.
+    if sum(each.offset == 0 for each in own) != 1:
+        return None
+    return LoadedLibrary(memory, own)
 
-    if libc := loaded("libc"):
+
+def _await_free_loader(memory: int, mappings: list[procfs.Mapping]) -> None:
+    """Our `dlopen` has to wait for any other, and that one may be waiting for a thaw.
+
+    A library that calls CUDA as it loads into a frozen process is held there with the loader's
+    lock. The service thread would then wait for that lock, and could never thaw the process.
+    """
+    if not (loader := _loaded("ld(-linux-x86-64)?", memory, mappings)):
+        return
+    until = time.monotonic() + _LOADER_PATIENCE
+    while _holds_a_lock(loader.variable("_rtld_global") or b""):
+        if time.monotonic() > until:
+            raise BoostUnavailable("it is in the middle of loading a library. Try again later")
+        time.sleep(0.001)
+
+
+def _holds_a_lock(variables: bytes) -> bool:
+    """Where the loader's locks lie differs by glibc version, so look for one by its shape."""
+    for at in range(0, len(variables) - _MUTEX.size, 8):
+        locked, depth, owner, users, kind = _MUTEX.unpack_from(variables, at)
+        if locked in (1, 2) and 0 < depth < 100 and owner and users == 1 and kind == _RECURSIVE:
+            return True
+    return False
+
+
+def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, int, int]:
+    if libc := _loaded("libc", memory, mappings):
         syscall, sigreturn = libc.function("syscall"), libc.code(SIGRETURN_STUB)
         dlopen = libc.function("dlopen")
-        if not dlopen and (libdl := loaded("libdl")):  # before glibc 2.34
+        if not dlopen and (libdl := _loaded("libdl", memory, mappings)):  # before glibc 2.34
             dlopen = libdl.function("dlopen")
         if syscall and dlopen and sigreturn:
             return syscall, dlopen, sigreturn

@@ -7,6 +7,7 @@ x86-64 only.
 """
 
 import ctypes
+import errno
 import os
 import struct
 import time
@@ -19,12 +20,15 @@ from ckpttui.host import procfs
 SIGRETURN_STUB = bytes.fromhex("48c7c00f0000000f05")  # mov $15, %rax; syscall
 _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _POLL, _SELECT, _RESTART_SYSCALL, _PSELECT, _PPOLL = 7, 23, 219, 270, 271
-_GETREGS, _SETREGS, _GETFPREGS, _DETACH = 12, 13, 14, 17
+_GETREGS, _SETREGS, _GETFPREGS, _DETACH, _GETREGSET = 12, 13, 14, 17, 0x4204
 _SEIZE, _INTERRUPT, _GETSIGMASK, _SECCOMP_GET_FILTER = 0x4206, 0x4207, 0x420A, 0x420C
 _EVENT_STOP = 128
 _WAIT_FOR_THREADS = 0x40000000  # __WALL
 _RED_ZONE = 128
 _FXSAVE_BYTES, _FXSAVE_USED_BYTES = 512, 464
+_NT_X86_XSTATE, _MAX_XSAVE_BYTES = 0x202, 64 << 10
+_XSTATE_MAGIC, _XSTATE_END_MAGIC = 0x46505853, 0x46505845
+_AMX_TILES, _AMX_TILE_BYTES = 1 << 18, 8192
 _UC_STRICT_SS = 0x2 | 0x4
 _LEAVE_ALTSTACK = 3  # not a valid ss_flags, so the kernel keeps the thread's alternate stack
 _STOP_DEADLINE = 2.0
@@ -141,10 +145,9 @@ class IdleThread:
             return top
 
         values = [push(each + b"\0", 8) if isinstance(each, bytes) else each for each in arguments]
-        floats, mask = ctypes.create_string_buffer(_FXSAVE_BYTES), ctypes.c_uint64()
-        self._ptrace(_GETFPREGS, 0, floats)
+        mask = ctypes.c_uint64()
         self._ptrace(_GETSIGMASK, ctypes.sizeof(mask), ctypes.byref(mask))
-        floats_at = push(floats.raw[:_FXSAVE_USED_BYTES].ljust(_FXSAVE_BYTES, b"\0"), 64)
+        floats_at = push(self._extended_registers(), 64)
         frame = _SIGNAL_FRAME.pack(
             *(sigreturn, _UC_STRICT_SS, 0, 0, _LEAVE_ALTSTACK, 0),
             *(registers[name] for name in _SIGCONTEXT_NAMES.split()),
@@ -155,6 +158,26 @@ class IdleThread:
         diverted["orig_rax"] = (1 << 64) - 1  # so the kernel restarts no system call
         diverted.update(zip(("rdi", "rsi", "rdx"), values, strict=False))
         self._ptrace(_SETREGS, 0, _REGISTERS.pack(*diverted.values()))
+
+    def _extended_registers(self) -> bytes:
+        """The vector registers, PKRU and the rest, as `rt_sigreturn` expects to find them."""
+        raw = ctypes.create_string_buffer(_MAX_XSAVE_BYTES)
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(raw), len(raw))
+        try:
+            self._ptrace(_GETREGSET, _NT_X86_XSTATE, vector)
+        except OSError as error:
+            if error.errno not in (errno.ENODEV, errno.EINVAL):
+                raise
+            self._ptrace(_GETFPREGS, 0, raw)  # a processor without XSAVE has only these
+            return raw.raw[:_FXSAVE_USED_BYTES].ljust(_FXSAVE_BYTES, b"\0")
+        size = vector[1]
+        features, in_use = struct.unpack_from("<Q40xQ", raw, _FXSAVE_USED_BYTES)
+        # ptrace always includes AMX's tiles, but a thread that never used them must not get any.
+        if features & _AMX_TILES and not in_use & _AMX_TILES:
+            features, size = features & ~_AMX_TILES, size - _AMX_TILE_BYTES
+        label = (_XSTATE_MAGIC, size + 4, features, size)
+        struct.pack_into("<IIQI28x", raw, _FXSAVE_USED_BYTES, *label)
+        return raw.raw[:size] + struct.pack("<I", _XSTATE_END_MAGIC)
 
     def _registers(self) -> dict[str, int]:
         raw = ctypes.create_string_buffer(_REGISTERS.size)

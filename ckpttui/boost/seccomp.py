@@ -14,6 +14,7 @@ _THREAD_FLAGS = 0x3D0F00  # glibc's for pthread_create
 _Call = tuple[int | None, ...]
 _CALLS: dict[str, list[_Call]] = {
     "read": [(0,)],
+    "write": [(1,)],
     "close": [(3,)],
     "fstat": [(5,), (262,)],
     "mmap": [
@@ -36,9 +37,11 @@ _CALLS: dict[str, list[_Call]] = {
     "exit": [(60, 0)],
     "ftruncate": [(77,)],
     "prctl": [(157, 15), (157, 16)],
+    "gettid": [(186,)],
     "futex": [(202, None, operation) for operation in (128, 129, 265)],
     "sched_getaffinity": [(204, 0)],
-    "clock_gettime": [(228, 1)],
+    "getdents64": [(217,)],
+    "clock_gettime": [(228, None)],
     "nanosleep": [(35,), (230, 0, 0)],
     "openat": [(257, None, None, 0x80000)],
     "set_robust_list": [(273,)],

@@ -25,6 +25,7 @@ class Option(IntFlag):
     WAIT_FOR_ROOM = 1 << 5
     TRACE = 1 << 6
     PREPARE = 1 << 7  # read by ckpttui alone: stage the image before the lock
+    GUARD = 1 << 8
     ALL_SPEEDUPS = HUGE_PAGES | PARALLEL_STAGING | PARALLEL_COPY | LATE_RELEASE | PREPARE
 
 
@@ -32,6 +33,22 @@ class Command(IntEnum):
     NONE = 0
     PREPARE = 1
     RELEASE = 2
+
+
+class GuardState(IntEnum):
+    ABSENT = 0  # the helper of release 0.1.0
+    UNSUPPORTED = 1  # this libcuda has another shape
+    OFF = 2
+    ON = 3
+
+
+class GuardStatus(NamedTuple):
+    """Times are nanoseconds on the process's own monotonic clock."""
+
+    state: int
+    gate: int  # 0 while it is open
+    waiting_since: int
+    last_work_at: int
 
 
 class Status(NamedTuple):
@@ -61,6 +78,8 @@ class Status(NamedTuple):
 
 
 _STATUS = struct.Struct(f"={len(Status._fields)}Q")
+_GUARD_STATUS = struct.Struct(f"={len(GuardStatus._fields)}Q")
+_GUARD_OFFSET = _STATUS.size + _TRACE_SLOT.size * _TRACE_SLOTS
 
 
 class StatusPage:
@@ -91,6 +110,9 @@ class StatusPage:
 
     def read(self) -> Status:
         return Status(*_STATUS.unpack(self._read(_STATUS.size, 0)))
+
+    def read_guard(self) -> GuardStatus:
+        return GuardStatus(*_GUARD_STATUS.unpack(self._read(_GUARD_STATUS.size, _GUARD_OFFSET)))
 
     def read_trace(self) -> dict[int, tuple[int, int]]:
         """Calls and nanoseconds so far, by key."""

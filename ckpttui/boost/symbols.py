@@ -1,4 +1,4 @@
-"""Looks a function up in another process's memory.
+"""Looks a symbol up in another process's memory.
 
 The file on disk will not do: it may lie in another mount namespace, or have been upgraded.
 """
@@ -10,10 +10,11 @@ from ckpttui.host.procfs import Mapping
 
 _PT_DYNAMIC = 2
 _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 5, 6, 0x6FFFFEF5
-_STT_FUNC = 2
+_STT_OBJECT, _STT_FUNC = 1, 2
 _SYMBOL = struct.Struct("<IBBHQQ")
 _MAX_CHAIN = 4096
 _MAX_DYNAMIC_BYTES = 4096
+_MAX_VARIABLE_BYTES = 64 << 10
 _MAX_TEXT_BYTES = 16 << 20
 
 
@@ -26,6 +27,17 @@ class LoadedLibrary:
         self._base = mappings[0].start
 
     def function(self, name: str) -> int | None:
+        """Its address."""
+        found = self._symbol(name, _STT_FUNC)
+        return found[0] if found else None
+
+    def variable(self, name: str) -> bytes | None:
+        """What it holds now."""
+        if not (found := self._symbol(name, _STT_OBJECT)):
+            return None
+        return os.pread(self._memory, min(found[1], _MAX_VARIABLE_BYTES), found[0])
+
+    def _symbol(self, name: str, kind: int) -> tuple[int, int] | None:
         tables = self._dynamic_tables()
         wanted = name.encode() + b"\0"
         digest = 5381
@@ -38,10 +50,10 @@ class LoadedLibrary:
             return None
         for index in range(first, first + _MAX_CHAIN):
             entry = tables[_DT_SYMTAB] + _SYMBOL.size * index
-            name_at, info, _, section, value, _ = self._unpack(_SYMBOL.format, entry)
+            name_at, info, _, section, value, size = self._unpack(_SYMBOL.format, entry)
             found = os.pread(self._memory, len(wanted), tables[_DT_STRTAB] + name_at)
-            if found == wanted and section and info & 0xF == _STT_FUNC:
-                return self._base + value
+            if found == wanted and section and info & 0xF == kind:
+                return self._base + value, size
             (link,) = self._unpack("<I", buckets + 4 * (bucket_count + index - first_hashed))
             if link & 1:
                 break

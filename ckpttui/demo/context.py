@@ -4,21 +4,20 @@ import ctypes
 import mmap
 import os
 import select
+import signal
 import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from enum import StrEnum
 
 from ckpttui.demo.gpu import Simulation, Slot
+from ckpttui.demo.libcuda import Libcuda
 from ckpttui.host import procfs
 from ckpttui.host.system import name_this_thread
 from ckpttui.model import State, Step
 from ckpttui.text import MIB
 
-STAND_IN_LIBCUDA = Path(__file__).with_name("libcuda.so.standin")
 SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, OPERATING_SYSTEM = 0, 1, 2, 304
 ILLEGAL_STATE, NOT_READY = 401, 600
 
@@ -26,42 +25,38 @@ _PIECE = 2 * MIB
 _IMAGE_HEADER = 9 * MIB  # the real image is this much larger than the footprint
 _WIRE_OVERHEAD = 1.085
 _LINK_SHARE = 0.8
-_FDS, _VMAS, _FDS_WHEN_STRANDED = 23, 31, 5
+_FDS_WHEN_STRANDED = 5
 _RM_ALLOC, _VIDEO_MEMORY, _NO_MEMORY = 0xC030462B, 0x40, 0x51
 _ALLOCATION = struct.Struct("=12xIQ16xI4x")
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-class Libcuda:
-    """libc, reached through the stand-in library where that was compiled."""
+class Progress(StrEnum):
+    """How far the program got with CUDA."""
 
-    def __init__(self) -> None:
-        compiled = STAND_IN_LIBCUDA.exists()
-        library = ctypes.CDLL(str(STAND_IN_LIBCUDA) if compiled else None)
-        if compiled:
-            library.standin_init()
+    INIT_FAILED = "init failed"
+    INIT_ONLY = "init only"
+    CONTEXT = "context"
 
-        def function(name: str, result: Any, *arguments: Any) -> Callable[..., int]:
-            found = getattr(library, f"standin_{name}" if compiled else name)
-            found.restype, found.argtypes = result, arguments
-            return found  # type: ignore[no-any-return]
 
-        pointer, word, int32 = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        self.poll = function("poll", int32, pointer, word, int32)
-        self.mmap = function("mmap", pointer, pointer, word, int32, int32, int32, word)
-        self.munmap = function("munmap", int32, pointer, word)
-        self.memcpy = function("memcpy", pointer, pointer, pointer, word)
-        self.ioctl = function("ioctl", int32, int32, word, pointer)
+_FDS_AND_VMAS = {
+    Progress.INIT_FAILED: (0, 0),
+    Progress.INIT_ONLY: (7, 3),
+    Progress.CONTEXT: (23, 31),
+}
 
 
 class Context:
-    def __init__(self, simulation: Simulation, gpu_index: int, size: int, blank: bool) -> None:
-        self.libcuda = Libcuda()
+    def __init__(
+        self, simulation: Simulation, gpu_index: int, size: int, blank: bool, progress: Progress
+    ) -> None:
+        self.libcuda = Libcuda(simulation)
         self.state = State.RUNNING
-        self.kernel_ends_at = 0.0
         self.pid = int(os.readlink("/proc/self"))  # as the host knows it, even in a PID namespace
         self._simulation = simulation
-        self._size = size
+        self._progress = progress
+        self._size = size if progress is Progress.CONTEXT else 0
+        self._kernel_ends_at = 0.0
         self._slot = Slot(self.pid, procfs.identify(self.pid).started, gpu_index)
         # Shared, so that it does not count as RssAnon, as GPU memory does not.
         self.memory = mmap.mmap(-1, size)
@@ -73,23 +68,29 @@ class Context:
         self._unlocked = threading.Event()
         self._wake_events = os.eventfd(0)
         self._unlocked.set()
-        threading.Thread(target=self._handle_events, daemon=True).start()
+        if self._size:
+            threading.Thread(target=self._handle_events, daemon=True).start()
         self._open_devices()
         noise = os.urandom(MIB)
-        for offset in range(0, 0 if blank else size, MIB):
-            self.memory[offset : offset + MIB] = offset.to_bytes(8) + noise[8:]
+        for offset in range(0, 0 if blank else self._size, MIB):
+            self.memory[offset : offset + MIB] = offset.to_bytes(8, "big") + noise[8:]
         self._checksum = zlib.crc32(self.memory)
 
     def appear(self) -> None:
-        self._publish(held_bytes=self._size, listed=1)
+        self._publish(held_bytes=self._size, listed=bool(self._size))
 
     def is_intact(self) -> bool:
-        """Like any CUDA call, it waits while the process is locked."""
-        self._unlocked.wait()
+        self.launch()
         return zlib.crc32(self.memory) == self._checksum
 
-    def await_unlock(self) -> None:
-        self._unlocked.wait()
+    def launch(self) -> None:
+        """Like any work for the GPU, it waits while the process is locked."""
+        self.libcuda.call("cuLaunchKernel")
+        self._unlocked.wait()  # a stand-in with no compiled library has only this to wait on
+
+    def start_kernel(self, seconds: float) -> None:
+        self._kernel_ends_at = time.monotonic() + seconds
+        self.libcuda.tell("kernel_ends_at", int(self._kernel_ends_at * 1e9))
 
     def take(self, step: Step, lock_timeout: float, gpu_pairs: dict[str, str]) -> int:
         if self.state is not step.before:
@@ -102,10 +103,13 @@ class Context:
         }[step]()
         if result == SUCCESS:
             self.state = step.after
+            self.libcuda.tell("state", list(State).index(self.state))
         return result
 
     def _lock(self, timeout: float) -> int:
-        remaining = max(0.0, self.kernel_ends_at - time.monotonic())
+        if self._progress is Progress.INIT_FAILED:
+            signal.raise_signal(signal.SIGSEGV)
+        remaining = max(0.0, self._kernel_ends_at - time.monotonic())
         time.sleep(min(remaining, timeout or remaining))
         if timeout and remaining > timeout:
             return NOT_READY
@@ -118,12 +122,16 @@ class Context:
         return SUCCESS
 
     def _checkpoint(self) -> int:
+        if not self._size:
+            self._close_devices(keep=0)
+            return SUCCESS
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         image = self.libcuda.mmap(None, self._size + _IMAGE_HEADER, protection, flags, -1, 0)
         if image == _MAP_FAILED:
             return OUT_OF_MEMORY
         self._image = image
+        self.libcuda.tell("state", list(State).index(State.CHECKPOINTED))  # calls kill from here on
         self._copy(image + _IMAGE_HEADER, self._address, "sent_bytes")
         self.memory.madvise(mmap.MADV_REMOVE)
         self._close_devices(keep=0)
@@ -139,6 +147,8 @@ class Context:
                 return INVALID_VALUE
             self._publish(gpu_index=uuids.index(gpu_pairs[uuids[self._slot.gpu_index]]))
         self._open_devices()
+        if not self._size:
+            return SUCCESS
         if not self._allocate():
             self._stranded = True
             self._close_devices(keep=_FDS_WHEN_STRANDED)
@@ -173,9 +183,10 @@ class Context:
 
     def _open_devices(self) -> None:
         prefix = self._simulation.device_prefix
-        names = ["ctl", "-uvm"] + [str(self._slot.gpu_index)] * (_FDS - 2)
-        self._fds = [os.open(prefix + name, os.O_RDONLY) for name in names]
-        for fd in [self._fds[1]] + [self._fds[0]] * (_VMAS - 1):
+        fds, vmas = _FDS_AND_VMAS[self._progress]
+        names = ["ctl", "-uvm"] + [str(self._slot.gpu_index)] * fds
+        self._fds = [os.open(prefix + name, os.O_RDONLY) for name in names[:fds]]
+        for fd in self._fds[1:2] + self._fds[:1] * (vmas - 1):
             address = self.libcuda.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
             self._vmas.append(address)
 

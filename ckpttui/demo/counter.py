@@ -66,7 +66,7 @@ def in_stand_in(context: Context) -> Callable[[], int]:
     struct.pack_into("<I", context.memory, _STAND_IN_OFFSET, START)
 
     def increment() -> int:
-        context.await_unlock()
+        context.launch()
         value = (int(struct.unpack_from("<I", context.memory, _STAND_IN_OFFSET)[0]) + 1) % (1 << 32)
         struct.pack_into("<I", context.memory, _STAND_IN_OFFSET, value)
         return value

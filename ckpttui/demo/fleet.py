@@ -40,6 +40,7 @@ def start_stand_in(
     gpu: int = 0,
     counter: bool = False,
     tidy: bool = False,
+    progress: str = "context",
     wrapper: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Child:
@@ -51,6 +52,7 @@ def start_stand_in(
         "gpu": gpu,
         "counter": counter,
         "tidy": tidy,
+        "progress": progress,
     }
     return Child([*wrapper, *python_module("ckpttui.demo.standin")], spec, environment)
 

@@ -8,15 +8,15 @@ import json
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
-from ckpttui.demo.context import Context
+from ckpttui.demo.context import Context, Progress
 from ckpttui.demo.gpu import Simulation
 from ckpttui.demo.service import Service
+from ckpttui.driver.dialects import DIALECTS, Dialect
 from ckpttui.host.system import STAND_IN_THREAD_NAME, name_this_thread
-from ckpttui.model import Step
+from ckpttui.model import Step, driver_branch
 
 
 def _retitle(title: str) -> None:
@@ -35,7 +35,13 @@ def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
         case {"do": "report"}:
             return {"state": context.state, "queries": service.queries, "steps": service.steps}
         case {"do": "kernel", "seconds": seconds}:
-            context.kernel_ends_at = time.monotonic() + seconds
+            context.start_kernel(seconds)
+        case {"do": "call", "name": name}:
+            return context.libcuda.call(name)
+        case {"do": "keep calling", "names": names, "interval": interval}:
+            context.libcuda.keep_calling(names, interval)
+        case {"do": "results"}:
+            return context.libcuda.results
         case {"do": "fail", "step": step, "code": code}:
             service.failures[Step(step)] = code
         case {"do": "hang"}:
@@ -50,8 +56,10 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     simulation = Simulation(Path(spec["directory"]))
     _retitle(spec["title"])
-    context = Context(simulation, spec["gpu"], spec["size"], blank=spec["counter"])
-    service = Service(context)
+    progress = Progress(spec["progress"])
+    context = Context(simulation, spec["gpu"], spec["size"], spec["counter"], progress)
+    branch = driver_branch(simulation.driver_version) or 0
+    service = Service(context, DIALECTS.get(branch, Dialect.CHANNELS))
     greeting: dict[str, int] = {"pid": context.pid}
     if spec["counter"]:
         from ckpttui.demo import counter

@@ -1,25 +1,42 @@
 """Talks to one process's service thread, through its pipes or through libcuda."""
 
-from ckpttui.driver.api import ApiDriver, load_libcuda
-from ckpttui.driver.interface import Driver
+from ckpttui.driver.api import ApiDriver
+from ckpttui.driver.dialects import DIALECTS, branch_of
+from ckpttui.driver.interface import GpuPairs
+from ckpttui.driver.peer import plain_errors
 from ckpttui.driver.pipes import PipeDriver
-from ckpttui.errors import DriverError
-from ckpttui.model import Route, driver_branch
+from ckpttui.model import Route, State, Step, Target
 
 __all__ = ["Driver", "choose_driver"]
 
-_BRANCHES_WITH_KNOWN_PIPES = {580}
 _PIPES, _API = PipeDriver(), ApiDriver()
 
 
+class Driver:
+    """Takes the route that was asked for or, by default, the best one for each process."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+    def route_to(self, target: Target) -> Route:
+        if self.route is not Route.AUTO:
+            return self.route
+        with plain_errors(target):
+            return Route.PIPES if branch_of(target) in DIALECTS else Route.API
+
+    def state(self, target: Target, deadline: float) -> State:
+        """Ask, and wait at most `deadline` seconds. Raises `DriverError`."""
+        return self._way_to(target).state(target, deadline)
+
+    def perform(
+        self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
+    ) -> None:
+        """Run one step to its end, however long that takes. Raises `DriverError`."""
+        self._way_to(target).perform(target, step, lock_timeout, gpu_pairs)
+
+    def _way_to(self, target: Target) -> PipeDriver | ApiDriver:
+        return _PIPES if self.route_to(target) is Route.PIPES else _API
+
+
 def choose_driver(route: Route, driver_version: str | None) -> Driver:
-    if route is not Route.AUTO:
-        return _PIPES if route is Route.PIPES else _API
-    if driver_version is None:
-        # With neither a version nor a library, the pipes are the only way there is.
-        try:
-            load_libcuda()
-        except DriverError:
-            return _PIPES
-    known = driver_branch(driver_version) in _BRANCHES_WITH_KNOWN_PIPES
-    return _PIPES if known else _API
+    return Driver(route)

@@ -3,27 +3,35 @@
 import ctypes
 import functools
 import os
+import queue
 import select
 import struct
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
 
-from ckpttui.driver import interface
+from ckpttui.driver import dialects, interface
 from ckpttui.driver.interface import GpuPairs
-from ckpttui.driver.peer import claim, has_exited, reach, request_and_answer_fds
+from ckpttui.driver.peer import (
+    LIVENESS_INTERVAL,
+    Peer,
+    claim,
+    clear_shared_pipe,
+    reach,
+    request_and_answer_fds,
+)
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone
-from ckpttui.model import Route, State, Step, Target
+from ckpttui.model import State, Step, Target
 from ckpttui.spawn import python_module
 
 _ARGUMENT_BYTES = 64  # each CUcheckpoint*Args, reserved fields included
 _MAX_ANSWER_BYTES = 4096
 _START_ALLOWANCE = 2.0
-_CLAIM_PATIENCE = 0.2
+_QUERY_PATIENCE, _STEP_PATIENCE = 0.2, 5.0  # for an earlier client to finish
 
 
 class Answer(msgspec.Struct):
@@ -46,8 +54,6 @@ def load_libcuda() -> ctypes.CDLL:
 
 
 class ApiDriver:
-    route = Route.API
-
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._asker: subprocess.Popen[bytes] | None = None
@@ -83,18 +89,18 @@ class ApiDriver:
             struct.pack_into("I", arguments, 0, interface.timeout_milliseconds(lock_timeout))
         elif gpu_pairs:
             struct.pack_into("PI", arguments, 0, ctypes.addressof(pairs), len(gpu_pairs))
-        with _vetted(target):
+        with _vetted(target, _STEP_PATIENCE) as peer:
             function = getattr(load_libcuda(), f"cuCheckpointProcess{step.capitalize()}")
-            interface.check_result(function(target.id.pid, arguments), step)
+            code = _while_target_lives(peer, lambda: function(target.id.pid, arguments))
+            interface.check_result(code, step)
 
 
 def ask_libcuda(target: Target) -> Answer:
     state = ctypes.c_int(-1)
     try:
-        with _vetted(target) as answers:
-            # Held for as long as the call lasts, so that further questions do not queue up.
-            claim(answers, until=time.monotonic() + _CLAIM_PATIENCE)
-            code = load_libcuda().cuCheckpointProcessGetState(target.id.pid, ctypes.byref(state))
+        with _vetted(target, _QUERY_PATIENCE) as peer:
+            function = load_libcuda().cuCheckpointProcessGetState
+            code = _while_target_lives(peer, lambda: function(target.id.pid, ctypes.byref(state)))
             interface.check_result(code)
         return Answer(interface.decode_state(state.value))
     except DriverError as error:
@@ -112,15 +118,40 @@ def _start_asker() -> "subprocess.Popen[bytes]":
     )
 
 
+def _while_target_lives(peer: Peer, call: Callable[[], int]) -> int:
+    """libcuda would wait for ever on a pipe that only a dead target's child keeps open."""
+    results: queue.SimpleQueue[int] = queue.SimpleQueue()
+    threading.Thread(target=lambda: results.put(call()), daemon=True).start()
+    while True:
+        with suppress(queue.Empty):
+            return results.get(timeout=LIVENESS_INTERVAL)
+        peer.check_still_there()
+
+
+@functools.cache
+def _own_branch() -> int:
+    load_libcuda()
+    return dialects.mapped_branch(os.getpid())
+
+
 @contextmanager
-def _vetted(target: Target) -> Iterator[int]:
-    """libcuda trusts the thread's name, so the fds that it spells are verified here first."""
+def _vetted(target: Target, patience: float) -> Iterator[Peer]:
+    """libcuda trusts the thread's name and assumes its own dialect, so both are checked here."""
     with reach(target) as peer:
         request_fd, answer_fd = request_and_answer_fds(target.service.name)
-        peer.verify_pipe(request_fd)
-        try:
-            yield peer.open_pipe(answer_fd, os.O_RDONLY)
-        except DriverError:
-            if has_exited(target.id):
-                raise ProcessGone from None
-            raise
+        requests = peer.open_pipe(request_fd, os.O_WRONLY)
+        answers = peer.open_pipe(answer_fd, os.O_RDONLY)
+        theirs, ours = dialects.branch_of(target), _own_branch()
+        if not dialects.understand_each_other(theirs, ours):
+            remedy = "Leave out --driver"
+            if theirs not in dialects.DIALECTS:
+                remedy = "Run ckpttui with that libcuda on LD_LIBRARY_PATH, or in its container"
+            raise DriverError(
+                f"its libcuda {theirs} is not known to understand this host's {ours}. {remedy}"
+            )
+        # The claim lasts as long as the call, so that no other client of ours gets its answer.
+        until = time.monotonic() + patience
+        claim(answers, until)
+        if dialects.DIALECTS.get(theirs) is not dialects.Dialect.CHANNELS:
+            clear_shared_pipe(target, requests, answers, until)
+        yield peer

@@ -1,19 +1,26 @@
-"""Waits for the channel that a timed-out query asked for, shakes hands and closes it.
+"""Takes the answer that a timed-out query left coming, so that no later client gets it.
 
-Standard input is the target's answer pipe. Ends when the target answers or exits.
+If that answer offers a channel, it shakes hands and closes it. Standard input is the target's
+answer pipe. Ends when the target answers or exits.
 """
 
 import os
 import sys
 from contextlib import ExitStack, suppress
 
+import msgspec
+
+from ckpttui.driver.dialects import Dialect
 from ckpttui.driver.peer import Peer
-from ckpttui.driver.pipes import PAIR, Channel
+from ckpttui.driver.pipes import PAIR, Channel, dialect_of
 from ckpttui.errors import DriverError
-from ckpttui.model import ProcessId
+from ckpttui.model import Target
 
 if __name__ == "__main__" and os.fork() == 0:
     os.chdir("/")
+    target = msgspec.json.decode(sys.argv[1], type=Target)
     with ExitStack() as cleanup, suppress(DriverError, OSError):
-        peer = Peer(ProcessId(*map(int, sys.argv[1:])), cleanup)
-        Channel(peer, peer.read(0, PAIR.size, until=None), until=None)
+        peer = Peer(target, cleanup)
+        answer = peer.read(0, PAIR.size, until=None)
+        if dialect_of(target) is Dialect.CHANNELS:
+            Channel(peer, answer, until=None)

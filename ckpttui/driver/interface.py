@@ -1,10 +1,9 @@
 """What both ways to the driver offer, and the driver's answers in plain words."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from ckpttui.errors import DriverError
-from ckpttui.model import Route, State, Step, Target
+from ckpttui.model import State, Step
 
 GpuPairs = Sequence[tuple[str, str]]
 
@@ -13,6 +12,9 @@ OPERATING_SYSTEM = 304
 
 _MEANINGS: dict[tuple[Step | None, int], str] = {
     (Step.LOCK, 600): "GPU work did not finish before the lock timed out. Try a longer --timeout",
+    (Step.CHECKPOINT, 600): (
+        "a CUDA call was still inside the driver, so the guard called the step off. Try again"
+    ),
     (Step.CHECKPOINT, OUT_OF_MEMORY): (
         "the image could not be mapped in host memory. Free memory, or raise the process's limits"
     ),
@@ -30,18 +32,6 @@ _MEANINGS: dict[tuple[Step | None, int], str] = {
     (None, 401): "the process is in the wrong state for that step. See `ckpttui list`",
     (None, 801): "the process uses a feature that the driver cannot checkpoint",
 }
-
-
-class Driver(Protocol):
-    route: Route
-
-    def state(self, target: Target, deadline: float) -> State:
-        """Ask, and wait at most `deadline` seconds. Raises `DriverError`."""
-
-    def perform(
-        self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
-    ) -> None:
-        """Run one step to its end, however long that takes. Raises `DriverError`."""
 
 
 def check_result(code: int, step: Step | None = None) -> None:

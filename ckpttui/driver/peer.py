@@ -9,6 +9,8 @@ import os
 import re
 import select
 import stat
+import sys
+import termios
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +20,10 @@ from ckpttui.host import procfs
 from ckpttui.model import ProcessId, Target
 
 NO_PERMISSION = "no permission: it belongs to another user. Run ckpttui with sudo"
-_LIVENESS_INTERVAL = 0.05
+LIVENESS_INTERVAL = 0.05
+_REPLACED = "its service thread has gone, as when a process starts another program with exec"
+_LOOK_INTERVAL = 0.002
+_UNCLAIMED_AFTER = 0.02  # whoever waits for an answer has taken it by then
 
 
 def request_and_answer_fds(thread_name: str) -> tuple[int, int]:
@@ -26,8 +31,9 @@ def request_and_answer_fds(thread_name: str) -> tuple[int, int]:
 
 
 class Peer:
-    def __init__(self, process: ProcessId, cleanup: ExitStack) -> None:
-        self.process = process
+    def __init__(self, target: Target, cleanup: ExitStack) -> None:
+        self.target = target
+        self.process = process = target.id
         self._cleanup = cleanup
         # The directory stays bound to this very process, whatever becomes of its pid.
         self._directory = self._keep(os.open(f"/proc/{process.pid}", os.O_PATH | os.O_DIRECTORY))
@@ -61,18 +67,28 @@ class Peer:
         poller.register(fd, select.POLLIN)
         data = b""
         while len(data) < count:
-            # A forked child may keep the pipe open, so its closing is not enough to go by.
-            if poller.poll(_LIVENESS_INTERVAL * 1000):
+            if poller.poll(LIVENESS_INTERVAL * 1000):
                 with suppress(BlockingIOError):
                     piece = os.read(fd, count - len(data))
                     if not piece:
                         raise BrokenPipeError
                     data += piece
-            elif not procfs.is_alive(self.process):
-                raise ProcessGone
+            else:
+                self.check_still_there()
             if len(data) < count and until is not None and time.monotonic() > until:
                 raise NoAnswer("its service thread does not answer. Try again when it is idle")
         return data
+
+    def check_still_there(self) -> None:
+        """A forked child may keep the pipes open after an exit or an exec, so they cannot tell."""
+        try:
+            name = procfs.stat(self.process.pid, self.target.service.tid).name
+        except (FileNotFoundError, ProcessLookupError):
+            name = None
+        except OSError:
+            return  # we could not look, which is no reason to abandon a step
+        if name != self.target.service.name or has_exited(self.process):
+            raise ProcessGone() if has_exited(self.process) else ProcessGone(_REPLACED)
 
     def _holds_both_ends(self, name: str, number: int) -> bool:
         def access_modes(numbers: Iterator[int]) -> set[int | None]:
@@ -106,32 +122,38 @@ class Peer:
 
 @contextmanager
 def reach(target: Target) -> Iterator[Peer]:
-    """Yield the target as a peer, and tell every system error on the way in plain words."""
-    with ExitStack() as cleanup:
-        try:
-            peer = Peer(target.id, cleanup)
-            # A question to a stopped thread would wait for ever: better not to start.
-            thread = procfs.service_thread(target.id.pid, target.service.tid)
-            if thread.name != target.service.name:
-                raise DriverError("its service thread has gone")
-            if thread.stopped:
-                raise NoAnswer("it is stopped, so it cannot answer")
-            yield peer
-        except PermissionError:
-            raise DriverError(NO_PERMISSION) from None
-        except OSError as error:
-            if has_exited(target.id):
-                raise ProcessGone from None
-            reason = error.strerror or "it closed the pipe"
-            raise DriverError(f"its service thread cannot be reached: {reason}") from None
+    with ExitStack() as cleanup, plain_errors(target):
+        peer = Peer(target, cleanup)
+        peer.check_still_there()
+        # A question to a stopped thread would wait for ever: better not to start.
+        if procfs.service_thread(target.id.pid, target.service.tid).stopped:
+            raise NoAnswer("it is stopped, so it cannot answer")
+        yield peer
+
+
+@contextmanager
+def plain_errors(target: Target) -> Iterator[None]:
+    """Turns a system error into a `DriverError` that says what it means for the target."""
+    try:
+        yield
+    except PermissionError:
+        raise DriverError(NO_PERMISSION) from None
+    except (OSError, DriverError) as error:
+        if has_exited(target.id):
+            raise ProcessGone from None
+        if isinstance(error, DriverError):
+            raise
+        reason = error.strerror or "it closed the pipe"
+        raise DriverError(f"its service thread cannot be reached: {reason}") from None
 
 
 def has_exited(process: ProcessId) -> bool:
-    """Whether it has gone or is on its way: its fds close well before it becomes a zombie."""
+    """Whether it is known to be gone or going: its fds close well before it becomes a zombie."""
     try:
-        return not procfs.is_alive(process) or procfs.stat(process.pid).virtual_bytes == 0
-    except OSError:
-        return True
+        now = procfs.stat(process.pid)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
+    return now.started != process.started or now.dead or now.virtual_bytes == 0
 
 
 def claim(answers: int, until: float) -> None:
@@ -142,4 +164,23 @@ def claim(answers: int, until: float) -> None:
         except BlockingIOError:
             if time.monotonic() > until:
                 raise NoAnswer("its service thread has an earlier question to answer") from None
-            time.sleep(0.002)
+            time.sleep(_LOOK_INTERVAL)
+
+
+def clear_shared_pipe(target: Target, requests: int, answers: int, until: float) -> None:
+    """Wait until every earlier message is answered, and drop the answers that nobody takes.
+
+    Without private channels, a killed client's answer would be taken for the next one's.
+    """
+    while _unread(requests) or procfs.service_thread(target.id.pid, target.service.tid).busy:
+        if time.monotonic() > until:
+            raise NoAnswer("its service thread has an earlier question to answer")
+        time.sleep(_LOOK_INTERVAL)
+    if _unread(answers):
+        time.sleep(_UNCLAIMED_AFTER)
+        with suppress(BlockingIOError):
+            os.read(answers, _unread(answers))
+
+
+def _unread(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -1,4 +1,4 @@
-"""The service thread's own protocol, as driver 580 speaks it. See docs/checkpointing.md."""
+"""The service thread's own protocol, in each known dialect. See docs/checkpointing.md."""
 
 import fcntl
 import os
@@ -7,27 +7,27 @@ import subprocess
 import time
 from contextlib import suppress
 
+import msgspec
+
 from ckpttui.driver import interface
+from ckpttui.driver.dialects import DIALECTS, Dialect, branch_of
 from ckpttui.driver.interface import GpuPairs
-from ckpttui.driver.peer import Peer, claim, reach, request_and_answer_fds
+from ckpttui.driver.peer import Peer, claim, clear_shared_pipe, reach, request_and_answer_fds
 from ckpttui.errors import DriverError, NoAnswer
-from ckpttui.model import Route, State, Step, Target
+from ckpttui.model import State, Step, Target
 from ckpttui.spawn import python_module
 
 MESSAGE_BYTES = 2064
 GET_STATE, ACTION, OPEN_CHANNEL, HANDSHAKE = 1, 2, 5, 6
+SHARED_PIPE_OPCODES = {GET_STATE: 0, ACTION: 1}
 PAIR = struct.Struct("<II")
-ACTION_HEADER = struct.Struct("<IIII")
 _CONNECT_DEADLINE = 5.0
 
 
 class PipeDriver:
-    route = Route.PIPES
-
     def state(self, target: Target, deadline: float) -> State:
         until = time.monotonic() + deadline
-        with reach(target) as peer:
-            result, state = _connect(peer, target, until).ask(struct.pack("<I", GET_STATE), until)
+        result, state = _exchange(target, GET_STATE, b"", until, answer_until=until)
         interface.check_result(result)
         return interface.decode_state(state)
 
@@ -35,14 +35,19 @@ class PipeDriver:
         self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
     ) -> None:
         timeout = interface.timeout_milliseconds(lock_timeout) if step is Step.LOCK else 0
-        message = ACTION_HEADER.pack(ACTION, list(Step).index(step), timeout, len(gpu_pairs))
-        message += interface.pack_gpu_pairs(gpu_pairs)
-        if len(message) > MESSAGE_BYTES:
+        arguments = struct.pack("<III", list(Step).index(step), timeout, len(gpu_pairs))
+        arguments += interface.pack_gpu_pairs(gpu_pairs)
+        if 4 + len(arguments) > MESSAGE_BYTES:
             raise DriverError("the device map lists more GPUs than the driver takes")
-        with reach(target) as peer:
-            channel = _connect(peer, target, time.monotonic() + _CONNECT_DEADLINE)
-            result, _ = channel.ask(message, until=None)
+        until = time.monotonic() + _CONNECT_DEADLINE
+        result, _ = _exchange(target, ACTION, arguments, until, answer_until=None)
         interface.check_result(result, step)
+
+
+def dialect_of(target: Target) -> Dialect:
+    if (branch := branch_of(target)) not in DIALECTS:
+        raise DriverError(f"the pipes of its libcuda {branch} are not known. Leave out --driver")
+    return DIALECTS[branch]
 
 
 class Channel:
@@ -53,35 +58,52 @@ class Channel:
         self._peer = peer
         self._replies = peer.open_pipe(reply_fd, os.O_RDONLY)
         self._commands = peer.open_pipe(command_fd, os.O_WRONLY)
-        result, _ = self.ask(struct.pack("<I", HANDSHAKE), until)
+        result, _ = self.ask(_message(HANDSHAKE), until)
         interface.check_result(result)
 
     def ask(self, message: bytes, until: float | None) -> tuple[int, int]:
-        os.write(self._commands, message.ljust(MESSAGE_BYTES, b"\0"))
+        os.write(self._commands, message)
         return PAIR.unpack(self._peer.read(self._replies, PAIR.size, until))
 
 
-def _connect(peer: Peer, target: Target, until: float) -> Channel:
-    request_fd, answer_fd = request_and_answer_fds(target.service.name)
-    answers = peer.open_pipe(answer_fd, os.O_RDONLY)
-    requests = peer.open_pipe(request_fd, os.O_WRONLY)
-    claim(answers, until)
-    os.write(requests, struct.pack("<I", OPEN_CHANNEL))
-    try:
-        offer = peer.read(answers, PAIR.size, until)
-    except (NoAnswer, KeyboardInterrupt):
-        _leave_to_finisher(target, answers)
-        raise
-    fcntl.flock(answers, fcntl.LOCK_UN)
-    return Channel(peer, offer, until)
+def _message(opcode: int, arguments: bytes = b"") -> bytes:
+    return (struct.pack("<I", opcode) + arguments).ljust(MESSAGE_BYTES, b"\0")
+
+
+def _exchange(
+    target: Target, opcode: int, arguments: bytes, until: float, answer_until: float | None
+) -> tuple[int, int]:
+    """Send one message, if our turn comes by `until`. Returns the CUresult and the state."""
+    with reach(target) as peer:
+        request_fd, answer_fd = request_and_answer_fds(target.service.name)
+        answers = peer.open_pipe(answer_fd, os.O_RDONLY)
+        requests = peer.open_pipe(request_fd, os.O_WRONLY)
+        dialect = dialect_of(target)
+        claim(answers, until)
+
+        def ask(message: bytes, until: float | None) -> bytes:
+            os.write(requests, message)
+            try:
+                return peer.read(answers, PAIR.size, until)
+            except (NoAnswer, KeyboardInterrupt):
+                _leave_to_finisher(target, answers)
+                raise
+
+        if dialect is Dialect.SHARED_PIPE:
+            # The claim is kept until the answer has come, or another client could take it.
+            clear_shared_pipe(target, requests, answers, until)
+            return PAIR.unpack(ask(_message(SHARED_PIPE_OPCODES[opcode], arguments), answer_until))
+        offer = ask(struct.pack("<I", OPEN_CHANNEL), until)
+        fcntl.flock(answers, fcntl.LOCK_UN)
+        return Channel(peer, offer, until).ask(_message(opcode, arguments), answer_until)
 
 
 def _leave_to_finisher(target: Target, answers: int) -> None:
-    """The channel we asked for will come, perhaps after we exit. Somebody must close it."""
+    """The answer will come, perhaps after we exit, and somebody must take it."""
     with suppress(OSError):
         # The claim goes along with the fd, and keeps further questions from queueing up.
         subprocess.run(
-            python_module("ckpttui.driver.finisher", target.id.pid, target.id.started),
+            python_module("ckpttui.driver.finisher", msgspec.json.encode(target).decode()),
             stdin=answers,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

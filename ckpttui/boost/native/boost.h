@@ -1,8 +1,9 @@
-/* Boost: makes libcuda's checkpoint and restore faster, from inside the process.
+/* The helper: ckpttui's library inside a CUDA process. Boost makes the checkpoint and the restore
+ * faster, and the guard (guard.h) keeps CUDA calls safe in between.
  *
- * It rewrites a few of libcuda's own relocation entries and nothing else. Every hook passes
- * straight through unless it is called on the service thread, so that thread is the only one to
- * call the functions below, and they need no locks. docs/boost.md has the whole picture.
+ * It rewrites a few of libcuda's own relocation entries. Every hook passes straight through unless
+ * it is called on the service thread, so that thread is the only one to call the functions below,
+ * and they need no locks. docs/helper.md has the whole picture.
  */
 #ifndef CKPTTUI_BOOST_H
 #define CKPTTUI_BOOST_H
@@ -18,6 +19,7 @@
 #define MIB ((size_t)1 << 20)
 #define CACHE_LINE 64
 #define MAX_THREADS 32
+#define MILLISECOND ((uint64_t)1000000) /* in nanoseconds */
 
 /* status.c: the page shared with ckpttui, which finds it as a memfd. status.py mirrors it. */
 
@@ -32,6 +34,7 @@ enum option {
     OPTION_KEEP_IMAGE = 1 << 4,
     OPTION_WAIT_FOR_ROOM = 1 << 5,
     OPTION_TRACE = 1 << 6,
+    OPTION_GUARD = 1 << 8,
 };
 
 enum command { COMMAND_NONE, COMMAND_PREPARE, COMMAND_RELEASE };
@@ -66,6 +69,12 @@ struct status {
     struct {
         word key, calls, time;
     } trace[TRACE_SLOTS];
+
+    /* Written by the guard. The page of release 0.1.0 ends above, so there these read as 0. */
+    word guard; /* enum guard_state */
+    word gate;  /* enum phase */
+    word waiting_since;
+    word last_work_at;
 };
 
 extern struct status *status;
@@ -74,7 +83,14 @@ bool status_publish(uint64_t options, uint64_t cpu_limit);
 
 static inline bool enabled(enum option option) { return status->options & option; }
 
+/* numbers.c */
+
+/* Reads a decimal number, or a hexadecimal one after 0x, and moves `text` past it. */
+uint64_t parse_number(const char **text);
+
 /* threads.c */
+
+#define HELPER_THREAD_NAME "ckpttui-boost"
 
 uint64_t now(void);
 void pause_for(uint64_t nanoseconds);
@@ -87,6 +103,8 @@ void name_helper_thread(void);
 #define ALL_SPEEDUPS \
     (OPTION_HUGE_PAGES | OPTION_PARALLEL_STAGING | OPTION_PARALLEL_COPY | OPTION_LATE_RELEASE)
 
+bool in_forked_child(void);
+bool on_service_thread(void);
 /* `code` is an address that must lie in libcuda, or NULL for whichever libcuda is loaded. */
 void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit);
 
@@ -105,6 +123,11 @@ struct libcuda {
 };
 
 bool find_libcuda(const void *code, struct libcuda *found);
+bool is_writable(const struct libcuda *library, const void *address);
+bool is_code(const struct libcuda *library, const void *address);
+/* Calls `visit` for each function that the library exports, until that returns false. */
+typedef bool visitor(const struct libcuda *library, const char *name, const uint8_t *code);
+bool each_function(const struct libcuda *library, visitor *visit);
 bool can_redirect(const struct libcuda *libcuda, const struct hook *hooks, size_t count);
 void redirect(const struct libcuda *libcuda, const struct hook *hooks, size_t count);
 

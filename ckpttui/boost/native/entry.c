@@ -19,13 +19,7 @@ __attribute__((constructor)) static void on_load(void)
 static uint64_t setting(const char *name, uint64_t otherwise)
 {
     const char *text = getenv(name);
-    uint64_t value = 0;
-    if (!text)
-        return otherwise;
-    /* Not strtoul(): new headers rename it to a symbol that older glibcs lack. */
-    for (; *text >= '0' && *text <= '9'; text++)
-        value = value * 10 + (uint64_t)(*text - '0');
-    return value;
+    return text ? parse_number(&text) : otherwise;
 }
 
 typedef int create_function(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
@@ -40,7 +34,8 @@ __attribute__((visibility("default"))) int pthread_create(pthread_t *thread,
     int error = errno;
     if (!next)
         next = (create_function *)dlsym(RTLD_NEXT, "pthread_create");
-    install_hooks((const void *)run, setting("CKPTTUI_BOOST_OPTIONS", ALL_SPEEDUPS),
+    install_hooks((const void *)run,
+                  setting("CKPTTUI_BOOST_OPTIONS", ALL_SPEEDUPS | OPTION_GUARD),
                   setting("CKPTTUI_BOOST_CPUS", 0));
     errno = error;
     return next ? next(thread, attributes, run, argument) : EAGAIN;

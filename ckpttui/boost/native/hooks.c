@@ -1,5 +1,5 @@
 /* What libcuda calls in place of libc. Only the service thread's calls are treated specially. */
-#include "boost.h"
+#include "guard.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -19,12 +19,17 @@ static _Atomic pid_t installed_in;
 static const char *last_piece_read; /* finds an image that was mapped before boost came */
 static bool restore_comes_next;
 
-static bool on_service_thread(void)
+bool in_forked_child(void)
+{
+    return installed_in != getpid();
+}
+
+bool on_service_thread(void)
 {
     char name[16] = "";
     prctl(PR_GET_NAME, name);
     return strncmp(name, "cuda", 4) == 0 && strspn(name + 4, "0123456789abcdef") == 11 &&
-           installed_in == getpid();
+           !in_forked_child();
 }
 
 static void *hooked_mmap(void *address, size_t bytes, int protection, int flags, int fd, off_t at)
@@ -129,6 +134,20 @@ static const struct hook hooks[] = {
     HOOK("mmap64", hooked_mmap, false),  HOOK("ioctl", hooked_ioctl, true),
 };
 
+/* The reply's hook comes first: it opens the gate that the request's hook closes. */
+static const struct hook guard_hooks[] = {
+    HOOK("write", guarded_write, true),
+    HOOK("read", guarded_read, true),
+};
+
+static void install_guard(const struct libcuda *libcuda, bool known_to_run)
+{
+    const size_t count = sizeof guard_hooks / sizeof *guard_hooks;
+    status->guard = GUARD_UNSUPPORTED;
+    if (can_redirect(libcuda, guard_hooks, count) && guard_start(libcuda, known_to_run))
+        redirect(libcuda, guard_hooks, count);
+}
+
 void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit)
 {
     const size_t count = sizeof hooks / sizeof *hooks;
@@ -142,8 +161,11 @@ void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit)
     image_forget();
     copy_forget();
     restore_comes_next = false;
-    if (status_publish(options, cpu_limit))
-        redirect(&libcuda, hooks, count);
-    else
+    if (!status_publish(options, cpu_limit)) {
         installed_in = 0;
+        return;
+    }
+    redirect(&libcuda, hooks, count);
+    /* Only a preloaded helper is given `code`, and it is there before anything can be locked. */
+    install_guard(&libcuda, code != NULL);
 }

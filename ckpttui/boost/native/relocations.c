@@ -1,4 +1,4 @@
-/* Finds libcuda and points some of its JUMP_SLOT entries elsewhere. */
+/* Finds libcuda, reads its ELF tables, and points some of its JUMP_SLOT entries elsewhere. */
 #include "boost.h"
 
 #include <link.h>
@@ -63,6 +63,42 @@ static const void *dynamic_table(const struct libcuda *library, Elf64_Sxword tag
     return (void *)(value && value < library->base ? library->base + value : value);
 }
 
+bool is_writable(const struct libcuda *library, const void *address)
+{
+    const Elf64_Phdr *holder = segment(library, PT_LOAD, address);
+    return address && holder && holder->p_flags & PF_W && !segment(library, PT_GNU_RELRO, address);
+}
+
+bool is_code(const struct libcuda *library, const void *address)
+{
+    const Elf64_Phdr *holder = segment(library, PT_LOAD, address);
+    return address && holder && holder->p_flags & PF_X;
+}
+
+/* Exported symbols are listed only in the hash table: each bucket starts a chain of them. */
+bool each_function(const struct libcuda *library, visitor *visit)
+{
+    const uint32_t *table = dynamic_table(library, DT_GNU_HASH);
+    const Elf64_Sym *symbols = dynamic_table(library, DT_SYMTAB);
+    const char *names = dynamic_table(library, DT_STRTAB);
+    if (!table || !symbols || !names)
+        return false;
+
+    uint32_t bucket_count = table[0], first_hashed = table[1], bloom_words = table[2];
+    const uint32_t *buckets = table + 4 + 2 * bloom_words, *chains = buckets + bucket_count;
+    for (uint32_t bucket = 0; bucket < bucket_count; bucket++) {
+        for (uint32_t index = buckets[bucket]; index && index >= first_hashed; index++) {
+            const Elf64_Sym *symbol = &symbols[index];
+            if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_shndx != SHN_UNDEF &&
+                !visit(library, names + symbol->st_name, (void *)(library->base + symbol->st_value)))
+                return false;
+            if (chains[index - first_hashed] & 1)
+                break;
+        }
+    }
+    return true;
+}
+
 /* NULL unless the symbol has a slot and the slot is writable as it stands. */
 static void (**find_slot(const struct libcuda *library, const char *symbol))(void)
 {
@@ -78,9 +114,7 @@ static void (**find_slot(const struct libcuda *library, const char *symbol))(voi
             strcmp(names + symbols[ELF64_R_SYM(each->r_info)].st_name, symbol) != 0)
             continue;
         void *slot = (void *)(library->base + each->r_offset);
-        const Elf64_Phdr *holder = segment(library, PT_LOAD, slot);
-        bool writable = holder && holder->p_flags & PF_W && !segment(library, PT_GNU_RELRO, slot);
-        return writable ? slot : NULL;
+        return is_writable(library, slot) ? slot : NULL;
     }
     return NULL;
 }

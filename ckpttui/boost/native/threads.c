@@ -52,5 +52,5 @@ bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
 /* A new thread inherits the service thread's name, by which other tools would find it. */
 void name_helper_thread(void)
 {
-    prctl(PR_SET_NAME, "ckpttui-boost");
+    prctl(PR_SET_NAME, HELPER_THREAD_NAME);
 }

@@ -1,0 +1,111 @@
+"""Programs that take deterministic steps, in several frameworks. Takes `Child`'s orders.
+
+A busy one steps on a thread of its own until it is told to finish; an idle one steps on request.
+Either way the result depends only on the number of steps, so it can be compared with a rerun.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import threading
+
+
+def jax_program():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    assert jax.default_backend() == "gpu"
+    state = [jax.numpy.arange(1 << 20, dtype="uint32")]
+    advance = jax.jit(lambda x: x * 1664525 + jax.numpy.roll(x, 1) + 1)
+
+    def step():
+        state[0] = advance(state[0]).block_until_ready()
+
+    return step, lambda: jax.device_get(state[0])
+
+
+def cupy_program():
+    import cupy
+
+    state = cupy.arange(1 << 20, dtype="uint32")
+
+    def step():
+        state[:] = state * 1664525 + cupy.roll(state, 1) + 1
+        cupy.cuda.Device().synchronize()
+
+    return step, state.get
+
+
+def torch_program(as_graph=False):
+    import torch
+
+    state = torch.arange(1 << 20, device="cuda")
+
+    def advance():
+        state.copy_(state * 1664525 + state.roll(1) + 1)
+
+    advance()
+    if as_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            advance()
+
+    def step():
+        graph.replay() if as_graph else advance()
+        (done := torch.cuda.Event()).record()
+        while not done.query():
+            pass
+        torch.cuda.synchronize()
+
+    return step, lambda: state.cpu().numpy()
+
+
+PROGRAMS = {
+    "jax": jax_program,
+    "cupy": cupy_program,
+    "torch": torch_program,
+    "graph": lambda: torch_program(as_graph=True),
+}
+spec = json.loads(sys.stdin.readline())
+advance, result = PROGRAMS[spec["program"]]()
+steps, stop, profilers = 0, threading.Event(), []
+
+
+def step():
+    global steps
+    advance()
+    steps += 1
+
+
+def keep_stepping():
+    while not stop.wait(0.002):
+        step()
+
+
+for _ in range(spec.get("steps", 1)):
+    step()
+stepper = threading.Thread(target=keep_stepping, daemon=True)
+if spec.get("busy"):
+    stepper.start()
+print(json.dumps({"pid": os.getpid()}), flush=True)
+for line in sys.stdin:
+    order, answer = json.loads(line), {}
+    if order["do"] == "step":
+        step()
+    elif order["do"] == "profile":
+        import torch
+
+        profilers.append(torch.profiler.profile())
+        profilers[-1].start()
+        torch.cuda.synchronize()
+    elif order["do"] == "end profile":
+        profilers[-1].stop()
+        answer["launches"] = sum("LaunchKernel" in each.name for each in profilers[-1].events())
+    elif order["do"] == "finish":
+        stop.set()
+        if spec.get("busy"):
+            stepper.join()
+        answer["digest"] = hashlib.sha256(result().tobytes()).hexdigest()
+    print(json.dumps(answer | {"steps": steps}), flush=True)
+os._exit(0)
