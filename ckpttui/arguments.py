@@ -1,0 +1,53 @@
+"""Checks what a program passes to the API. Each error is `Refused`, and names the argument."""
+
+import reprlib
+from contextlib import suppress
+from numbers import Integral, Real
+
+from ckpttui.errors import Refused
+
+_LONGEST_SECONDS = 1e6
+
+
+def pids(values: tuple[object, ...]) -> tuple[int, ...]:
+    if not values:
+        raise Refused("`pids` is empty. Name at least one pid")
+    return tuple(map(_pid, values))
+
+
+def flag(name: str, value: object) -> bool:
+    # Not by truthiness: force="no" would force.
+    if not isinstance(value, bool):
+        raise _wrong(name, "True or False", value)
+    return value
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if 0 < float(value) < _LONGEST_SECONDS:
+                return float(value)
+    raise _wrong(name, f"a positive number of seconds below {_LONGEST_SECONDS:,.0f}", value)
+
+
+def note(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise _wrong("note", "a string or None", value)
+    return value.encode(errors="replace").decode()  # JSON cannot carry a lone surrogate
+
+
+def check_callback(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise _wrong(name, "a function or None", value)
+
+
+def _pid(value: object) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and 0 < int(value) < 1 << 31:
+        return int(value)
+    raise _wrong("pids", "positive integers, each an argument of its own", value)
+
+
+def _wrong(name: str, wanted: str, value: object) -> Refused:
+    return Refused(f"`{name}` must be {wanted}, not {reprlib.repr(value)}")
