@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckpttui import views
+from ckpttui import arguments, views
 from ckpttui.control.client import Transition
-from ckpttui.errors import Failed, Refused
+from ckpttui.errors import CkpttuiError, Failed, Refused
 from ckpttui.events import DEFAULT_LOCK_TIMEOUT, Finished, Outcome, Request, Sample, StepStarted
 from ckpttui.measure.transfer import Transfer
 from ckpttui.model import Goal, ProcessId
@@ -19,7 +19,10 @@ def list_processes() -> list[ProcessInfo]:
     from ckpttui.monitor import Monitor
     from ckpttui.wiring import open_host
 
-    snapshot = Monitor(open_host()).snapshot()
+    try:
+        snapshot = Monitor(open_host()).snapshot()
+    except OSError as error:
+        raise CkpttuiError(f"The processes could not be listed: {error}") from error
     return [views.process_info(process, snapshot) for process in snapshot.processes]
 
 
@@ -34,7 +37,13 @@ def freeze(
 ) -> Result:
     """Move the processes' GPU state to host memory. Raises `Refused` or `Failed`."""
     request = Request(
-        Goal.FREEZE, pids, tree=tree, boost=boost, lock_timeout=timeout, note=note, force=force
+        Goal.FREEZE,
+        arguments.pids(pids),
+        tree=arguments.flag("tree", tree),
+        boost=arguments.flag("boost", boost),
+        lock_timeout=arguments.seconds("timeout", timeout),
+        note=arguments.note(note),
+        force=arguments.flag("force", force),
     )
     return _run(request, on_progress, Transfer())
 
@@ -44,11 +53,20 @@ def thaw(
     tree: bool = False,
     boost: bool = False,
     wait: bool = False,
+    wait_timeout: float | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Result:
-    """Let the processes run again; with `wait`, as soon as there is room on the GPU."""
-    request = Request(Goal.THAW, pids, tree=tree, boost=boost, wait=wait, force=force)
+    """Let the processes run again; with `wait` or `wait_timeout`, as soon as there is room."""
+    request = Request(
+        Goal.THAW,
+        arguments.pids(pids),
+        tree=arguments.flag("tree", tree),
+        boost=arguments.flag("boost", boost),
+        wait=arguments.flag("wait", wait) or wait_timeout is not None,
+        wait_timeout=_wait_seconds(wait_timeout),
+        force=arguments.flag("force", force),
+    )
     return _run(request, on_progress, Transfer())
 
 
@@ -59,32 +77,60 @@ def frozen(
     boost: bool = False,
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
+    wait_timeout: float | None = None,
     on_progress: OnProgress | None = None,
 ) -> Iterator[Result]:
     """Freeze for the length of the block. However it ends, thaw as soon as there is room."""
-    request = Request(Goal.FREEZE, pids, tree=tree, boost=boost, lock_timeout=timeout, note=note)
+    wait_timeout = _wait_seconds(wait_timeout)
+    request = Request(
+        Goal.FREEZE,
+        arguments.pids(pids),
+        tree=arguments.flag("tree", tree),
+        boost=arguments.flag("boost", boost),
+        lock_timeout=arguments.seconds("timeout", timeout),
+        note=arguments.note(note),
+    )
     freezing = Transfer()
     try:
         yield _run(request, on_progress, freezing)
     finally:
         if freezing.plan and freezing.finished and freezing.finished.outcome is Outcome.DONE:
             members = [member.id for member in freezing.plan.members]
-            _thaw_survivors(members, on_progress)
+            _thaw_survivors(members, wait_timeout, on_progress)
 
 
-def _thaw_survivors(members: list[ProcessId], on_progress: OnProgress | None) -> None:
+def _wait_seconds(value: object) -> float | None:
+    return None if value is None else arguments.seconds("wait_timeout", value)
+
+
+def _thaw_survivors(
+    members: list[ProcessId], wait_timeout: float | None, on_progress: OnProgress | None
+) -> None:
+    alive = tuple(filter(_may_be_alive, members))
+    while alive:
+        pids = tuple(member.pid for member in alive)
+        request = Request(Goal.THAW, pids, seen=alive, wait=True, wait_timeout=wait_timeout)
+        try:
+            _run(request, on_progress, Transfer())
+            return
+        except (Refused, Failed):
+            # A member that exits during the wait ends the request, but the others still need it.
+            asked, alive = alive, tuple(filter(_may_be_alive, alive))
+            if alive == asked:
+                raise
+
+
+def _may_be_alive(process: ProcessId) -> bool:
     from ckpttui.host.procfs import is_alive
 
-    if alive := tuple(filter(is_alive, members)):
-        pids = tuple(member.pid for member in alive)
-        _run(Request(Goal.THAW, pids, seen=alive, wait=True), on_progress, Transfer())
+    try:
+        return is_alive(process)
+    except OSError:
+        return True  # the runner will find out
 
 
 def _run(request: Request, on_progress: OnProgress | None, transfer: Transfer) -> Result:
-    if not request.pids or not all(type(pid) is int and 0 < pid < 1 << 31 for pid in request.pids):
-        raise Refused(f"Name at least one pid, each a positive integer, not {request.pids!r}")
-    if not 0 < request.lock_timeout < 1e6:
-        raise Refused("The lock timeout must be a positive number of seconds")
+    arguments.check_callback("on_progress", on_progress)
     transition = Transition(request)
     try:
         for event in transition.events():

@@ -20,13 +20,15 @@ class Column(NamedTuple):
 
 def state_words(process: Process) -> str:
     if process.waiting_bytes:
-        return "waiting"
+        return "needs room"
     if process.step:
         return text.ongoing(process.step)
     if process.service and process.service.stopped:
         return f"{process.state}, stopped" if process.state else "stopped"
     if process.service and process.service.busy:
         return "busy"
+    if process.pending and not process.alarm:
+        return f"{process.pending.goal} queued"
     return process.alarm or process.state or "unknown"
 
 

@@ -24,6 +24,10 @@ class ProcessGone(DriverError):
         super().__init__(message)
 
 
+class StepFailed(CkpttuiError):
+    """A transition cannot go on. The runner undoes it, and reports this as its error."""
+
+
 class BoostUnavailable(CkpttuiError):
     """Boost cannot be used here. The stock path still can."""
 

@@ -27,6 +27,11 @@ class Request(Struct, frozen=True):
     device_map: tuple[tuple[str, str], ...] = ()
     route: Route = Route.AUTO
     allow_traced: bool = False  # CRIU traces the target, and wakes only its service thread
+    wait_timeout: float | None = None  # how long it may stay queued
+
+    @property
+    def cancel_command(self) -> str:
+        return f"ckpttui thaw --cancel {'--tree ' * self.tree}{' '.join(map(str, self.pids))}"
 
 
 class Verdict(StrEnum):
@@ -65,8 +70,9 @@ class Plan(Struct, frozen=True, tag=True):
         return tuple(check for check in self.checks if check.verdict is Verdict.REFUSE)
 
 
-class Notice(Struct, frozen=True, tag=True):
+class Notice(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
+    queued: bool = False  # the request waits from now until the next plan
 
 
 class Task(StrEnum):

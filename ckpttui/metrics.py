@@ -18,6 +18,7 @@ _PROCESS_GAUGES = {
     "gpu_bytes": "GPU memory that the process holds.",
     "frozen_bytes": "GPU state in host memory; estimated after another tool.",
     "frozen_seconds": "Time since ckpttui froze the process.",
+    "queued_seconds": "Time that a request for the process has been queued.",
     "prepared_bytes": "Host memory that boost holds for the next freeze.",
 }
 

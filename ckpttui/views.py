@@ -37,6 +37,11 @@ class ProcessInfo:
     boosted: bool
     prepared_bytes: int
     container: str | None
+    queued_goal: str | None = None  # the five are None while no request is queued for it
+    queued_by: str | None = None
+    queued_at: float | None = None
+    queued_seconds: float | None = None
+    queued_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Progress:
 
 
 def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
-    service, freezer = process.service, process.freezer
+    service, freezer, pending = process.service, process.freezer, process.pending
     frozen = process.state is State.CHECKPOINTED
     return ProcessInfo(
         pid=process.pid,
@@ -94,11 +99,16 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         frozen_bytes_estimated=process.image_is_estimate,
         frozen_by=freezer.operator if freezer else None,
         frozen_at=freezer.at if freezer else None,
-        frozen_seconds=snapshot.taken_at - freezer.at if freezer else None,
+        frozen_seconds=max(0.0, snapshot.taken_at - freezer.at) if freezer else None,
         note=freezer.note if freezer else None,
         boosted=process.boosted,
         prepared_bytes=process.spare_bytes,
         container=process.container,
+        queued_goal=_plain(pending.goal) if pending else None,
+        queued_by=pending.operator if pending else None,
+        queued_at=pending.since if pending else None,
+        queued_seconds=max(0.0, snapshot.taken_at - pending.since) if pending else None,
+        queued_reason=pending.reason if pending else None,
     )
 
 

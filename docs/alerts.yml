@@ -16,3 +16,8 @@ groups:
         expr: ckpttui_process_alarm{alarm="stranded"}
         annotations:
           summary: "A restore of {{ $labels.pid }} on {{ $labels.instance }} failed half-way"
+      - alert: CudaThawQueuedTooLong
+        expr: ckpttui_process_queued_seconds
+        for: 1h
+        annotations:
+          summary: "A thaw of {{ $labels.pid }} on {{ $labels.instance }} has been queued for an hour"

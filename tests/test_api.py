@@ -1,7 +1,8 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, by_another_tool, state
+from helpers import ROOT, by_another_tool, eventually, state
 
 import ckpttui
 
@@ -54,3 +55,46 @@ def test_errors_are_one_family(rig):
     with pytest.raises(ckpttui.CkpttuiError, match=f"host memory.*{job.pid} locked") as caught:
         ckpttui.freeze(job.pid)
     assert caught.type is ckpttui.Failed
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        *(("freeze", "timeout", each) for each in ("10s", None, True, 0, float("nan"), 10**400)),
+        *(("freeze", name, 1) for name in ("tree", "boost", "force", "note", "on_progress")),
+        *(("thaw", name, "no") for name in ("tree", "boost", "force", "wait", "wait_timeout")),
+        *(("frozen", name, b"") for name in ("tree", "note", "timeout", "wait_timeout")),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_wrong_argument_is_named(function, name, value):
+    with pytest.raises(ckpttui.Refused, match=f"`{name}` must be"):
+        getattr(ckpttui, function)(1, **{name: value}).__enter__()
+
+
+def test_a_list_of_pids_is_told_apart_from_pids():
+    with pytest.raises(ckpttui.Refused, match=r"`pids` must be .* not \[1, 2\]"):
+        ckpttui.thaw([1, 2])
+
+
+def test_the_wait_can_have_a_deadline(make_rig):
+    rig = make_rig(mib=64)
+    job = rig.start(32)
+    with pytest.raises(ckpttui.Refused, match="Gave up"), ckpttui.frozen(job.pid, wait_timeout=0.3):
+        rig.start(40)
+    with pytest.raises(ckpttui.Refused, match="Gave up"):
+        ckpttui.thaw(job.pid, wait_timeout=0.3)
+
+
+def test_frozen_thaws_the_rest_when_a_member_exits_during_the_wait(make_rig):
+    rig = make_rig(mib=64)
+    survivor, victim = rig.start(8), rig.start(32)
+
+    def end_the_victim():
+        eventually(lambda: rig.seen(victim).pending)
+        victim.close()
+
+    with ThreadPoolExecutor() as pool, ckpttui.frozen(survivor.pid, victim.pid):
+        rig.start(40)
+        pool.submit(end_the_victim)
+    assert state(survivor.pid) == "running"

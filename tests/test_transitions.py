@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 from helpers import by_another_tool, cli, cli_json, eventually, listed, start_cli, state
+from waits import frozen_jobs
 
 from ckpttui.control.plan import focus_of, make_plan
 from ckpttui.control.runner import run
@@ -87,13 +88,22 @@ def test_room_is_checked_again_just_before_the_restore_and_the_swap_is_undone(ma
 
 
 def test_two_thaws_cannot_both_take_the_last_room(make_rig):
-    rig = make_rig(mib=96, paced=True)
-    jobs = []
-    for _ in range(2):
-        jobs.append(rig.start(56))
-        cli("freeze", jobs[-1].pid)
-    assert sorted(each.wait() for each in [start_cli("thaw", job.pid) for job in jobs]) == [0, 3]
-    assert not any(listed(job.pid)["alarm"] for job in jobs)
+    rig = make_rig(mib=96)
+    first, second = frozen_jobs(rig, 56, 56)
+    rivals = []
+
+    def race(event):
+        # The first has seen room and has not taken it yet, so the second sees the same room.
+        if isinstance(event, StepStarted) and event.step == "restore":
+            rivals.append(start_cli("thaw", second.pid))
+            rivals.append(rivals[0].stderr.readline())
+            if "Waiting" not in rivals[1]:
+                rivals[0].wait()
+
+    assert run(Request(Goal.THAW, (first.pid,)), rig.monitor, race).outcome is Outcome.DONE
+    assert f"Another restore is filling the GPU: {os.getpid()} (" in rivals[1]
+    assert rivals[0].wait() == 3 and "restore" not in second.order("report")["steps"]
+    assert first.order("verify")
 
 
 def test_a_tree_is_frozen_through_a_launcher_that_uses_no_gpu(rig):

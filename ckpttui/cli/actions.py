@@ -48,6 +48,15 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
         help="How long a lock waits for GPU work, such as 10s (the default) or 500ms.",
     ),
     "wait": click.option("--wait", is_flag=True, help="Wait for room on the GPU."),
+    "wait-timeout": click.option(
+        "--wait-timeout",
+        metavar="TIME",
+        callback=common.parsed_by(positive_seconds),
+        help="Wait, but give up after this long, such as 30m.",
+    ),
+    "cancel": click.option(
+        "--cancel", is_flag=True, help="Cancel what is queued for them, from any terminal."
+    ),
     "note": click.option(
         "--note", callback=common.parsed_by(_note), help="Why, for other operators to see."
     ),
@@ -69,6 +78,11 @@ def _command(goal: Goal, options: str, summary: str, example: str) -> click.Comm
         chosen = {name: value for name, value in chosen.items() if value is not None}
         if not chosen["dry_run"]:
             given.require_writable()
+        if chosen.pop("cancel", False):
+            _cancel(given, as_json, **chosen)
+            return
+        if "wait_timeout" in chosen:
+            chosen["wait"] = True
         if goal is Goal.SWAP:
             chosen["pids"] = (chosen.pop("out"), chosen.pop("in"))
         chosen.setdefault("lock_timeout", given.config.lock_timeout)
@@ -90,6 +104,30 @@ def _command(goal: Goal, options: str, summary: str, example: str) -> click.Comm
         function = pids(function)
     help_text = f"{summary}\n\n\b\nExample:\n  ckpttui {goal} {example}"
     return click.command(goal.value, help=help_text)(function)
+
+
+def _cancel(
+    given: common.Globals,
+    as_json: bool,
+    pids: tuple[int, ...],
+    tree: bool,
+    dry_run: bool,
+    **others: object,
+) -> None:
+    from ckpttui.control import queueing
+    from ckpttui.monitor import Focus
+
+    if any(others.values()):
+        raise click.UsageError("--cancel goes only with --tree, --dry-run and --json")
+    find = queueing.queued if dry_run else queueing.cancel
+    members = find(given.monitor(), Focus(pids, tree))
+    if as_json:
+        cancelled = [member.pid for member in members]
+        common.say_json({"schema": views.SCHEMA, "dry_run": dry_run, "cancelled": cancelled})
+        return
+    for member in members:
+        goal = member.pending.goal if member.pending else "request"
+        common.say(f"{'would   cancel' if dry_run else 'Cancelled'} the {goal} of {member.pid}")
 
 
 def _report(request: Request, transfer: Transfer, finished: Finished) -> None:
@@ -146,11 +184,14 @@ freeze = _command(
     '4121 --boost --note "lent to the eval run"',
 )
 thaw = _command(
-    Goal.THAW, "boost keep trace timeout wait map", "Put GPU state back and run on.", "4121 --wait"
+    Goal.THAW,
+    "boost keep trace timeout wait wait-timeout cancel map",
+    "Put GPU state back and run on.",
+    "4121 --wait",
 )
 swap = _command(
     Goal.SWAP,
-    "boost keep trace timeout wait note map",
+    "boost keep trace timeout wait wait-timeout note map",
     "Freeze OUT and thaw IN.\n\nIf IN cannot come, OUT gets the GPU back.",
     "4121 5310 --boost --keep-image",
 )
@@ -159,7 +200,10 @@ checkpoint = _command(
     Goal.CHECKPOINT, "boost keep trace note", "One step: locked to checkpointed.", "4121"
 )
 restore = _command(
-    Goal.RESTORE, "boost keep trace wait map", "One step: checkpointed to locked.", "4121"
+    Goal.RESTORE,
+    "boost keep trace wait wait-timeout map",
+    "One step: checkpointed to locked.",
+    "4121",
 )
 unlock = _command(Goal.UNLOCK, "", "One step: locked to running.", "4121")
 prepare = _command(

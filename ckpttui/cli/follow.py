@@ -8,7 +8,14 @@ from ckpttui.measure.transfer import Transfer
 
 def follow(request: Request, quiet: bool = False) -> Transfer:
     """The transfer has no `finished` only if the operator stopped watching."""
-    transition, transfer, line = Transition(request, fork=True), Transfer(), StatusLine()
+    transition = Transition(request, fork=True)
+    with transition.cancelled_by_sigterm():
+        return _watch(transition, request, quiet)
+
+
+def _watch(transition: Transition, request: Request, quiet: bool) -> Transfer:
+    transfer, line = Transfer(), StatusLine()
+    stepping = hinted = False
     for parting in (
         "A transition is not cut short. Press Ctrl-C again to stop watching.",
         "It goes on in the background. See `ckpttui list`.",
@@ -16,13 +23,20 @@ def follow(request: Request, quiet: bool = False) -> Transfer:
         try:
             for event in transition.events():
                 transfer.apply(event)
+                queued = isinstance(event, Notice) and event.queued
+                stepping = isinstance(event, Plan) or (stepping and not queued)
                 if not (quiet and isinstance(event, Plan)):
                     _show(event, request, transfer, line)
+                if queued and not hinted:
+                    hinted = True
+                    tell(
+                        f"It outlives this terminal. Cancel with Ctrl-C or {request.cancel_command}"
+                    )
             break
         except KeyboardInterrupt:
-            line.clear()
             transition.stop_waiting()
-            if transfer.plan:
+            line.clear()
+            if stepping:
                 tell(parting)
     line.clear()
     return transfer

@@ -1,14 +1,18 @@
 """Starts a worker for a request, and hands its events on."""
 
+import fcntl
 import gc
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
+from ckpttui import log
+from ckpttui.errors import Refused
 from ckpttui.events import Event, Finished, Outcome, Request
 from ckpttui.spawn import python_module
 
@@ -18,60 +22,100 @@ _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 class Transition:
     def __init__(self, request: Request, fork: bool = False) -> None:
         """`fork` saves an interpreter's start. It suits a caller with no threads and no NVML."""
-        (worker_requests, requests), (events, worker_events) = os.pipe(), os.pipe()
-        self._requests, self._events = os.fdopen(requests, "wb"), os.fdopen(events, "rb")
+        line = msgspec.json.encode(request) + b"\n"
         start = _fork_worker if fork and threading.active_count() == 1 else _spawn_worker
         try:
-            self._await_exit = start(worker_requests, worker_events)
-        finally:
-            os.close(worker_requests)
-            os.close(worker_events)
-        self._over = False
+            with ExitStack() as theirs, ExitStack() as ours:
+                worker_requests, requests = os.pipe()
+                theirs.callback(os.close, worker_requests)
+                self._requests = ours.enter_context(os.fdopen(requests, "wb", buffering=0))
+                events, worker_events = os.pipe()
+                theirs.callback(os.close, worker_events)
+                self._events = ours.enter_context(os.fdopen(events, "rb"))
+                worker_errors = log.open_for_output()
+                theirs.callback(os.close, worker_errors)
+                self._await_exit = start(worker_requests, worker_events, worker_errors)
+                ours.pop_all()
+        except OSError as error:
+            raise Refused(
+                f"The process that runs the {request.goal} cannot be started: {error.strerror}. "
+                "Nothing was touched. Check the limits in `ulimit -a`"
+            ) from None
+        self._over = self._cancelled = False
         with suppress(BrokenPipeError):
-            self._requests.write(msgspec.json.encode(request) + b"\n")
-            self._requests.flush()
+            while line:
+                line = line[self._requests.write(line) :]
 
     def stop_waiting(self) -> None:
-        """Give up a wait for room. A transition that has begun goes on."""
-        with suppress(BrokenPipeError):
-            self._requests.close()
+        """Cancel the request if it is queued. A transition that has begun goes on."""
+        if not self._cancelled:
+            self._cancelled = True
+            with suppress(BrokenPipeError, ValueError):  # it is over already
+                self._requests.write(b"cancel\n")
+
+    @contextmanager
+    def cancelled_by_sigterm(self) -> Iterator[None]:
+        """For a command: SIGTERM still ends it at once, but cancels its wait first."""
+
+        def terminate(*_: object) -> None:
+            self.stop_waiting()
+            signal.signal(signal.SIGTERM, earlier)
+            signal.raise_signal(signal.SIGTERM)
+
+        earlier = signal.signal(signal.SIGTERM, terminate)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
 
     def events(self) -> Iterator[Event]:
-        """Always ends with `Finished`. After an interruption it can be called again."""
+        """Always ends with `Finished`. Ctrl-C cancels a wait; afterwards it can be called again."""
         while not self._over:
-            line = self._events.readline()
+            try:
+                line = self._events.readline()
+            except KeyboardInterrupt:
+                self.stop_waiting()
+                raise
             if line.endswith(b"\n"):
                 event = _decoder.decode(line)
             else:
-                died = "The process running the transition died. See `ckpttui list` for the states"
+                died = (
+                    "The process running the transition died. See `ckpttui list` for the states, "
+                    f"and {log.path()} for anything that it said"
+                )
                 event = Finished(Outcome.FAILED, error=died)
             if isinstance(event, Finished):
                 self._over = True
-                self.stop_waiting()
+                self._requests.close()
                 self._events.close()
                 # Its exit takes a while, as it unloads NVML, and nothing depends on it.
                 threading.Thread(target=self._await_exit, daemon=True).start()
             yield event
 
 
-def _spawn_worker(requests: int, events: int) -> Callable[[], object]:
+def _spawn_worker(requests: int, events: int, errors: int) -> Callable[[], object]:
     command = python_module("ckpttui.control.worker")
-    return subprocess.Popen(
-        command, stdin=requests, stdout=events, stderr=subprocess.DEVNULL, start_new_session=True
-    ).wait
+    worker = subprocess.Popen(
+        command, stdin=requests, stdout=events, stderr=errors, start_new_session=True
+    )
+    return worker.wait
 
 
-def _fork_worker(requests: int, events: int) -> Callable[[], object]:
+def _fork_worker(*streams: int) -> Callable[[], object]:
     if pid := os.fork():
         return lambda: os.waitpid(pid, 0)
     try:
         os.setsid()
         gc.freeze()  # or the client's file objects would close fds that are ours by then
-        for fd, number in ((requests, 0), (events, 1), (os.open(os.devnull, os.O_WRONLY), 2)):
+        # If the client's own streams were closed, these may have the numbers 0 to 2 in any order.
+        movable = [fd if fd > 2 else fcntl.fcntl(fd, fcntl.F_DUPFD, 3) for fd in streams]
+        for number, fd in enumerate(movable):
             os.dup2(fd, number)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         from ckpttui.control.worker import serve
 
         serve()
+    except Exception as error:
+        log.write("The worker failed", error)
     finally:
         os._exit(0)

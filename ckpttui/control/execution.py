@@ -1,21 +1,31 @@
 """Takes a plan's steps and, if one fails, brings the group back to where it was."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from msgspec.structs import replace
 
+from ckpttui import log
 from ckpttui.boost.status import Option
-from ckpttui.control import room
+from ckpttui.control import gaps, room, turns
 from ckpttui.control.boosting import Boosting
+from ckpttui.control.descriptors import reserved_for_rollback
 from ckpttui.control.journal import Journal
+from ckpttui.control.locks import Locks
 from ckpttui.control.plan import route
-from ckpttui.errors import BoostUnavailable, CkpttuiError, DriverError
+from ckpttui.control.reporting import Reporter
+from ckpttui.errors import (
+    BoostUnavailable,
+    CkpttuiError,
+    DriverError,
+    NoAnswer,
+    ProcessGone,
+    StepFailed,
+)
 from ckpttui.events import (
+    Check,
     Event,
-    Figures,
     Finished,
     Move,
     Notice,
@@ -23,33 +33,27 @@ from ckpttui.events import (
     Plan,
     Request,
     Standing,
-    StepFinished,
-    StepStarted,
     Task,
     Verdict,
 )
-from ckpttui.host import procfs
-from ckpttui.host.deadline import Deadlines
-from ckpttui.host.holdings import largest_addition, read_holdings
-from ckpttui.measure.sampler import Sampler
-from ckpttui.model import Goal, Process, Snapshot, Span, State, Step, Target
+from ckpttui.model import Goal, Process, Snapshot, State, Step, Target
 from ckpttui.monitor import Focus, Monitor
 
 _ASK_DEADLINE = 5.0
-_LOOK_DEADLINE = 0.5
+_ASK_ATTEMPTS = 5
+_RETRY_INTERVAL = 0.2
 
 
-class StepFailed(CkpttuiError):
-    pass
+class _Obstructed(StepFailed):
+    """A restore did not begin, for a reason that may pass."""
 
-
-class _Look(NamedTuple):
-    figures: Figures | None = None
-    memory: tuple[Span, ...] = ()
+    def __init__(self, message: str, check: Check) -> None:
+        super().__init__(message)
+        self.check = check
 
 
 class Execution:
-    """The caller holds the locks."""
+    """The caller holds the locks of the members, and of the GPUs that the plan fills."""
 
     def __init__(
         self,
@@ -58,30 +62,37 @@ class Execution:
         snapshot: Snapshot,
         monitor: Monitor,
         emit: Callable[[Event], None],
+        locks: Locks,
+        turn: turns.Turn,
     ) -> None:
         self._request, self._plan, self._snapshot = request, plan, snapshot
-        self._monitor, self._emit = monitor, emit
+        self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn
         self._members = {member.pid: member for member in plan.members}
         self._journal = Journal(monitor.host.ledger, request, emit)
+        self._reporter = Reporter(monitor.host, emit, self._journal.found_image)
         self._boosts: dict[int, Boosting] = {}
         self._touched: set[int] = set()
-        self._deadlines = Deadlines()
-        self._looks: dict[int, _Look] = {}
+        self._said = set(plan.checks)
+        # Set if it ended because the room that the plan had found was gone, or could not be seen.
+        self.obstacle: Check | None = None
 
-    def run(self) -> Finished:
+    def run(self, once_recorded: Callable[[], None]) -> Finished:
+        """`once_recorded` is called when every monitor shows the transition, before any step."""
         moving = {move.pid for move in self._plan.moves}
         error = None
         with ExitStack() as cleanup:
             for pid in moving:
                 self._journal.open(self._members[pid])
+            once_recorded()
             try:
-                self._attach(cleanup)
-                self._prepare()
-                for move in self._plan.moves:
-                    self._take(move, self._plan.gpu_pairs, self._request.force)
+                with reserved_for_rollback():
+                    self._attach(cleanup)
+                    self._prepare()
+                    for move in self._plan.moves:
+                        self._take(move, self._plan.gpu_pairs, self._request.force)
             except Exception as failure:  # even after a bug of ours, nobody stays locked
-                ours = isinstance(failure, CkpttuiError)
-                error = str(failure) if ours else f"ckpttui failed: {failure!r}. Please report it"
+                self.obstacle = failure.check if isinstance(failure, _Obstructed) else None
+                error = _words_for(failure)
                 self._undo()
             self._release_spares(failed=error is not None)
             standings = tuple(self._standing(member) for member in self._plan.members)
@@ -121,7 +132,7 @@ class Execution:
             wanted = self._request.goal is Goal.PREPARE or freezing
             footprint = member.gpu_bytes or 0
             if wanted and Option.PREPARE in boost.options and member.spare_bytes < footprint:
-                with self._reported(member, Task.PREPARE):
+                with self._reported(member, Task.PREPARE, {}):
                     boost.prepare(footprint)
 
     def _take(self, move: Move, gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
@@ -139,15 +150,19 @@ class Execution:
 
     def _recheck(self, move: Move, pairs: dict[str, str], force: bool) -> Process:
         """Room is looked at again just before it is needed. Returns the member as it is now."""
-        pid = move.pid
+        pid, restoring = move.pid, move.step is Step.RESTORE
+        if restoring:
+            self._await_turn(pid, pairs)
         snapshot = self._snapshot = self._monitor.snapshot(Focus((pid,)))
+        for check in gaps.hiding_members(Request(self._request.goal, (pid,)), snapshot):
+            raise _refusal_of(move, check)
         member = snapshot.process(pid)
         if member is None or member.id != self._members[pid].id:
             raise StepFailed(f"{pid} exited before its {move.step}")
         if member.state is not move.step.before:
             found = member.state or f"unknown ({member.problem})"
             raise StepFailed(f"The state of {pid} changed to {found} before its {move.step}")
-        if move.step is Step.RESTORE:
+        if restoring:
             member = replace(member, footprint=self._journal.footprint(pid))
             checks = room.on_gpus([member], [], snapshot, pairs)
             # Forcing it with boost asks for a restore that waits, not for one that destroys.
@@ -157,59 +172,35 @@ class Execution:
             checks = room.in_host_memory([member], snapshot)
         for check in checks:
             if check.verdict is Verdict.REFUSE and not force:
-                raise StepFailed(f"No {move.step} for {pid}: {check.text}")
+                raise _refusal_of(move, check)
         return member
 
-    @contextmanager
+    def _await_turn(self, pid: int, pairs: dict[str, str]) -> None:
+        """Only a rollback has to wait here.
+
+        A freeze cannot take the GPU's lock in advance, since the restore that holds it may be
+        waiting for the very room that the freeze will make.
+        """
+        member = replace(self._members[pid], footprint=self._journal.footprint(pid))
+        gpus = turns.gpus_filled_by([member], self._snapshot, pairs)
+        while True:
+            found = self._turn.take(self._locks, gpus, self._snapshot, urgent=True)
+            for check in found:
+                if check.verdict is Verdict.REFUSE and check.name != turns.TURN:
+                    raise StepFailed(f"No restore for {pid}: {check.message}. Thaw it later")
+                if check not in self._said:
+                    self._said.add(check)
+                    self._emit(Notice("Waiting: " * (check.name == turns.TURN) + check.message))
+            if not any(check.verdict is Verdict.REFUSE for check in found):
+                return
+            time.sleep(_RETRY_INTERVAL)
+            self._snapshot = self._monitor.snapshot(Focus((pid,)))
+
     def _reported(
-        self, member: Process, task: Task, pairs: dict[str, str] | None = None
-    ) -> Iterator[None]:
-        pid, boost = member.pid, self._boosts.get(member.pid)
-        uuids = {(pairs or {}).get(gpu.uuid, gpu.uuid) for gpu in self._snapshot.gpus_of(member)}
-        gpus = tuple(gpu for gpu in self._snapshot.gpus if gpu.uuid in uuids)
-        before = self._looks.get(pid) or self._look(pid)
-        sampled = task not in (Task.LOCK, Task.UNLOCK)
-        started = StepStarted(
-            pid,
-            task,
-            time.monotonic(),
-            member.image_bytes if sampled else None,
-            self._snapshot.link_of(member),
-            boosted=bool(boost and boost.options & Option.ALL_SPEEDUPS),
-            estimated=sampled and member.image_is_estimate,
-        )
-        self._emit(started)
-        error = None
-        with ExitStack() as sampling:
-            if sampled:
-                page = boost.page if boost else None
-                nvml = self._monitor.host.nvml
-                sampling.enter_context(Sampler(started, nvml, gpus, page, self._emit))
-            try:
-                yield
-            except DriverError as failure:
-                error = str(failure)
-            ended_at = time.monotonic()
-        inside = boost.inside if boost and task in (Task.CHECKPOINT, Task.RESTORE) else None
-        after = self._look(pid)
-        if task is Task.CHECKPOINT and not error:
-            self._journal.found_image(pid, largest_addition(before.memory, after.memory))
-        self._emit(StepFinished(pid, task, ended_at, error, inside, before.figures, after.figures))
-        if error:
-            raise StepFailed(f"The {task} of {pid} failed: {error}")
-
-    def _look(self, pid: int) -> _Look:
-        def read() -> _Look:
-            held = read_holdings(pid, self._monitor.host.device_prefix)
-            rss_anon = procfs.status(pid).number("RssAnon")
-            figures = Figures(held.nvidia_fds, held.nvidia_vmas, rss_anon)
-            return _Look(figures, held.private_memory or ())
-
-        try:
-            self._looks[pid] = self._deadlines.call(pid, _LOOK_DEADLINE, read)
-        except OSError:
-            self._looks[pid] = _Look()
-        return self._looks[pid]
+        self, member: Process, task: Task, pairs: dict[str, str]
+    ) -> AbstractContextManager[None]:
+        boost = self._boosts.get(member.pid)
+        return self._reporter.step(member, task, self._snapshot, boost, pairs)
 
     def _undo(self) -> None:
         journeys = {}
@@ -226,13 +217,15 @@ class Execution:
                     self._take(move, gpu_pairs=(), force=False)
             except Exception as failure:
                 stuck.add(move.pid)
-                self._emit(Notice(str(failure)))
+                self._emit(Notice(_words_for(failure)))
         # One that cannot be frozen again is better off running than locked.
         for pid in sorted(stuck):
             standing = self._standing(self._members[pid])
             if standing.state is State.LOCKED and standing.before is not State.LOCKED:
-                with suppress(StepFailed):
+                try:
                     self._take(Move(pid, Step.UNLOCK), gpu_pairs=(), force=False)
+                except Exception as failure:
+                    self._emit(Notice(_words_for(failure)))
 
     def _release_spares(self, failed: bool) -> None:
         for pid, boost in self._boosts.items():
@@ -240,17 +233,38 @@ class Execution:
             if ours or self._request.goal is Goal.RELEASE:
                 try:
                     boost.release()
-                except DriverError as error:
+                except (DriverError, OSError) as error:
                     self._emit(Notice(f"The image prepared for {pid} was not released: {error}"))
 
     def _standing(self, member: Process) -> Standing:
-        try:
-            state = self._monitor.driver.state(self._target(member.pid), _ASK_DEADLINE)
-        except DriverError as error:
-            return Standing(member.pid, member.state, None, str(error))
-        return Standing(member.pid, member.state, state)
+        """A member whose state is unknown cannot be put back, so one failure is not the end."""
+        for _ in range(_ASK_ATTEMPTS):
+            try:
+                state = self._monitor.driver.state(self._target(member.pid), _ASK_DEADLINE)
+            except (DriverError, OSError) as error:
+                problem = str(error)
+                if isinstance(error, ProcessGone | NoAnswer):
+                    break
+                time.sleep(_RETRY_INTERVAL)
+            else:
+                return Standing(member.pid, member.state, state)
+        return Standing(member.pid, member.state, None, problem)
 
     def _target(self, pid: int) -> Target:
         target = self._members[pid].target
         assert target, "the plan admits no member without a service thread"
         return target
+
+
+def _refusal_of(move: Move, check: Check) -> StepFailed:
+    message = f"No {move.step} for {move.pid}: {check.text}"
+    return _Obstructed(message, check) if move.step is Step.RESTORE else StepFailed(message)
+
+
+def _words_for(failure: Exception) -> str:
+    if isinstance(failure, CkpttuiError):
+        return str(failure)
+    if isinstance(failure, OSError):
+        log.write("A system call failed during a transition", failure)
+        return f"A system call of ckpttui's failed: {failure.strerror or repr(failure)}"
+    return log.unexpected(failure)

@@ -19,8 +19,11 @@ class Journal:
         self._ledger, self._request, self._emit = ledger, request, emit
         self._records: dict[int, Record] = {}
         self._complained = False
+        self._runner = procfs.identify(os.getpid())
 
     def open(self, member: Process) -> None:
+        # Another operator's request stays queued through this transition.
+        theirs = member.pending and member.pending.runner != self._runner
         self._write(
             Record(
                 member.id,
@@ -30,8 +33,9 @@ class Journal:
                 freezer=member.freezer,
                 footprint=member.footprint if member.state is State.CHECKPOINTED else (),
                 image=member.record.image if member.record and member.freezer else None,
-                runner=procfs.identify(os.getpid()),
+                runner=self._runner,
                 work=_work_of(member),
+                pending=member.pending if theirs else None,
             )
         )
 

@@ -1,20 +1,32 @@
 """Runs one request from start to end. Every face of ckpttui comes through here."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, room
+from ckpttui import log, text
+from ckpttui.control import checks, descriptors, gaps, room, turns
 from ckpttui.control.execution import Execution
 from ckpttui.control.locks import Locks
-from ckpttui.control.plan import focus_of, make_plan
-from ckpttui.events import Event, Finished, Notice, Outcome, Plan, Request, Standing
-from ckpttui.model import Snapshot, Step
+from ckpttui.control.plan import focus_of, make_plan, override
+from ckpttui.control.queueing import Ticket
+from ckpttui.errors import Refused
+from ckpttui.events import Check, Event, Finished, Notice, Outcome, Plan, Request, Standing
+from ckpttui.model import Snapshot, State, Step
 from ckpttui.monitor import Monitor
 
 _WAIT_INTERVAL = 0.2
-_WORTH_WAITING_FOR = {room.GPU_ROOM, checks.BUSY}
+_LONGEST_PAUSE = 60.0
+_WORTH_WAITING_FOR = {room.GPU_ROOM, checks.BUSY, turns.HELD}
+_PASSING = {"stopped", "traced", gaps.UNREADABLE}
+# What monitors show. It is written once, so it holds no figure that could go out of date.
+_REASONS = {
+    room.GPU_ROOM: "There is no room on the GPU",
+    checks.BUSY: "A process is busy, or slow to answer",
+}
 
 
 def run(
@@ -23,32 +35,171 @@ def run(
     emit: Callable[[Event], None],
     cancelled: threading.Event | None = None,
 ) -> Finished:
-    """`cancelled` ends a wait. Once the first step is taken, it changes nothing."""
-    cancelled = cancelled or threading.Event()
-    announced = False
-    while True:
-        with Locks(monitor.host.ledger.directory) as locks:
-            snapshot, plan = _plan_under_lock(request, monitor, locks)
-            refusals = plan.refusals
-            if request.dry_run or (refusals and not may_wait(request, plan)):
-                emit(plan)
-                return _untouched(plan, Outcome.REFUSED if refusals else Outcome.DONE)
-            if not refusals and all(map(locks.take_gpu, _gpus_to_fill(plan, snapshot))):
-                emit(plan)
-                return Execution(request, plan, snapshot, monitor, emit).run()
-        if not announced:
-            announced = True
-            reason = refusals[0].message if refusals else "Another restore is filling the GPU"
-            emit(Notice(f"Waiting: {reason}"))
-        if cancelled.wait(_WAIT_INTERVAL):
-            return _untouched(plan, Outcome.REFUSED, "Stopped waiting. Nothing was touched")
-        # However long the wait, it is for these processes and not for their pids.
-        request = replace(request, seen=request.seen or tuple(each.id for each in plan.members))
+    """`cancelled` ends a wait. Steps that have begun are finished or undone regardless."""
+    with Ticket(monitor.host.ledger, request.goal) as ticket:
+        return _Runner(request, monitor, emit, ticket).run(cancelled or threading.Event())
+
+
+def may_wait(request: Request, plan: Plan) -> bool:
+    """Every request waits for its turn on the GPU; for anything else, only if it asked to."""
+    obstacles = {check.name for check in plan.refusals} - {turns.TURN}
+    return obstacles <= _WORTH_WAITING_FOR if request.wait else not obstacles
+
+
+class _Runner:
+    def __init__(
+        self, request: Request, monitor: Monitor, emit: Callable[[Event], None], ticket: Ticket
+    ) -> None:
+        self._request, self._monitor, self._emit, self._ticket = request, monitor, emit, ticket
+        self._turn = turns.Turn()
+        self._plan = Plan((), (), ())
+        self._announced: str | None = None  # the reason, while the request is queued
+        self._unrecorded = False
+        self._last_bad_look: str | None = None
+        self._pause = _WAIT_INTERVAL
+        # The attempts that took steps, lost the room, and were undone.
+        self._setbacks = 0
+        self._states_at_first: dict[int, State | None] = {}
+
+    def run(self, cancelled: threading.Event) -> Finished:
+        timeout = self._request.wait_timeout
+        deadline = time.monotonic() + (timeout or math.inf)
+        while not (finished := self._attempt()):
+            # However long the wait, it is for these processes and not for their pids.
+            seen = {each.pid: each.id for each in self._plan.members}
+            seen |= {each.pid: each for each in self._request.seen}
+            self._request = replace(self._request, seen=tuple(seen.values()))
+            left = deadline - time.monotonic()
+            if timeout and left <= 0:
+                return self._give_up(f"Gave up after {text.duration(timeout)}")
+            if cancelled.wait(min(self._pause, left)):
+                return self._give_up("Stopped waiting")
+        return self._over_all_attempts(finished)
+
+    def _attempt(self) -> Finished | None:
+        """None means that the request is queued."""
+        self._pause = _WAIT_INTERVAL
+        with Locks(self._monitor.host.ledger.directory) as locks:
+            try:
+                snapshot = self._look(locks)
+            except Refused as refusal:
+                return self._untouched(Outcome.REFUSED, str(refusal))
+            except OSError as error:
+                cause = f"The processes could not be examined: {error.strerror or error}"
+                if not self._announced:
+                    return self._untouched(Outcome.REFUSED, f"{cause}. Try again")
+                # One bad look must not end a wait that nobody may be watching.
+                if cause != self._last_bad_look:
+                    self._last_bad_look = cause
+                    self._emit(Notice(f"{cause}. Still waiting", queued=True))
+                    log.write(cause, error)
+                return None
+            request, plan = self._request, self._plan
+            if request.dry_run or not (may_wait(request, plan) or self._passing_trouble()):
+                self._emit(plan)
+                return self._untouched(Outcome.REFUSED if plan.refusals else Outcome.DONE)
+            if plan.refusals:
+                self._queue(plan.refusals[0], locks)
+                return None
+            return self._execute(snapshot, locks)
+
+    def _passing_trouble(self) -> bool:
+        """A queued request outlasts a member that is paused or slow to answer for a while."""
+        silent = {each.pid for each in self._plan.members if each.service and not each.state}
+        lasting = (
+            check
+            for check in self._plan.refusals
+            if check.name not in _PASSING and not (check.name == "state" and check.pid in silent)
+        )
+        rest = replace(self._plan, checks=tuple(lasting))
+        return bool(self._announced and self._request.wait) and may_wait(self._request, rest)
+
+    def _execute(self, snapshot: Snapshot, locks: Locks) -> Finished | None:
+        self._announced = None
+        if self._request.force:
+            # Their locks are held by now, unless the operator has chosen to do without.
+            self._turn.skip(_gpus_to_fill(self._plan, snapshot))
+        self._emit(self._plan)
+        execution = Execution(
+            self._request, self._plan, snapshot, self._monitor, self._emit, locks, self._turn
+        )
+        finished = execution.run(once_recorded=lambda: self._ticket.withdraw(locks))
+        if not (self._request.wait and execution.obstacle):
+            return finished
+        if finished.outcome is Outcome.FAILED:
+            for standing in finished.standings:
+                self._states_at_first.setdefault(standing.pid, standing.before)
+            # Each such attempt pauses processes, so one that keeps failing must become rare.
+            self._setbacks += 1
+            self._pause = min(_LONGEST_PAUSE, _WAIT_INTERVAL * 2 ** min(self._setbacks, 16))
+        states = {standing.pid: standing.state for standing in finished.standings}
+        members = (replace(m, state=states[m.pid], pending=None) for m in self._plan.members)
+        self._plan = replace(self._plan, members=tuple(members))
+        self._queue(execution.obstacle, locks)
+        return None
+
+    def _look(self, locks: Locks) -> Snapshot:
+        """Makes a new plan. If that has no refusal, every lock that it needs is held."""
+        request = self._request
+        descriptors.require(len(request.pids))
+        if self._announced or request.dry_run:
+            # Locking the processes at every look would turn other operators away as busy.
+            snapshot = self._monitor.snapshot(focus_of(request))
+            self._plan = self._with_turn(make_plan(request, snapshot), snapshot, locks)
+            if self._plan.refusals or request.dry_run:
+                return snapshot
+        snapshot, plan = _plan_under_lock(request, self._monitor, locks)
+        self._plan = self._with_turn(plan, snapshot, locks)
+        return snapshot
+
+    def _with_turn(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
+        if plan.refusals or self._request.dry_run:
+            return plan
+        gpus = _gpus_to_fill(plan, snapshot)
+        found = self._turn.take(locks, gpus, snapshot)
+        if self._request.force:
+            found = [override(check) for check in found]
+        return replace(plan, checks=(*found, *plan.checks))
+
+    def _queue(self, obstacle: Check, locks: Locks) -> None:
+        reason = _REASONS.get(obstacle.name, obstacle.message)
+        problem = None
+        try:
+            self._ticket.show(self._plan.members, reason, locks)
+        except OSError as error:
+            problem = f"{error.strerror} in {self._monitor.host.ledger.directory}"
+        if reason != self._announced:
+            self._announced = reason
+            self._emit(Notice(f"Waiting: {obstacle.message}", queued=True))
+            pids = " ".join(map(str, self._request.pids))
+            log.write(f"Queued the {self._request.goal} of {pids}: {obstacle.message}")
+        if problem and not self._unrecorded:
+            self._unrecorded = True
+            self._emit(Notice(f"The wait is unrecorded, so no monitor shows it: {problem}"))
+
+    def _give_up(self, how: str) -> Finished:
+        error = f"{how}. {self._announced}" + ". Nothing was touched" * (not self._setbacks)
+        return self._over_all_attempts(self._untouched(Outcome.REFUSED, error))
+
+    def _untouched(self, outcome: Outcome, error: str | None = None) -> Finished:
+        members = self._plan.members
+        standings = (Standing(each.pid, each.state, each.state, each.problem) for each in members)
+        return Finished(outcome, tuple(standings), error)
+
+    def _over_all_attempts(self, last: Finished) -> Finished:
+        """A refusal promises that nothing was touched, which an earlier attempt makes untrue."""
+        standings = (
+            replace(each, before=self._states_at_first.get(each.pid, each.before))
+            for each in last.standings
+        )
+        failed = self._setbacks and last.outcome is Outcome.REFUSED
+        outcome = Outcome.FAILED if failed else last.outcome
+        return replace(last, outcome=outcome, standings=tuple(standings))
 
 
 def _plan_under_lock(request: Request, monitor: Monitor, locks: Locks) -> tuple[Snapshot, Plan]:
     """A tree's members are known only after a look, and must be looked at again once locked."""
-    pids = set() if request.dry_run else set(request.pids)
+    pids = set(request.pids)
     while True:
         contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
         snapshot = monitor.snapshot(focus_of(request))
@@ -58,22 +209,13 @@ def _plan_under_lock(request: Request, monitor: Monitor, locks: Locks) -> tuple[
             working = f"Another ckpttui is working on {', '.join(map(str, unexplained))}"
             busy = checks.refuse(checks.BUSY, working, "Try again when that is over")
             plan = replace(plan, checks=(busy, *plan.checks))
+        descriptors.require(len(plan.members))
         pids = {member.pid for member in plan.members if member.pid not in locks}
-        if request.dry_run or plan.refusals or not pids:
+        if plan.refusals or not pids:
             return snapshot, plan
 
 
-def may_wait(request: Request, plan: Plan) -> bool:
-    return request.wait and all(check.name in _WORTH_WAITING_FOR for check in plan.refusals)
-
-
-def _gpus_to_fill(plan: Plan, snapshot: Snapshot) -> list[str]:
-    pairs = dict(plan.gpu_pairs)
+def _gpus_to_fill(plan: Plan, snapshot: Snapshot) -> set[str]:
     returning = {move.pid for move in plan.moves if move.step is Step.RESTORE}
-    gpus = (gpu for each in plan.members if each.pid in returning for gpu in snapshot.gpus_of(each))
-    return sorted({pairs.get(gpu.uuid, gpu.uuid) for gpu in gpus})
-
-
-def _untouched(plan: Plan, outcome: Outcome, error: str | None = None) -> Finished:
-    standings = (Standing(each.pid, each.state, each.state, each.problem) for each in plan.members)
-    return Finished(outcome, tuple(standings), error)
+    members = (member for member in plan.members if member.pid in returning)
+    return turns.gpus_filled_by(members, snapshot, dict(plan.gpu_pairs))

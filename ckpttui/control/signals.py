@@ -3,7 +3,7 @@
 import os
 import signal
 
-from ckpttui.errors import CkpttuiError
+from ckpttui.errors import CkpttuiError, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.model import ProcessId
 
@@ -21,4 +21,6 @@ def send_signal(process: ProcessId, number: signal.Signals) -> None:
     except PermissionError:
         raise CkpttuiError(f"{process.pid} is another user's. Run ckpttui with sudo") from None
     except (FileNotFoundError, ProcessLookupError):
-        raise CkpttuiError(f"{process.pid} has exited") from None
+        raise ProcessGone(f"{process.pid} has exited") from None
+    except OSError as error:
+        raise CkpttuiError(f"No signal was sent to {process.pid}: {error.strerror}") from None

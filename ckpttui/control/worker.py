@@ -1,9 +1,10 @@
-"""The process that runs a transition. It has its own session, so it outlives its client.
+"""The process that runs a request. It has its own session, so it outlives its client.
 
-The request is the first line of standard input, and the events go to standard output. When the
-input closes, a wait for room is given up; a transition is not.
+The request is the first line of standard input, and the events go to standard output. A second
+line cancels a wait. The input's closing does not, since that is also how a lost terminal looks.
 """
 
+import faulthandler
 import os
 import queue
 import signal
@@ -12,50 +13,80 @@ from contextlib import suppress
 
 import msgspec
 
+from ckpttui import log
+from ckpttui.control import descriptors
+from ckpttui.control.queueing import CANCEL_SIGNAL
 from ckpttui.control.runner import run
 from ckpttui.errors import CkpttuiError
-from ckpttui.events import Event, Finished, Outcome, Request
+from ckpttui.events import Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
 from ckpttui.measure.history import Recorder
 from ckpttui.monitor import Monitor
 from ckpttui.wiring import open_host
 
 
-def serve() -> None:
-    cancelled = threading.Event()
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-        signal.signal(number, lambda *_: cancelled.set())
-    name_this_thread(OWN_PROCESS_NAME)
-    requests = open(0, "rb", closefd=False)  # noqa: SIM115
-    request = msgspec.json.decode(requests.readline(), type=Request)
-    outbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+class _Outbox:
+    """Sends events on a thread of its own: a client that does not read must not hold up a step."""
 
-    def notice_departure() -> None:
-        requests.read()
-        cancelled.set()
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._was_queued = False
+        self._refusals: list[str] = []
+        self._delivery = threading.Thread(target=self._deliver)
+        self._delivery.start()
 
-    def deliver() -> None:
-        """On a thread of its own: a client that does not read must not hold up a step."""
+    def put(self, event: Event) -> None:
+        self._events.put(event)
+        if isinstance(event, Notice) and event.queued:
+            self._was_queued = True
+        elif isinstance(event, Plan):
+            self._refusals = [check.text for check in event.refusals]
+
+    def close(self, request: Request, finished: Finished) -> None:
+        if self._was_queued or finished.outcome is Outcome.FAILED:
+            # The client may be long gone, and then the log is the only place that says why.
+            ending = f"The {request.goal} of {' '.join(map(str, request.pids))}: {finished.outcome}"
+            log.write(". ".join(filter(None, (ending, *self._refusals, finished.error))))
+        self._events.put(finished)
+        self._delivery.join()
+
+    def _deliver(self) -> None:
         with suppress(OSError), open(1, "wb", closefd=False) as events:
             while True:
-                event = outbox.get()
+                event = self._events.get()
                 events.write(msgspec.json.encode(event) + b"\n")
                 events.flush()
                 if isinstance(event, Finished):
                     return
 
-    threading.Thread(target=notice_departure, daemon=True).start()
-    delivery = threading.Thread(target=deliver)
-    delivery.start()
+
+def serve() -> None:
+    cancelled = threading.Event()
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, CANCEL_SIGNAL):
+        signal.signal(number, lambda *_: cancelled.set())
+    faulthandler.enable(2)
+    descriptors.raise_limit()
+    name_this_thread(OWN_PROCESS_NAME)
+    requests = open(0, "rb", closefd=False)  # noqa: SIM115
+    if not (line := requests.readline()).endswith(b"\n"):
+        return  # the client died before it had asked for anything
+    request = msgspec.json.decode(line, type=Request)
+
+    def await_cancellation() -> None:
+        if requests.readline():
+            cancelled.set()
+
+    threading.Thread(target=await_cancellation, daemon=True).start()
+    outbox = _Outbox()
     try:
         monitor = Monitor(open_host(), request.route)
         recorder = Recorder(request, monitor, outbox.put)
-        outbox.put(recorder.finish(run(request, monitor, recorder.emit, cancelled)))
-    except CkpttuiError as error:
-        outbox.put(Finished(Outcome.FAILED, error=str(error)))
+        finished = recorder.finish(run(request, monitor, recorder.emit, cancelled))
     except Exception as error:
-        outbox.put(Finished(Outcome.FAILED, error=f"ckpttui failed: {error!r}. Please report it"))
-    delivery.join()
+        words = str(error) if isinstance(error, CkpttuiError) else log.unexpected(error)
+        finished = Finished(Outcome.FAILED, error=words)
+    outbox.close(request, finished)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,16 @@ from textual.app import SystemCommand
 from textual.events import Key
 from textual.screen import Screen
 
+from ckpttui import log
 from ckpttui.config import Config
+from ckpttui.control import queueing
 from ckpttui.control.client import Transition
-from ckpttui.events import Event, Request, Sample
+from ckpttui.errors import CkpttuiError
+from ckpttui.events import Event, Notice, Plan, Request, Sample
+from ckpttui.host.system import operator_name
 from ckpttui.measure.watcher import Watcher
 from ckpttui.model import Snapshot
-from ckpttui.monitor import Monitor
+from ckpttui.monitor import Focus, Monitor
 from ckpttui.tui import commands
 from ckpttui.tui.base import BaseApp, Look, in_background, post
 from ckpttui.tui.journal import Journal, Tone
@@ -28,6 +32,8 @@ class MonitorApp(BaseApp):
         self.journal = Journal()
         self._monitor, self._config, self._readonly = monitor, config, readonly
         self._transitions: set[Transition] = set()
+        self._queued: dict[Transition, Request] = {}
+        self._last_error: str | None = None
         self._snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
         self._events_announced = False
@@ -61,22 +67,48 @@ class MonitorApp(BaseApp):
                 yield SystemCommand(f"Theme: {name}", "", partial(setattr, self, "theme", name))
 
     def parting_words(self) -> list[str]:
-        pids = ", ".join(map(str, sorted(self.journal.own_pids())))
-        return [f"The transition of {pids} goes on. See `ckpttui list`."] if pids else []
+        queued = list(self._queued.values())
+        moving = self.journal.own_pids() - {pid for request in queued for pid in request.pids}
+        pids = ", ".join(map(str, sorted(moving)))
+        lines = [f"The transition of {pids} goes on. See `ckpttui list`."] if pids else []
+        for request in queued:
+            stays = f"The {request.goal} stays queued. To cancel it: {request.cancel_command}"
+            lines.append(stays)
+        return lines
 
     def start(self, request: Request) -> None:
         def follow() -> None:
             transition = Transition(request)
             self._transitions.add(transition)
             for event in transition.events():
+                if isinstance(event, Notice) and event.queued:
+                    self._queued[transition] = request
+                elif isinstance(event, Plan):
+                    self._queued.pop(transition, None)
                 self.offer_event(transition, event)
+            self._queued.pop(transition, None)
             self._transitions.discard(transition)
 
         in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
 
     def stop_waiting(self) -> None:
-        for transition in list(self._transitions):
+        """Cancels this screen's own requests or, if it has none, the selected process's."""
+        own, selected = list(self._transitions), self.main.overview.selected
+        for transition in own:
             transition.stop_waiting()
+        if own or self._readonly or not (selected and selected.pending):
+            return
+        pid, pending = selected.pid, selected.pending
+        if pending.operator != operator_name():
+            # Esc is pressed too casually to undo somebody else's request.
+            self.main.say(f"{pending.operator} queued it. To cancel: ckpttui thaw --cancel {pid}")
+            return
+        in_background(
+            self,
+            partial(queueing.cancel, self._monitor.sibling(), Focus((pid,))),
+            lambda _: self.main.say(f"Cancelled the {pending.goal} of {pid}", Tone.NEWS),
+            partial(self.main.say, tone=Tone.FAILURE),
+        )
 
     def offer_snapshot(self, snapshot: Snapshot) -> None:
         """From any thread."""
@@ -91,7 +123,12 @@ class MonitorApp(BaseApp):
             post(self, self._take_events)
 
     def _offer_error(self, error: Exception) -> None:
-        post(self, self.main.say, f"The list is out of date: {error!r}", Tone.FAILURE)
+        if repr(error) != self._last_error:  # it may come again at every refresh
+            self._last_error = repr(error)
+            log.write("The list could not be refreshed", error)
+        known = isinstance(error, CkpttuiError | OSError)
+        cause = str(error) if known else f"{error!r}. Please report it, with {log.path()}"
+        post(self, self.main.say, f"The list is out of date: {cause}", Tone.FAILURE)
 
     def _take_snapshot(self) -> None:
         snapshot = None

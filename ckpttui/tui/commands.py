@@ -39,7 +39,7 @@ COMMANDS = {
     "theme": Command("app.theme", "Switch to the next theme"),
     "screenshot": Command("screenshot", "Save a screenshot in this directory"),
     "help": Command("help", "Show this help"),
-    "quit": Command("app.quit", "Quit; a transition goes on by itself"),
+    "quit": Command("app.quit", "Quit; a transition or a queued thaw goes on"),
 }
 _IN_FOOTER = ("freeze", "thaw", "swap", "image", "history", "filter", "help", "quit")
 _IN_WIDE_FOOTER = (
@@ -71,7 +71,7 @@ def footer(keys: Mapping[str, str], readonly: bool, wide: bool, palette: Palette
 def help_text(keys: Mapping[str, str], readonly: bool, palette: Palette) -> Text:
     rows = [(keys[name], command.meaning) for name, command in available(readonly).items()]
     rows += [
-        ("Esc", "Clear the filter and the marks, stop waiting"),
+        ("Esc", "Clear the filter and the marks, cancel a queued thaw"),
         ("ctrl+p", "Find a command by name"),
     ]
     notes = (

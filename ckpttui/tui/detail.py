@@ -50,7 +50,7 @@ def describe(
         )
     remarks = _remarks(process, snapshot, palette)
     # What is wrong matters more than the figures, which are unknown then anyway.
-    urgent = int(process.state is None and not process.in_transition)
+    urgent = int(not process.in_transition and (process.state is None or bool(process.pending)))
 
     def wrapped(some: list[tuple[str, str]]) -> list[Text]:
         return [
@@ -72,6 +72,10 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         remarks.append((f"{process.record.goal} by {process.record.operator}", palette.locked))
     elif process.problem:
         remarks.append((process.problem.capitalize()[:1] + process.problem[1:], palette.locked))
+    if pending := process.pending:
+        ago = text.age(snapshot.taken_at - pending.since)
+        queued = f"{pending.goal} queued by {pending.operator}, {ago} ago. {pending.reason}"
+        remarks.append((queued, palette.locked))
     if image := COLUMNS["frozen"].cell(process, snapshot):
         remarks.append((image, palette.frozen))
     if process.gpu_idle_seconds is not None and process.state is State.RUNNING:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckpttui.events import Event, Finished, Notice, Outcome, Plan
 from ckpttui.measure.diagnosis import diagnose
 from ckpttui.measure.transfer import Transfer
-from ckpttui.model import Process, ProcessId, Snapshot, State
+from ckpttui.model import Pending, Process, ProcessId, Snapshot, State
 
 _KEPT_LINES, _KEPT_TRANSFERS = 200, 16
 
@@ -37,6 +37,7 @@ class Journal:
         self._finished: deque[Transfer] = deque(maxlen=_KEPT_TRANSFERS)
         self._at_rest: dict[ProcessId, Process] | None = None
         self._told: dict[int, State | None] = {}  # states that the log has from a transition
+        self._queued: dict[ProcessId, Pending] = {}
 
     def say(self, words: str, tone: Tone = Tone.NEWS) -> None:
         if (
@@ -79,6 +80,7 @@ class Journal:
             self.say(f"{process.label} has gone", Tone.QUIET)
             self.before.pop(process.id, None)
             self._told.pop(process.pid, None)
+        self._compare_queues(now)
         self._at_rest = {}
         for key, process in now.items():
             earlier = known.get(key)
@@ -92,12 +94,25 @@ class Journal:
                 self._note_change(earlier, process)
             self._at_rest[key] = process
 
+    def _compare_queues(self, now: dict[ProcessId, Process]) -> None:
+        earlier = self._queued
+        self._queued = {key: each.pending for key, each in now.items() if each.pending}
+        for key, pending in self._queued.items():
+            if key not in earlier or earlier[key].runner != pending.runner:
+                queued = f"{key.pid} {pending.goal} queued by {pending.operator}"
+                self.say(f"{queued}. {pending.reason}", Tone.WARNING)
+        for key in (earlier.keys() & now.keys()) - self._queued.keys():
+            self.say(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
+
     def _note_change(self, earlier: Process, process: Process) -> None:
         if State.CHECKPOINTED in (earlier.state, process.state):
             self.before[process.id] = earlier
         told = self._told.pop(process.pid, None) is process.state
         if not told and process.pid not in self.own_pids():
-            record = process.record if process.record != earlier.record else None
+            # Queueing a request rewrites the record too, but takes no step, so `work` stays.
+            works = [each.record.work if each.record else None for each in (earlier, process)]
+            queued_only = earlier.pending and works[0] == works[1]
+            record = None if queued_only or process.record == earlier.record else process.record
             self.say(
                 f"{process.pid} {process.state}, by {record.operator if record else 'another tool'}"
             )

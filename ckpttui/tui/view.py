@@ -129,6 +129,7 @@ def matches(query: str, process: Process, snapshot: Snapshot) -> bool:
         elif field_name == "state":
             names = [state_words(process), process.state or ""]
             names += ["frozen"] * (process.state is State.CHECKPOINTED)
+            names += ["queued"] * bool(process.pending)
             found = any(name.startswith(wanted) for name in names)
         else:
             note = process.freezer.note if process.freezer else None

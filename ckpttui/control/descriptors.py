@@ -1,0 +1,41 @@
+"""Makes sure that ckpttui itself has the file descriptors to finish what it begins."""
+
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ckpttui.errors import Refused
+
+# One step holds about ten for the service thread's pipes, while other threads read /proc.
+_FOR_A_STEP = 16
+_FOR_A_ROLLBACK = 16
+# Its lock, its place in the queue, and boost's status page with its mapping.
+_FOR_A_MEMBER = 4
+
+
+def raise_limit() -> None:
+    with suppress(OSError, ValueError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def require(members: int) -> None:
+    """Raises `Refused` unless enough are free for a transition of that many processes."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    needed = len(os.listdir("/proc/self/fd"))
+    needed += _FOR_A_STEP + _FOR_A_ROLLBACK + _FOR_A_MEMBER * members
+    if limit < needed:
+        raise Refused(
+            f"ckpttui may have only {limit} open files, and needs at least {needed} to finish "
+            "safely. Raise the limit with `ulimit -n`"
+        )
+
+
+@contextmanager
+def reserved_for_rollback() -> Iterator[None]:
+    """Holds some during the block, which a rollback gets even if all the others have run out."""
+    with ExitStack() as reserve:
+        for _ in range(_FOR_A_ROLLBACK):
+            reserve.callback(os.close, os.open("/", os.O_PATH))
+        yield
