@@ -19,7 +19,7 @@ from ckpttui.control.locks import Locks, holders_of
 from ckpttui.control.signals import send_signal
 from ckpttui.errors import CkpttuiError, ProcessGone, Refused
 from ckpttui.events import Request
-from ckpttui.host import procfs
+from ckpttui.host import clock, procfs
 from ckpttui.host.ledger import Ledger
 from ckpttui.host.system import operator_name
 from ckpttui.model import Goal, Pending, Process, ProcessId, Record
@@ -89,6 +89,10 @@ class Ticket:
         shown = record.pending if record else None
         if pending or (shown and shown.runner == self._pending.runner):
             record = record or Record(process, 0, self._pending.operator, self._goal)
+            if freezer := record.freezer:
+                # The ledger takes a record's times to be on the clock as it is at the write.
+                frozen_at = clock.on_todays_clock(freezer.at, record)
+                record = replace(record, freezer=replace(freezer, at=frozen_at))
             self._ledger.write(replace(record, pending=pending, written_at=time.time()))
 
 
