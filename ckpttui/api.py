@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from ckpttui import arguments, views
 from ckpttui.control.client import Transition
 from ckpttui.errors import CkpttuiError, Failed, Refused
@@ -29,7 +31,8 @@ def list_processes() -> list[ProcessInfo]:
 def freeze(
     *pids: int,
     tree: bool = False,
-    boost: bool = False,
+    guard: bool = True,
+    boost: bool = True,
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
     force: bool = False,
@@ -40,6 +43,7 @@ def freeze(
         Goal.FREEZE,
         arguments.pids(pids),
         tree=arguments.flag("tree", tree),
+        guard=arguments.flag("guard", guard),
         boost=arguments.flag("boost", boost),
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
@@ -51,7 +55,8 @@ def freeze(
 def thaw(
     *pids: int,
     tree: bool = False,
-    boost: bool = False,
+    guard: bool = True,
+    boost: bool = True,
     wait: bool = False,
     wait_timeout: float | None = None,
     force: bool = False,
@@ -62,6 +67,7 @@ def thaw(
         Goal.THAW,
         arguments.pids(pids),
         tree=arguments.flag("tree", tree),
+        guard=arguments.flag("guard", guard),
         boost=arguments.flag("boost", boost),
         wait=arguments.flag("wait", wait) or wait_timeout is not None,
         wait_timeout=_wait_seconds(wait_timeout),
@@ -74,7 +80,8 @@ def thaw(
 def frozen(
     *pids: int,
     tree: bool = False,
-    boost: bool = False,
+    guard: bool = True,
+    boost: bool = True,
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
     wait_timeout: float | None = None,
@@ -86,6 +93,7 @@ def frozen(
         Goal.FREEZE,
         arguments.pids(pids),
         tree=arguments.flag("tree", tree),
+        guard=arguments.flag("guard", guard),
         boost=arguments.flag("boost", boost),
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
@@ -96,7 +104,10 @@ def frozen(
     finally:
         if freezing.plan and freezing.finished and freezing.finished.outcome is Outcome.DONE:
             members = [member.id for member in freezing.plan.members]
-            _thaw_survivors(members, wait_timeout, on_progress)
+            thaw_all = Request(
+                Goal.THAW, (), guard=guard, boost=boost, wait=True, wait_timeout=wait_timeout
+            )
+            _thaw_survivors(thaw_all, members, on_progress)
 
 
 def _wait_seconds(value: object) -> float | None:
@@ -104,14 +115,13 @@ def _wait_seconds(value: object) -> float | None:
 
 
 def _thaw_survivors(
-    members: list[ProcessId], wait_timeout: float | None, on_progress: OnProgress | None
+    request: Request, members: list[ProcessId], on_progress: OnProgress | None
 ) -> None:
     alive = tuple(filter(_may_be_alive, members))
     while alive:
         pids = tuple(member.pid for member in alive)
-        request = Request(Goal.THAW, pids, seen=alive, wait=True, wait_timeout=wait_timeout)
         try:
-            _run(request, on_progress, Transfer())
+            _run(replace(request, pids=pids, seen=alive), on_progress, Transfer())
             return
         except (Refused, Failed):
             # A member that exits during the wait ends the request, but the others still need it.

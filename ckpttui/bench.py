@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttui.boost.attach import attach
+from ckpttui.boost.library import SPEEDUPS_VARIABLE
 from ckpttui.boost.status import Option
 from ckpttui.demo import fleet
 from ckpttui.demo.child import Child
 from ckpttui.demo.gpu import Simulation
 from ckpttui.errors import BoostUnavailable, CkpttuiError, Failed
+from ckpttui.guard_cost import GuardCost, measure_guard
 from ckpttui.host.system import Host
 from ckpttui.model import Gpu, Snapshot
 from ckpttui.spawn import python_module
@@ -25,6 +27,7 @@ from ckpttui.text import GIB, MIB, size
 NVIDIAS_TOOL = "cuda-checkpoint"
 # The stock paths come first: once boost is in a process, it stays.
 VARIANTS = ("pipes", "api", NVIDIAS_TOOL, "boost", "prepared", "huge-pages", "ready-image")
+GUARD = "guard"  # not a cycle: it measures what the guard costs a running process
 STOCK = VARIANTS[:3]
 _ONE_SPEEDUP = {
     "huge-pages": Option.HUGE_PAGES,
@@ -57,6 +60,7 @@ class Report:
     link: dict[str, float] = field(default_factory=dict)  # bytes a second
     cycles: list[Cycle] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    guard: GuardCost | None = None
 
     def medians(self) -> Iterator[Cycle]:
         """For each size and variant, the cycle whose commands took the median time."""
@@ -95,6 +99,16 @@ class Bench:
             snapshot.simulated,
         )
 
+    def measure_guard(self) -> None:
+        if self._host.simulated:
+            self.report.skipped.append(f"{GUARD}: it needs a real GPU")
+            return
+        self._announce(GUARD)
+        try:
+            self.report.guard = measure_guard(self._gpu)
+        except BoostUnavailable as reason:
+            self.report.skipped.append(f"{GUARD}: {reason}")
+
     def measure(self, workload_bytes: int, variants: list[str], repeat: int) -> None:
         with (
             start_workload(self._host, self._gpu, workload_bytes) as workload,
@@ -131,14 +145,10 @@ class _Cycling:
         variant = self._cycle.variant
         if variant == NVIDIAS_TOOL:
             return self._run_nvidias_tool()
-        flags = ["--driver", variant] if variant in STOCK else ["--boost"]
+        flags = ["--driver", variant, "--no-guard", "--no-boost"] if variant in STOCK else []
         if variant in _ONE_SPEEDUP:
-            flags = []
-            try:
-                with attach(fleet.target_of(self._pid)) as page:
-                    page.write(options=_ONE_SPEEDUP[variant])
-            except BoostUnavailable as error:
-                raise _Unavailable(str(error)) from None
+            speedups = {SPEEDUPS_VARIABLE: str(int(_ONE_SPEEDUP[variant]))}
+            self._environment = self._environment | speedups
         if variant == "prepared":
             self._command("prepare")
         for goal in ("freeze", "thaw"):

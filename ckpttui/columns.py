@@ -29,6 +29,8 @@ def state_words(process: Process) -> str:
         return "busy"
     if process.pending and not process.alarm:
         return f"{process.pending.goal} queued"
+    if process.waiting_seconds is not None and not process.alarm:
+        return f"waiting {text.age(process.waiting_seconds)}"
     return process.alarm or process.state or "unknown"
 
 
@@ -37,13 +39,16 @@ def state_mark(process: Process) -> str:
         return "◐"
     if process.alarm:
         return "!"
-    return _STATE_MARKS[process.state] if process.state else "?"
+    if process.waiting:
+        return "◌"
+    return _STATE_MARKS.get(process.state, "◐") if process.state else "?"
 
 
 def frozen_words(process: Process, snapshot: Snapshot) -> str:
     if process.state is not State.CHECKPOINTED:
         return f"{text.size(process.spare_bytes)} prepared" if process.spare_bytes else ""
     image = "~" * process.image_is_estimate + text.size(process.image_bytes)
+    image += ", unguarded" * (process.guarded is False) + ", waiting?" * (process.waiting is None)
     if not (freezer := process.freezer):
         return f"{image}, another tool"
     ago = text.age(snapshot.taken_at - freezer.at)

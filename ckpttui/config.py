@@ -52,8 +52,9 @@ class Config:
     refresh: float = 2.0
     columns: tuple[str, ...] | None = None  # by default, those that fit
     keys: dict[str, str] = field(default_factory=lambda: dict(KEYS))
-    boost: bool = False
+    boost: bool = True
     lock_timeout: float = DEFAULT_LOCK_TIMEOUT
+    guard: bool = True
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -133,5 +134,6 @@ _READERS: dict[str, Callable[[object], object]] = {
     "refresh": _refresh,
     "columns": _columns,
     "boost": _switch,
+    "guard": _switch,
     "lock_timeout": positive_seconds,
 }

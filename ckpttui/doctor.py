@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from ckpttui import log, text
 from ckpttui.boost import library
-from ckpttui.control import checks, room
+from ckpttui.control import checks, guarding, room
 from ckpttui.control.plan import make_plan
+from ckpttui.driver.dialects import DIALECTS
 from ckpttui.errors import BoostUnavailable, Refused
 from ckpttui.events import Check, Request, Verdict
 from ckpttui.host import pci, procfs
@@ -43,7 +44,7 @@ def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]
     process = snapshot.process(pid) if pid else None
     if pid and process is None:
         raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
-    findings = [*_driver(snapshot, monitor), *_permissions(), _huge_pages(snapshot)]
+    findings = [*_driver(snapshot), *_permissions(), _huge_pages(snapshot)]
     for gpu in snapshot.gpus_of(process) if process else snapshot.gpus:
         findings += [_persistence(gpu), _link(gpu), _numa(gpu, process)]
     findings += _process(process, snapshot) if process else [_headroom(snapshot), _boost_library()]
@@ -51,7 +52,7 @@ def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]
     return snapshot, findings
 
 
-def _driver(snapshot: Snapshot, monitor: Monitor) -> Iterator[Finding]:
+def _driver(snapshot: Snapshot) -> Iterator[Finding]:
     level = Level.WARN if snapshot.gpus else Level.FAIL
     yield from (Finding("driver", level, warning) for warning in snapshot.warnings)
     if (branch := driver_branch(snapshot.driver_version)) is None:
@@ -59,7 +60,7 @@ def _driver(snapshot: Snapshot, monitor: Monitor) -> Iterator[Finding]:
     if refusal := checks.driver_refusal(snapshot):
         yield _from_check(refusal)
         return
-    features = [f"reached through its {monitor.driver.route}".replace("api", "API")]
+    features = ["reached through its pipes" if branch in DIALECTS else "reached through its API"]
     features.append("device maps" if branch >= 580 else "no device maps")
     waits = library.can_wait_for_room(snapshot.driver_version)
     features.append(f"a boosted restore {'can' if waits else 'cannot'} wait for room")
@@ -74,10 +75,14 @@ def _permissions() -> Iterator[Finding]:
     scope = _number(PTRACE_SCOPE) or 0
     capable = int(procfs.status(os.getpid()).words("CapEff")[0], 16) & _CAP_SYS_PTRACE
     if scope == 0 or (scope < 3 and capable):
-        yield Finding("ptrace", Level.OK, f"scope {scope}: boost can attach, images can be read")
+        yield Finding(
+            "ptrace", Level.OK, f"scope {scope}: the helper can attach, images can be read"
+        )
     else:
         fix = "sudo ckpttui" if scope < 3 and os.geteuid() else "ckpttui run -- YOUR COMMAND"
-        yield Finding("ptrace", Level.WARN, f"scope {scope}: no attaching, no reading images", fix)
+        yield Finding(
+            "ptrace", Level.WARN, f"scope {scope}: no guard, no boost, no reading images", fix
+        )
 
 
 def _huge_pages(snapshot: Snapshot) -> Finding:
@@ -150,12 +155,15 @@ def _boost_library() -> Finding:
 def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:
     pid = process.pid
     goal = Goal.THAW if process.state is State.CHECKPOINTED else Goal.FREEZE
-    plan = make_plan(Request(goal, (pid,), boost=True), snapshot)
+    plan = make_plan(Request(goal, (pid,)), snapshot)
     for check in plan.checks:
         if check.name == "boost" and check.verdict is Verdict.PASS and not process.boosted:
             yield Finding("boost", Level.OK, f"nothing is seen that keeps it out of {pid}")
         elif check.name != "persistence":
             yield _from_check(check)
+    if goal is Goal.THAW and not process.guarded:
+        why = process.guard_obstacle or f"to add the guard now, run: ckpttui freeze {pid}"
+        yield _from_check(guarding.unguarded(process, why))
     if process.traits and process.traits.thp_disabled:
         inherited = f"{pid} has THP disabled (PR_SET_THP_DISABLE), as a parent can leave it"
         fix = "systemd-run --user --pty --same-dir YOUR COMMAND"

@@ -16,7 +16,8 @@ class Request(Struct, frozen=True):
     # The processes that the operator was looking at, so that a reused pid is refused.
     seen: tuple[ProcessId, ...] = ()
     tree: bool = False
-    boost: bool = False
+    guard: bool = True
+    boost: bool = True
     keep_image: bool = False
     trace: bool = False
     lock_timeout: float = DEFAULT_LOCK_TIMEOUT
@@ -73,6 +74,7 @@ class Plan(Struct, frozen=True, tag=True):
 class Notice(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
     queued: bool = False  # the request waits from now until the next plan
+    check: Check | None = None  # a warning that the plan could not foresee
 
 
 class Task(StrEnum):

@@ -1,6 +1,6 @@
 """Writing files whose names ckpttui chooses, in directories that others may write to.
 
-Each is created anew, so a symlink that somebody has put in its place is never followed.
+A symlink that somebody has put in the place of one is never followed.
 """
 
 import itertools
@@ -27,6 +27,11 @@ def replace(path: Path, data: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for a file to append to, which only its owner may read."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
 def _create(path: Path, data: bytes) -> None:

@@ -18,6 +18,9 @@ _PROCESS_GAUGES = {
     "gpu_bytes": "GPU memory that the process holds.",
     "frozen_bytes": "GPU state in host memory; estimated after another tool.",
     "frozen_seconds": "Time since ckpttui froze the process.",
+    "guarded": "1 if its CUDA calls are safe while it is frozen.",
+    "waiting": "1 while it is not running and its work is held.",
+    "waiting_seconds": "Time for which its work has been held.",
     "queued_seconds": "Time that a request for the process has been queued.",
     "prepared_bytes": "Host memory that boost holds for the next freeze.",
 }

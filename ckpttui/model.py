@@ -17,6 +17,9 @@ class State(StrEnum):
     LOCKED = "locked"
     CHECKPOINTED = "checkpointed"
     FAILED = "failed"
+    # Newer drivers stop in these while another program copies the process's memory itself.
+    CHECKPOINTING = "checkpointing"
+    RESTORING = "restoring"
 
 
 LADDER = (State.RUNNING, State.LOCKED, State.CHECKPOINTED)
@@ -41,6 +44,10 @@ class Step(StrEnum):
     @property
     def moves_bytes(self) -> bool:
         return self in (Step.CHECKPOINT, Step.RESTORE)
+
+    @property
+    def pauses(self) -> bool:
+        return self in (Step.LOCK, Step.CHECKPOINT)
 
 
 _EDGES = {
@@ -230,6 +237,7 @@ class Record(Struct, frozen=True):
     # While no step runs: by this a later transfer, made by another tool, can be told.
     work: Work | None = None
     pending: Pending | None = None
+    guarded: bool | None = None  # at the freeze
     # The ledger adds these as it writes, so that setting the clock changes no order and no age.
     uptime: float | None = None
     booted_at: float | None = None
@@ -275,6 +283,12 @@ class Process(Struct, frozen=True):
     visible_gpus: tuple[str, ...] = ()  # set where only these can be the ones that it uses
     ipc_files: frozenset[str] = frozenset()
     uses_nccl: bool = False
+    dies_unguarded: bool = False  # it is known to query the GPU even while idle
+    has_no_gpu: bool = False  # its cuInit failed or never came, and a lock would kill it
+    guarded: bool | None = None
+    guard_obstacle: str | None = None  # why the helper that it holds cannot guard it
+    waiting: bool | None = None  # it is not running, and a call of its own is held
+    waiting_seconds: float | None = None
     boosted: bool = False
     spare_bytes: int = 0  # host memory that boost holds for its next freeze
     waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
@@ -320,7 +334,8 @@ class Process(Struct, frozen=True):
 
     @property
     def image_is_estimate(self) -> bool:
-        return self.state is State.CHECKPOINTED and not total_bytes(self.footprint)
+        recorded = total_bytes(self.footprint)
+        return self.state is State.CHECKPOINTED and not recorded and self.image_bound_bytes != 0
 
     @property
     def step(self) -> Step | None:
@@ -332,6 +347,28 @@ class Process(Struct, frozen=True):
         """Who froze it, unless that was another tool."""
         freezer = self.record.freezer if self.record and self.state is State.CHECKPOINTED else None
         return replace(freezer, at=self.frozen_at) if freezer and self.frozen_at else freezer
+
+
+class Death(Struct, frozen=True):
+    """A process that has gone, and was frozen when last heard of."""
+
+    pid: int
+    guarded: bool | None
+
+    @property
+    def likely_cause(self) -> str:
+        killed = "it was killed, by someone or for lack of memory (see `dmesg`)"
+        if self.guarded:
+            return f"It was guarded, so most likely {killed}"
+        crashed = "a CUDA query or synchronisation, which crashes a frozen process"
+        if self.guarded is None:
+            return f"The likely cause is {crashed}, or {killed}"
+        return f"It was frozen without the guard, so the likely cause is {crashed}"
+
+    @property
+    def message(self) -> str:
+        """The ledger cannot know of another tool's thaw after the process has gone."""
+        return f"{self.pid} died while frozen, unless another tool thawed it. {self.likely_cause}"
 
 
 class Gap(Struct, frozen=True):
@@ -362,6 +399,9 @@ class Snapshot(Struct, frozen=True):
     processes: tuple[Process, ...] = ()
     # Pids that a request names and that exist, but do not use CUDA.
     bystanders: frozenset[int] = frozenset()
+    # Pids that a request names and that are threads, each with its process.
+    thread_owners: dict[int, int] = {}
+    deaths: tuple[Death, ...] = ()  # among the pids that a request names
     warnings: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
     ledger_problem: str | None = None

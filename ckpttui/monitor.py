@@ -5,20 +5,22 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ckpttui.boost.attach import obstacle
-from ckpttui.boost.status import StatusPage
-from ckpttui.driver import Driver, choose_driver
+from ckpttui.boost.reading import with_helper
+from ckpttui.driver import Driver
+from ckpttui.driver.dialects import DIALECTS, branch_of
 from ckpttui.driver.peer import NO_PERMISSION
-from ckpttui.errors import BoostUnavailable, CkpttuiError, DriverError, ProcessGone
+from ckpttui.errors import CkpttuiError, DriverError, ProcessGone
 from ckpttui.host import attribution, cgroups, clock, procfs, system
 from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
 from ckpttui.host.faults import gap_from
+from ckpttui.host.held_calls import driver_holds_a_call
 from ckpttui.host.holdings import (
     Holdings,
     holder_name,
@@ -29,6 +31,7 @@ from ckpttui.host.holdings import (
 from ckpttui.host.visibility import visible_gpus
 from ckpttui.model import (
     Alarm,
+    Death,
     Gap,
     Gpu,
     Process,
@@ -81,11 +84,13 @@ class _Memo:
     holdings_read_at: float = 0.0
     events_paused: bool | None = None
     asked_for: Hashable = None
+    asked_at: float = 0.0
     ask_again_at: float | None = None
     state: State | None = None
     problem: str | None = None
     gpu_uuids: tuple[str, ...] = ()
     record_outdated: bool = False
+    waiting_seen_at: float | None = None
 
 
 class Monitor:
@@ -94,6 +99,7 @@ class Monitor:
     def __init__(self, host: system.Host, route: Route = Route.AUTO) -> None:
         self.host = host
         self.route = route
+        self.driver = Driver(route)
         # A screen turns this off: it shows what is slow as slow, and looks again.
         self.patient = True
         self._deadlines = Deadlines()
@@ -101,10 +107,6 @@ class Monitor:
         self._discovery = Discovery()
         self._found: dict[int, Threads] = {}
         self._memos: dict[int, _Memo] = {}
-
-    @cached_property
-    def driver(self) -> Driver:
-        return choose_driver(self.route, self.host.nvml.driver_version())
 
     def sibling(self) -> "Monitor":
         """For another thread."""
@@ -123,7 +125,10 @@ class Monitor:
         looks = [self._look(pid, records.get(pid), focus, gaps) for pid in self._found]
         processes, unmatched = attribution.attribute([each for each in looks if each], gpus)
         processes = [self._with_likely_gpus(process, gpus) for process in processes]
-        bystanders = self._bystanders(named - {process.pid for process in processes}, gaps)
+        processes = [replace(each, has_no_gpu=self._has_no_gpu(each)) for each in processes]
+        processes = [each for each in processes if focus or not each.has_no_gpu]
+        missing = named - {process.pid for process in processes}
+        bystanders = self._bystanders(missing, gaps)
         processes += self._stand_for(gaps, named, processes)
         if gaps and not processes and self.patient and not focus:
             gap = next(iter(gaps.values()))
@@ -151,12 +156,21 @@ class Monitor:
             gpus=gpus,
             processes=tuple(sorted(processes, key=lambda process: process.pid)),
             bystanders=bystanders,
+            thread_owners=_thread_owners(missing - bystanders),
+            deaths=self.deaths(missing - bystanders) if missing - bystanders else (),
             warnings=tuple(warnings),
             gaps=tuple(gaps.values()),
             ledger_problem=ledger_problem,
             nvml_failed=nvml.failed,
             holder_names=self._holder_names(gpus) if focus else {},
         )
+
+    def deaths(self, pids: set[int] | None = None) -> tuple[Death, ...]:
+        """Processes that ckpttui froze and that have gone, among these pids or all."""
+        try:
+            return self._in_time("deaths", _SCAN_DEADLINE, partial(self.host.ledger.deaths, pids))
+        except OSError:
+            return ()  # a snapshot has the warning about the ledger
 
     def _in_time(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
         """Only one call in a snapshot gets the long wait, however many hang."""
@@ -196,7 +210,8 @@ class Monitor:
             process = self._in_time(pid, _READ_DEADLINE, read)
             if process is None or (focus and not focus.covers(process)):
                 return process
-            return self._with_state(process, afresh=focus is not None)
+            process = self._with_state(process, afresh=focus is not None)
+            return self._with_waiting(process)
         except (*procfs.GONE, ProcessGone):
             return None
         except OSError as error:
@@ -291,6 +306,7 @@ class Monitor:
             rss_anon_bytes=rss_anon,
             # The image is one mapping, wholly populated, so neither figure can be below it.
             image_bound_bytes=None if largest is None else min(largest, private or largest),
+            dies_unguarded=holdings.has_xla,
             footprint=record.footprint if record and (in_transition or record.work) else (),
             ipc_files=holdings.ipc_files,
             uses_nccl=threads.use_nccl,
@@ -300,7 +316,9 @@ class Monitor:
             pending=pending if pending and _may_be_alive(pending.runner) else None,
         )
         memo.process = process
-        process = _with_boost(process, holdings.boost_fd)
+        if _has_no_context(process, threads):
+            process = replace(process, image_bound_bytes=0)
+        process = with_helper(process, holdings.boost_fd)
         if in_focus and process.target:
             traits = read_traits(pid, threads, holdings)
             reason = None if holdings.boost_fd else obstacle(process.target)
@@ -326,7 +344,7 @@ class Monitor:
         if afresh or retry or signs != memo.asked_for:
             if target.service.stopped:
                 return replace(process, problem=STOPPED)
-            memo.asked_for = signs
+            memo.asked_for, memo.asked_at = signs, time.monotonic()
             try:
                 memo.state = self.driver.state(target, _ASK_DEADLINE)
                 memo.problem = memo.ask_again_at = None
@@ -340,6 +358,38 @@ class Monitor:
                 memo.ask_again_at = time.monotonic() + _ASK_AGAIN_AFTER_FAILURE
         process = replace(process, state=memo.state, problem=memo.problem)
         return replace(process, alarm=self._alarm(process))
+
+    def _with_waiting(self, process: Process) -> Process:
+        """The driver itself holds the calls of an unguarded process, and a few of a guarded one."""
+        memo, waiting = self._memos[process.pid], process.waiting
+        if process.state is State.RUNNING:
+            memo.waiting_seen_at = None
+            return replace(process, waiting=False, waiting_seconds=None)
+        if waiting:
+            return process
+        if process.state:
+            with suppress(OSError):
+                look = partial(driver_holds_a_call, process.pid, memo.holdings.code)
+                waiting = self._deadlines.call(process.pid, _READ_DEADLINE, look)
+        if not waiting:
+            memo.waiting_seen_at = None
+            return replace(process, waiting=False if process.guarded else waiting)
+        # /proc does not say since when, so this is a lower bound.
+        memo.waiting_seen_at = memo.waiting_seen_at or time.monotonic()
+        seconds = time.monotonic() - memo.waiting_seen_at
+        return replace(process, waiting=True, waiting_seconds=seconds)
+
+    def _has_no_gpu(self, process: Process) -> bool:
+        memo = self._memos[process.pid]
+        if process.state is not State.RUNNING or process.shares:
+            return False
+        if memo.holdings.cuda_is_initialised is False and memo.holdings_read_at < memo.asked_at:
+            # A thaw may have come between the look at its mappings and the driver's answer.
+            with suppress(OSError):
+                recount = partial(read_holdings, process.pid, self.host.device_prefix)
+                memo.holdings = self._deadlines.call(process.pid, _READ_DEADLINE, recount)
+                memo.holdings_read_at = time.monotonic()
+        return memo.holdings.cuda_is_initialised is False
 
     def _alarm(self, process: Process) -> Alarm | None:
         if process.in_transition:
@@ -371,6 +421,25 @@ class Monitor:
         return process
 
 
+def _has_no_context(process: Process, threads: Threads) -> bool:
+    """Only a context gives an image. In the known libcudas it comes with the event thread."""
+    if threads.event_tid or not process.target:
+        return False
+    try:
+        return branch_of(process.target) in DIALECTS
+    except (DriverError, PermissionError):
+        return False
+
+
+def _thread_owners(tids: set[int]) -> dict[int, int]:
+    owners = {}
+    for tid in tids:
+        with suppress(OSError):
+            if (owner := procfs.status(tid).number("Tgid")) and owner != tid:
+                owners[tid] = owner
+    return owners
+
+
 def _may_be_alive(runner: ProcessId) -> bool:
     try:
         return procfs.is_alive(runner)
@@ -398,20 +467,3 @@ def _settled_service_thread(
     while (thread := procfs.service_thread(pid, tid)).busy and time.monotonic() < until:
         time.sleep(0.002)
     return thread
-
-
-def _with_boost(process: Process, status_fd: int | None) -> Process:
-    if status_fd is None:
-        return process
-    try:
-        with StatusPage(process.pid, status_fd) as page:
-            status = page.read()
-    except (BoostUnavailable, PermissionError, *procfs.GONE):
-        return process
-    return replace(
-        process,
-        boosted=status.speeds_up,
-        spare_bytes=status.spare_bytes,
-        waiting_bytes=status.waiting_bytes,
-        image_bound_bytes=status.image_bytes or process.image_bound_bytes,
-    )

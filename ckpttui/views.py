@@ -42,6 +42,9 @@ class ProcessInfo:
     queued_at: float | None = None
     queued_seconds: float | None = None
     queued_reason: str | None = None
+    guarded: bool | None = None
+    waiting: bool | None = None
+    waiting_seconds: float | None = None  # also None while it is not waiting
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,9 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         queued_at=pending.since if pending else None,
         queued_seconds=max(0.0, snapshot.taken_at - pending.since) if pending else None,
         queued_reason=pending.reason if pending else None,
+        guarded=process.guarded,
+        waiting=process.waiting,
+        waiting_seconds=process.waiting_seconds,
     )
 
 

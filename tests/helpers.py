@@ -9,10 +9,13 @@ from pathlib import Path
 import pynvml
 
 from ckpttui.demo.fleet import target_of
+from ckpttui.demo.libcuda import STAND_IN_LIBCUDA
+from ckpttui.demo.service import TOGGLE
+from ckpttui.driver import pipes
 from ckpttui.driver.pipes import PipeDriver
 from ckpttui.host import procfs
 from ckpttui.measure import series
-from ckpttui.model import Step
+from ckpttui.model import State, Step
 from ckpttui.spawn import python_module
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +53,19 @@ def customised(code):
     return [sys.executable, "-c", f"{code}\nfrom ckpttui.demo import standin\nstandin.main()"]
 
 
+def with_libcuda(directory, *flags):
+    """A wrapper that gives a stand-in a libcuda compiled with these flags."""
+    library, source = (
+        directory / "libcuda.so.other",
+        STAND_IN_LIBCUDA.with_name("libcuda_standin.c"),
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, *flags], check=True)
+    return customised(
+        "import pathlib, ckpttui.demo.libcuda as module\n"
+        f"module.STAND_IN_LIBCUDA = pathlib.Path('{library}')"
+    )
+
+
 def listed(pid):
     return next(each for each in cli_json("list")["processes"] if each["pid"] == pid)
 
@@ -61,6 +77,13 @@ def state(pid):
 def by_another_tool(pid, *steps):
     for step in steps:
         PipeDriver().perform(target_of(pid), Step(step), lock_timeout=5)
+
+
+def toggle(pid):
+    """As NVIDIA's `--toggle` does it: two steps in one message. Returns the state after."""
+    result, code = pipes._exchange(target_of(pid), TOGGLE, b"", time.monotonic() + 60, None)
+    assert result == 0
+    return list(State)[code]
 
 
 def eventually(condition, timeout=60):

@@ -28,13 +28,13 @@ from helpers import (
     start_cli,
     state,
     usage,
+    with_libcuda,
 )
 
 from ckpttui.boost import library, ptrace, seccomp
 from ckpttui.boost.attach import attach
 from ckpttui.boost.status import StatusPage
 from ckpttui.control.runner import run
-from ckpttui.demo import libcuda
 from ckpttui.demo.fleet import target_of
 from ckpttui.errors import BoostUnavailable
 from ckpttui.events import Outcome, Request, Sample
@@ -210,16 +210,7 @@ signal.signal(signal.SIGUSR1, lambda *_: os.fork() or os._exit(len(os.read(0, 1)
 
 
 def test_a_libcuda_without_writable_slots_means_the_stock_path(rig, tmp_path):
-    sealed = tmp_path / "libcuda.so.sealed"
-    source = libcuda.STAND_IN_LIBCUDA.with_name("libcuda_standin.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wl,-z,now,-z,relro", "-o", sealed, source], check=True
-    )
-    swap = f"""
-import pathlib, ckpttui.demo.libcuda
-ckpttui.demo.libcuda.STAND_IN_LIBCUDA = pathlib.Path("{sealed}")
-"""
-    job = rig.start(wrapper=customised(swap))
+    job = rig.start(wrapper=with_libcuda(tmp_path, "-Wl,-z,now,-z,relro"))
     assert "relocation entries" in cli("freeze", job.pid, "--boost").stderr
     assert not boosted("thaw", job.pid) and job.order("verify")
 

@@ -10,6 +10,8 @@ from ckpttui.host import cgroups
 from ckpttui.model import driver_branch
 
 PATH = Path(__file__).with_name("libckpttui-boost.so")
+# For the benchmark, which measures some of the speed-ups alone.
+SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
 _BRANCHES_WITH_KNOWN_IOCTLS = {580}
 
 
@@ -25,9 +27,11 @@ def can_wait_for_room(driver_version: str | None) -> bool:
     return driver_branch(driver_version) in _BRANCHES_WITH_KNOWN_IOCTLS
 
 
-def full_options(driver_version: str | None) -> Option:
+def boost_options(driver_version: str | None) -> Option:
     patience = Option.WAIT_FOR_ROOM if can_wait_for_room(driver_version) else Option.NONE
-    return Option.ALL_SPEEDUPS | patience
+    chosen = os.environ.get(SPEEDUPS_VARIABLE, "")
+    speedups = Option.ALL_SPEEDUPS & int(chosen) if chosen.isdecimal() else Option.ALL_SPEEDUPS
+    return speedups | patience
 
 
 def cpu_limit(pid: int) -> int:
@@ -36,8 +40,8 @@ def cpu_limit(pid: int) -> int:
     return 0 if quota is None else max(1, math.floor(quota))
 
 
-def preload_environment(driver_version: str | None) -> dict[str, str]:
-    """This environment, changed so that a program and its children start with boost."""
+def preload_environment(options: Option) -> dict[str, str]:
+    """This environment, changed so that a program and its children start with the helper."""
     path = str(require())
     if ":" in path or " " in path:
         raise BoostUnavailable(
@@ -48,6 +52,6 @@ def preload_environment(driver_version: str | None) -> dict[str, str]:
     preloads = [each for each in theirs if Path(each).name != PATH.name] + [path]
     return dict(os.environ) | {
         "LD_PRELOAD": ":".join(preloads),
-        "CKPTTUI_BOOST_OPTIONS": str(int(full_options(driver_version))),
+        "CKPTTUI_BOOST_OPTIONS": str(int(options)),
         "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
     }

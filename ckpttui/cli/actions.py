@@ -31,15 +31,12 @@ def _note(value: str) -> str:
 
 _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "tree": click.option("--tree", is_flag=True, help="Include every CUDA descendant."),
-    "boost": click.option(
-        "--boost/--no-boost", default=None, help="Load boost into the process. It stays there."
-    ),
+    "guard": common.guard_option,
+    "boost": common.boost_option,
     "keep": click.option(
         "--keep-image", is_flag=True, help="Boost, and hold the image's memory between cycles."
     ),
-    "trace": click.option(
-        "--trace", is_flag=True, help="Count the driver's ioctls. Loads boost, without its speed."
-    ),
+    "trace": click.option("--trace", is_flag=True, help="Count the driver's ioctls."),
     "timeout": click.option(
         "--timeout",
         "lock_timeout",
@@ -86,6 +83,7 @@ def _command(goal: Goal, options: str, summary: str, example: str) -> click.Comm
         if goal is Goal.SWAP:
             chosen["pids"] = (chosen.pop("out"), chosen.pop("in"))
         chosen.setdefault("lock_timeout", given.config.lock_timeout)
+        chosen.setdefault("guard", given.config.guard)
         chosen["boost"] = chosen.get("keep_image") or chosen.get("boost", given.config.boost)
         request = Request(goal, route=given.route, **chosen)
         transfer = follow(request)
@@ -166,7 +164,7 @@ def _report_json(request: Request, transfer: Transfer, finished: Finished) -> No
             "error": ". ".join(transfer.reasons()) or None,
             "dry_run": request.dry_run,
             "simulated": bool(plan and plan.simulated),
-            "checks": plan.checks if plan else [],
+            "checks": [*(plan.checks if plan else ()), *transfer.late_checks],
             "plan": plan.moves if plan else [],
             "steps": views.result(transfer, finished).steps,
             "processes": finished.standings,
@@ -179,34 +177,39 @@ def _report_json(request: Request, transfer: Transfer, finished: Finished) -> No
 
 freeze = _command(
     Goal.FREEZE,
-    "boost keep trace timeout note",
+    "guard boost keep trace timeout note",
     "Move GPU state to host memory, freeing the GPU.",
-    '4121 --boost --note "lent to the eval run"',
+    '4121 --note "lent to the eval run"',
 )
 thaw = _command(
     Goal.THAW,
-    "boost keep trace timeout wait wait-timeout cancel map",
+    "guard boost keep trace timeout wait wait-timeout cancel map",
     "Put GPU state back and run on.",
     "4121 --wait",
 )
 swap = _command(
     Goal.SWAP,
-    "boost keep trace timeout wait wait-timeout note map",
+    "guard boost keep trace timeout wait wait-timeout note map",
     "Freeze OUT and thaw IN.\n\nIf IN cannot come, OUT gets the GPU back.",
-    "4121 5310 --boost --keep-image",
+    "4121 5310 --keep-image",
 )
-lock = _command(Goal.LOCK, "timeout", "One step: running to locked.", "4121 --timeout 30s")
+lock = _command(
+    Goal.LOCK, "guard boost timeout", "One step: running to locked.", "4121 --timeout 30s"
+)
 checkpoint = _command(
-    Goal.CHECKPOINT, "boost keep trace note", "One step: locked to checkpointed.", "4121"
+    Goal.CHECKPOINT, "guard boost keep trace note", "One step: locked to checkpointed.", "4121"
 )
 restore = _command(
     Goal.RESTORE,
-    "boost keep trace wait wait-timeout map",
+    "guard boost keep trace wait wait-timeout map",
     "One step: checkpointed to locked.",
     "4121",
 )
 unlock = _command(Goal.UNLOCK, "", "One step: locked to running.", "4121")
 prepare = _command(
-    Goal.PREPARE, "keep", "Load boost and set host memory aside for the next freeze.", "4121"
+    Goal.PREPARE,
+    "guard keep",
+    "Load the helper and set host memory aside for the next freeze.",
+    "4121",
 )
 release = _command(Goal.RELEASE, "", "Give back a prepared or kept image's memory.", "4121")

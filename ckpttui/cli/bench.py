@@ -8,12 +8,13 @@ import msgspec
 
 from ckpttui import bench as benchmark
 from ckpttui import text, views
-from ckpttui.bench import STOCK, VARIANTS, Cycle, Report
+from ckpttui.bench import GUARD, STOCK, VARIANTS, Cycle, Report
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.text import GIB, MIB
 
 _DEFAULT_SIZES = (GIB, 8 * GIB, 32 * GIB)
+_CHOICES = (*VARIANTS, GUARD)
 _PLOT_WIDTH = 50
 _PARTS = {"p": "prepare", "s": "checkpoint.stage", ">": "checkpoint.copy", "<": "restore.copy"}
 
@@ -27,8 +28,8 @@ def _sizes(value: str) -> list[int]:
 
 def _variants(value: str) -> list[str]:
     names = [each.strip().lower() for each in value.split(",")]
-    for name in (name for name in names if name not in VARIANTS):
-        raise ValueError(f"there is no variant {name!r}. Choose from: {', '.join(VARIANTS)}")
+    for name in (name for name in names if name not in _CHOICES):
+        raise ValueError(f"there is no variant {name!r}. Choose from: {', '.join(_CHOICES)}")
     return list(dict.fromkeys(names))
 
 
@@ -40,9 +41,9 @@ def _variants(value: str) -> list[str]:
 )
 @click.option(
     "--variants",
-    default=",".join(VARIANTS),
+    default=",".join(_CHOICES),
     callback=common.parsed_by(_variants),
-    help=f"Any of {', '.join(VARIANTS)}. Default: all.",
+    help=f"Any of {', '.join(_CHOICES)}. Default: all.",
 )
 @click.option("--repeat", default=1, type=click.IntRange(1), help="Cycles each; shows the median.")
 @click.option("--gpu", "gpu_index", default=0, help="The GPU's index.")
@@ -84,8 +85,11 @@ def bench(
         )
 
     running = benchmark.Bench(monitor.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."))
-    for size in sizes:
-        running.measure(size, variants, repeat)
+    cycles = [variant for variant in variants if variant != GUARD]
+    for size in sizes if cycles else ():
+        running.measure(size, cycles, repeat)
+    if GUARD in variants:
+        running.measure_guard()
     document = {"schema": views.SCHEMA, **dataclasses.asdict(running.report)}
     if as_json:
         common.say_json(document)
@@ -117,9 +121,18 @@ def _say_report(report: Report) -> None:
         common.say()
         longest = max(cycle.commands for cycle in group)
         common.say_table([[each.variant, _bar(each, longest)] for each in group])
-    common.say()
-    common.say("Seconds. paused: lock to unlock. link: the copy against the pinned link.")
-    common.say("p prepare, s stage, > copy out, < copy in, . the rest. Every byte was verified.")
+    if cycles:
+        common.say()
+        common.say("Seconds. paused: lock to unlock. link: the copy against the pinned link.")
+        common.say(
+            "p prepare, s stage, > copy out, < copy in, . the rest. Every byte was verified."
+        )
+    if cost := report.guard:
+        line = f"The guard adds {cost.added_per_call:.0f} ns to a call"
+        if cost.pytorch_launch and cost.added_per_pytorch_launch is not None:
+            share = cost.added_per_pytorch_launch / cost.pytorch_launch
+            line += f", and {share:.1%} to a PyTorch launch of {cost.pytorch_launch:.0f} ns"
+        common.say(f"{line}.")
     for line in report.skipped:
         common.say(f"Skipped {line}")
 

@@ -31,6 +31,7 @@ class Globals:
     route: Route = Route.AUTO
     config_path: Path | None = None
     theme: str | None = None
+    guard: bool | None = None
     boost: bool | None = None
     command: str | None = None
     _acts: bool = False
@@ -40,7 +41,10 @@ class Globals:
         from ckpttui.config import load_config
 
         config = load_config(self.config_path)
-        return config if self.boost is None else replace(config, boost=self.boost)
+        guard = config.guard if self.guard is None else self.guard
+        return replace(
+            config, guard=guard, boost=config.boost if self.boost is None else self.boost
+        )
 
     def monitor(self) -> "Monitor":
         from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
@@ -64,6 +68,12 @@ class Globals:
 
 pass_globals = click.make_pass_decorator(Globals, ensure=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+guard_option = click.option(
+    "--guard/--no-guard", default=None, help="Keep CUDA calls safe while frozen. On by default."
+)
+boost_option = click.option(
+    "--boost/--no-boost", default=None, help="Speed the transfer up. On by default."
+)
 
 
 def _set_route(context: click.Context, _: click.Parameter, value: str | None) -> None:
@@ -76,7 +86,7 @@ driver_option = click.option(
     type=click.Choice([route.value for route in Route]),
     callback=_set_route,
     expose_value=False,
-    help="The way to the driver. auto: the pipes on driver 580, libcuda's API on others.",
+    help="The way to the driver. auto: the pipes where the process's libcuda is known.",
 )
 
 

@@ -1,6 +1,6 @@
 """NVIDIA's `cuda-checkpoint` flags. Any failure is one line on stderr, and exit 1.
 
-CRIU reads stdout and stderr as one text and parses its start, so a success prints the answer
+CRIU reads stdout and stderr as one text and parses its start, so a question prints the answer
 and nothing else. See docs/cuda-checkpoint.md.
 """
 
@@ -18,7 +18,7 @@ from ckpttui.errors import CkpttuiError
 from ckpttui.events import DEFAULT_LOCK_TIMEOUT, Outcome, Request
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
-from ckpttui.model import Goal, State, Step
+from ckpttui.model import Goal, Route, State, Step, Target
 
 if TYPE_CHECKING:
     from ckpttui.measure.transfer import Transfer
@@ -54,6 +54,8 @@ _STATE_PATIENCE = DEFAULT_LOCK_TIMEOUT
 )
 @click.option("--wait", is_flag=True, help="Wait for room on the GPU. Or set CKPTTUI_WAIT=1.")
 @click.option("--force", is_flag=True, help="Override refusals about risk. Or set CKPTTUI_FORCE=1.")
+@common.guard_option
+@common.boost_option
 @click.option("--readonly", is_flag=True, hidden=True)
 @common.driver_option
 @common.pass_globals
@@ -68,6 +70,8 @@ def _cuda_checkpoint(
     device_map: tuple[tuple[str, str], ...] | None,
     wait: bool,
     force: bool,
+    guard: bool | None,
+    boost: bool | None,
     readonly: bool,
 ) -> None:
     """ckpttui in place of NVIDIA's cuda-checkpoint, with the checks that prevent a loss.
@@ -78,7 +82,7 @@ def _cuda_checkpoint(
         raise CkpttuiError("Give one of --get-state, --get-restore-tid, --action and --toggle")
     given, pid = pid, _process_of(pid)
     if get_restore_tid:
-        return common.say(str(_service_tid(pid)))
+        return common.say(str(_restore_tid(pid)))
     if get_state:
         return common.say(_state(options, pid))
     if given != pid and given != _service_tid(pid):
@@ -101,6 +105,8 @@ def _cuda_checkpoint(
         lock_timeout=timeout / 1000 or DEFAULT_LOCK_TIMEOUT,
         wait=wait and action in (Goal.RESTORE, Goal.THAW),
         force=force,
+        guard=options.config.guard if guard is None else guard,
+        boost=options.config.boost if boost is None else boost,
         device_map=device_map or (),
         route=options.route,
         allow_traced=True,
@@ -149,6 +155,29 @@ def _service_tid(pid: int) -> int:
     if tid is None:
         raise CkpttuiError(f"{pid} has no service thread, so it does not use CUDA")
     return tid
+
+
+def _restore_tid(pid: int) -> int:
+    """A failure makes CRIU dump the process as a plain one, with no lock that could kill it."""
+    tid = _service_tid(pid)
+    if not read_threads(pid).event_tid and _has_no_gpu(pid, tid):
+        raise CkpttuiError(f"{pid} has no GPU: it has not initialised CUDA, or failed to")
+    return tid
+
+
+def _has_no_gpu(pid: int, tid: int) -> bool:
+    """In /proc, a frozen process that never made a context looks just the same."""
+    from ckpttui.driver import Driver
+    from ckpttui.host.holdings import read_holdings
+    from ckpttui.wiring import open_host
+
+    holdings = read_holdings(pid, open_host().device_prefix)
+    if holdings.cuda_is_initialised is not False:
+        return False
+    target = Target(procfs.identify(pid), procfs.service_thread(pid, tid))
+    if target.service.stopped:
+        return holdings.boost_fd is None  # it cannot be asked, but a lock brings the helper
+    return Driver(Route.AUTO).state(target, _STATE_PATIENCE) is State.RUNNING
 
 
 def _state(options: common.Globals, pid: int) -> State:
@@ -204,6 +233,8 @@ def _perform(request: Request, fork: bool) -> "Transfer":
 
 def _require_done(transfer: "Transfer") -> None:
     if transfer.finished and transfer.finished.outcome is Outcome.DONE:
+        for warning in transfer.warnings("guard"):
+            common.tell(f"ckpttui: warning: {warning}")
         return
     reason = ". ".join(transfer.reasons())
     log.write(f"As cuda-checkpoint: {reason}")  # CRIU's own log keeps only the first 127 bytes

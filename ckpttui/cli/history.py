@@ -98,7 +98,9 @@ def replay(options: common.Globals, names: tuple[str, ...]) -> None:
 
     from ckpttui.tui.replay import ReplayApp
 
-    ReplayApp(recordings, look(options)).run()
+    app = ReplayApp(recordings, look(options))
+    app.run()
+    sys.exit(app.return_code)
 
 
 def _find(name: str) -> Path:

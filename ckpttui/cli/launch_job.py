@@ -4,13 +4,13 @@ The job is a file in a format that NVIDIA has not published, so only their tool 
 """
 
 import os
-import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from ckpttui.cli import common
+from ckpttui.cli.become import become
 from ckpttui.errors import CkpttuiError
 from ckpttui.model import driver_branch
 from ckpttui.wiring import open_host
@@ -23,7 +23,7 @@ def launch_job(command: Sequence[str]) -> NoReturn:
         raise CkpttuiError("--launch-job needs a command, as in --launch-job python train.py")
     branch, tool = driver_branch(open_host().nvml.driver_version()), _find_nvidias_tool()
     if tool and (branch is None or branch >= _FIRST_DRIVER_WITH_JOBS):
-        _become([str(tool), "--launch-job", *command])
+        become([str(tool), "--launch-job", *command])
     if branch is not None and branch >= _FIRST_DRIVER_WITH_JOBS:
         raise CkpttuiError(
             "Only NVIDIA's cuda-checkpoint can make a job. Put it on PATH, after this one"
@@ -32,7 +32,7 @@ def launch_job(command: Sequence[str]) -> NoReturn:
         f"ckpttui: running outside a job, as jobs need driver {_FIRST_DRIVER_WITH_JOBS}. "
         "Processes that share GPU memory cannot be frozen"
     )
-    _become(command)
+    become(command)
 
 
 def _find_nvidias_tool() -> Path | None:
@@ -43,14 +43,3 @@ def _find_nvidias_tool() -> Path | None:
             if file.read(4) == b"\x7fELF" and os.access(path, os.X_OK):
                 return path
     return None
-
-
-def _become(command: Sequence[str]) -> NoReturn:
-    # Python ignores these two, and that would outlast the exec.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvp(command[0], list(command))
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise CkpttuiError(f"Cannot run {command[0]!r}: {reason}. Check its name") from None

@@ -20,8 +20,10 @@ def list_command(options: common.Globals, as_json: bool) -> None:
     Example:
       ckpttui list --json | jq '.processes[] | select(.state == "checkpointed") | .pid'
     """
-    snapshot = options.monitor().snapshot()
+    monitor = options.monitor()
+    snapshot = monitor.snapshot()
     warnings = [common.SIMULATED] * snapshot.simulated + list(snapshot.warnings)
+    warnings += [f"{death.message}." for death in monitor.deaths()]
     if as_json:
         common.say_json(
             {

@@ -1,22 +1,26 @@
 """`ckpttui run`."""
 
 import os
-import signal
 
 import click
 
-from ckpttui.boost.library import preload_environment
+from ckpttui.boost.library import boost_options, preload_environment
+from ckpttui.boost.status import Option
 from ckpttui.cli import common
+from ckpttui.cli.become import CannotRun, become
 from ckpttui.errors import BoostUnavailable
 from ckpttui.wiring import open_host
 
-_CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell has them
-
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@common.guard_option
+@common.boost_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...]) -> None:
-    """Start a program, and its children, with boost in place.
+@common.pass_globals
+def run(
+    given: common.Globals, guard: bool | None, boost: bool | None, command: tuple[str, ...]
+) -> None:
+    """Start a program, and its children, with the guard and boost in place.
 
     For hosts that forbid ptrace. ckpttui becomes the program, so its pid, signals and exit
     status are the program's own.
@@ -25,19 +29,18 @@ def run(command: tuple[str, ...]) -> None:
     Example:
       ckpttui run -- python train.py
     """
+    options = Option.NONE
+    if given.config.guard if guard is None else guard:
+        options |= Option.GUARD
+    if given.config.boost if boost is None else boost:
+        options |= boost_options(open_host().nvml.driver_version())
+    environment = dict(os.environ)
     try:
-        environment = preload_environment(open_host().nvml.driver_version())
+        environment = preload_environment(options) if options else environment
     except BoostUnavailable as error:
-        common.tell(f"ckpttui: running without boost: {error}")
-        environment = dict(os.environ)
-    # Python ignores these two, and that would outlast the exec.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+        common.tell(f"ckpttui: running without the guard and boost: {error}")
     try:
-        os.execvpe(command[0], command, environment)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        common.tell(f"ckpttui: cannot run {command[0]!r}: {reason}. Check its name and mode")
-        raise SystemExit(
-            _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-        ) from None
+        become(command, environment)
+    except CannotRun as error:
+        common.tell(f"ckpttui: {error}")
+        raise SystemExit(error.exit_code) from None

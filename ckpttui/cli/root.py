@@ -59,9 +59,8 @@ class _Commands(click.Group):
 )
 @click.option("--demo", is_flag=True, help="Use stand-in processes on a simulated GPU.")
 @click.option("--readonly", is_flag=True, help="Remove every action.")
-@click.option(
-    "--boost/--no-boost", default=None, help="Whether to use boost unless told otherwise."
-)
+@common.guard_option
+@common.boost_option
 @common.driver_option
 @click.option("--theme", metavar="NAME", help="dark, light, colorblind, projector, or your own.")
 @click.option("--ascii", "ascii_only", is_flag=True, help="Draw with ASCII characters only.")
@@ -72,6 +71,7 @@ def root(
     context: click.Context,
     demo: bool,
     readonly: bool,
+    guard: bool | None,
     boost: bool | None,
     theme: str | None,
     ascii_only: bool,
@@ -86,7 +86,7 @@ def root(
       ckpttui --demo                       try it, with no GPU
       ckpttui freeze 4121 --note "lent"    move a process's GPU state to host memory
       ckpttui thaw 4121 --wait             bring it back once there is room
-      ckpttui swap 4121 5310 --boost       trade one process for another, fast
+      ckpttui swap 4121 5310               trade one process for another
       ckpttui history last                 see where the last transfer's time went
 
     \b
@@ -99,7 +99,8 @@ def root(
     Exit codes: 0 done, 1 failed, 2 usage, 3 refused by a check with nothing touched.
     """
     options = context.ensure_object(common.Globals)
-    options.readonly, options.config_path, options.boost = readonly, config, boost
+    options.readonly, options.config_path = readonly, config
+    options.guard, options.boost = guard, boost
     options.theme, options.command = theme, context.invoked_subcommand
     Streams.ascii |= ascii_only
     if context.invoked_subcommand is None:

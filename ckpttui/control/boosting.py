@@ -1,4 +1,4 @@
-"""Boost's part in a transition, for one process."""
+"""The helper's part in a transition, for one process."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 from ckpttui.boost import library
 from ckpttui.boost.attach import attach
-from ckpttui.boost.status import Command, Option, Status
+from ckpttui.boost.reading import guard_obstacle
+from ckpttui.boost.status import Command, GuardState, Option, Status
 from ckpttui.control.room import IMAGE_OVERHEAD
 from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, ProcessGone
@@ -27,21 +28,44 @@ class Boosting:
         self._target, self._driver = target, driver
         self.page = attach(target)
         self.inside: Inside | None = None
-        options = Option(self.page.read().options & 0xFFFF) & ~Option.TRACE
-        if request.boost or request.goal is Goal.PREPARE:
-            options |= library.full_options(version)
+        self._options = Option(self.page.read().options & 0xFFFF) & ~Option.TRACE
+        self._boosting = request.boost or request.keep_image or request.goal is Goal.PREPARE
+        self._tracing = request.trace
+        if self._boosting and request.goal not in (Goal.UNLOCK, Goal.RELEASE):
+            self._options = self._options & ~Option.ALL_SPEEDUPS | library.boost_options(version)
         if request.keep_image:
-            options |= Option.KEEP_IMAGE
+            self._options |= Option.KEEP_IMAGE
         if request.goal is Goal.RELEASE:
-            options &= ~Option.KEEP_IMAGE
-        self.options = options
+            self._options &= ~Option.KEEP_IMAGE
         cpus = 0
         with suppress(OSError):
             cpus = library.cpu_limit(target.id.pid)
-        self.page.write(options=options | (Option.TRACE * request.trace), cpu_limit=cpus)
+        self.page.write(options=self.options, cpu_limit=cpus)
+
+    @property
+    def options(self) -> Option:
+        """For this transition. Tracing, and doing without the speed-ups, do not outlast it."""
+        options = self._options | (Option.TRACE * self._tracing)
+        return options if self._boosting else options & ~Option.ALL_SPEEDUPS
+
+    @property
+    def guarded(self) -> bool:
+        return self.page.read_guard().state == GuardState.ON
+
+    def switch_guard(self, on: bool) -> str | None:
+        """Returns why the process is not guarded, if it was meant to be and is not."""
+        self._options = self._options & ~Option.GUARD | (Option.GUARD * on)
+        self.page.write(options=self.options)
+        if self.guarded != on:
+            # The guard acts on a message, and learns the driver's state from the answer.
+            self._driver.state(self._target, _COMMAND_DEADLINE)
+        if self.guarded or not on:
+            return None
+        unheard = "the guard does not understand its driver's messages"
+        return guard_obstacle(self.page.read_guard()) or unheard
 
     def close(self) -> None:
-        self.page.write(options=self.options)
+        self.page.write(options=self._options)
         self.page.close()
 
     def prepare(self, footprint: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckpttui.events import Check, Request, Verdict
-from ckpttui.model import Alarm, Goal, Process, Snapshot, State, Traits, driver_branch
+from ckpttui.model import LADDER, Alarm, Goal, Process, Snapshot, State, Traits, driver_branch
 from ckpttui.text import ongoing
 
 BUSY = "busy"
@@ -43,6 +43,9 @@ def reachable(process: Process, request: Request) -> Iterator[Check]:
         yield refuse("state", f"The state of {pid} is unknown: {process.problem}", None, pid)
     elif process.state is State.FAILED:
         yield refuse("state", f"The driver reports {pid} as failed", "It must be restarted", pid)
+    elif process.state not in LADDER:
+        copying = f"{pid} is {process.state}: another program is copying its GPU memory"
+        yield refuse(BUSY, copying, "Try again when that is over", pid)
     elif step and process.state is not step.before:
         problem = f"{pid} is {process.state}, and {ongoing(step)} needs it {step.before}"
         yield refuse("state", problem, "Freeze and thaw work from any state", pid)
@@ -107,9 +110,6 @@ def restorable(process: Process, snapshot: Snapshot) -> Iterator[Check]:
     if traits.uvm_mappings > 1:
         managed = f"{pid} may use managed memory, which the driver cannot checkpoint"
         found.append(warn("managed-memory", managed, "If so the step fails, and is undone", pid))
-    if not snapshot.gpus and snapshot.driver_version:
-        blind = "Without NVML, a thaw cannot check for room on the GPU"
-        found.append(warn("nvml", blind, "It will need --force", pid))
     fine = f"{pid} shows no shared GPU memory, multi-GPU NCCL or managed memory"
     yield from found or [Check("restorable", Verdict.PASS, fine, pid=pid)]
 
@@ -140,15 +140,3 @@ def whole_tree(
         if relatives:
             part = f"{process.pid} is in a tree with {', '.join(relatives)}, which may wait for it"
             yield warn("tree", part, "Name the top one with --tree", process.pid)
-
-
-def boost(process: Process, request: Request) -> Iterator[Check]:
-    pid, obstacle = process.pid, process.traits and process.traits.boost_obstacle
-    if process.boosted:
-        yield Check("boost", Verdict.PASS, f"{pid} has boost already", pid=pid)
-    elif obstacle and request.goal is Goal.PREPARE:
-        yield refuse("boost", f"Boost cannot attach to {pid}: {obstacle}", None, pid)
-    elif obstacle and (request.boost or request.trace):
-        yield warn("boost", f"No boost for {pid}: {obstacle}", "Using the stock path", pid)
-    elif request.boost or request.trace or request.goal is Goal.PREPARE:
-        yield Check("boost", Verdict.PASS, f"Boost will be loaded into {pid}, and stay", pid=pid)

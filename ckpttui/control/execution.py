@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ckpttui import log
 from ckpttui.boost.status import Option
 from ckpttui.control import gaps, room, turns
+from ckpttui.control.attaching import attach_members
 from ckpttui.control.boosting import Boosting
 from ckpttui.control.descriptors import reserved_for_rollback
 from ckpttui.control.journal import Journal
@@ -16,7 +17,6 @@ from ckpttui.control.locks import Locks
 from ckpttui.control.plan import route
 from ckpttui.control.reporting import Reporter
 from ckpttui.errors import (
-    BoostUnavailable,
     CkpttuiError,
     DriverError,
     NoAnswer,
@@ -36,7 +36,7 @@ from ckpttui.events import (
     Task,
     Verdict,
 )
-from ckpttui.model import Goal, Process, Snapshot, State, Step, Target
+from ckpttui.model import LADDER, Goal, Process, Snapshot, State, Step, Target
 from ckpttui.monitor import Focus, Monitor
 
 _ASK_DEADLINE = 5.0
@@ -105,24 +105,10 @@ class Execution:
         return Finished(outcome, standings, error)
 
     def _attach(self, cleanup: ExitStack) -> None:
-        request = self._request
-        copying = {move.pid for move in self._plan.moves if move.step.moves_bytes}
-        for pid, member in self._members.items():
-            asked = (request.boost or request.trace) and pid in copying
-            if request.goal is not Goal.PREPARE and not (member.boosted or asked):
-                continue
-            if member.traits and member.traits.boost_obstacle:
-                continue  # the plan has said so
-            try:
-                version = self._snapshot.driver_version
-                boost = Boosting(self._target(pid), request, self._monitor.driver, version)
-            except BoostUnavailable as error:
-                if request.goal is Goal.PREPARE:
-                    raise StepFailed(f"Boost cannot attach to {pid}: {error}") from None
-                self._emit(Notice(f"No boost for {pid}: {error}. Using the stock path"))
-            else:
-                cleanup.callback(boost.close)
-                self._boosts[pid] = boost
+        driver, version = self._monitor.driver, self._snapshot.driver_version
+        self._boosts = attach_members(
+            self._request, self._plan, driver, version, cleanup, self._emit
+        )
 
     def _prepare(self) -> None:
         locking = {move.pid for move in self._plan.moves if move.step is Step.LOCK}
@@ -139,9 +125,10 @@ class Execution:
         pid, step = move.pid, move.step
         pairs = gpu_pairs if step is Step.RESTORE else ()
         member = self._recheck(move, dict(pairs), force) if step.moves_bytes else self._members[pid]
-        self._journal.before(member, step)
+        helper = self._boosts.get(pid)
+        self._journal.before(replace(member, guarded=bool(helper and helper.guarded)), step)
         self._touched.add(pid)
-        boost = self._boosts.get(pid) if step.moves_bytes else None
+        boost = helper if step.moves_bytes else None
         with (
             self._reported(member, Task(step), dict(pairs)),
             boost.watching(step) if boost else nullcontext(),
@@ -165,15 +152,24 @@ class Execution:
         if restoring:
             member = replace(member, footprint=self._journal.footprint(pid))
             checks = room.on_gpus([member], [], snapshot, pairs)
-            # Forcing it with boost asks for a restore that waits, not for one that destroys.
-            patient = pid in self._boosts and Option.WAIT_FOR_ROOM in self._boosts[pid].options
-            force = force and (patient or not self._request.boost)
+            if force and self._expects_a_wait_in_vain(member, snapshot):
+                remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
+                force, checks = False, (replace(check, remedy=remedy) for check in checks)
         else:
             checks = room.in_host_memory([member], snapshot)
         for check in checks:
             if check.verdict is Verdict.REFUSE and not force:
                 raise _refusal_of(move, check)
         return member
+
+    def _expects_a_wait_in_vain(self, member: Process, snapshot: Snapshot) -> bool:
+        """Forcing it with boost asks for a restore that waits, not for one that surely destroys."""
+        helper = self._boosts.get(member.pid)
+        if not self._request.boost or (helper and Option.WAIT_FOR_ROOM in helper.options):
+            return False
+        gpus = snapshot.gpus_of(member)
+        measured = bool(gpus) and all(gpu.free_bytes is not None for gpu in gpus)
+        return measured and not member.image_is_estimate
 
     def _await_turn(self, pid: int, pairs: dict[str, str]) -> None:
         """Only a rollback has to wait here.
@@ -205,7 +201,7 @@ class Execution:
     def _undo(self) -> None:
         journeys = {}
         for standing in (self._standing(self._members[pid]) for pid in sorted(self._touched)):
-            known = standing.state not in (None, State.FAILED, standing.before)
+            known = standing.state in LADDER and standing.state is not standing.before
             if known and standing.state and standing.before:
                 journeys[standing.pid] = (standing.state, standing.before)
         if journeys:

@@ -35,6 +35,7 @@ class Journal:
                 image=member.record.image if member.record and member.freezer else None,
                 runner=self._runner,
                 work=_work_of(member),
+                guarded=member.guarded,
                 pending=member.pending if theirs else None,
             )
         )
@@ -49,6 +50,7 @@ class Journal:
             # A thaw that is undone does not change who froze it.
             freezer = record.freezer or Freezer(record.operator, time.time(), note)
             record = replace(record, footprint=member.shares or (), freezer=freezer)
+            record = replace(record, guarded=member.guarded)
         self._write(record)
 
     def found_image(self, pid: int, image: Span | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, gaps, room
+from ckpttui.control import checks, gaps, guarding, room
 from ckpttui.control.checks import refuse, warn
 from ckpttui.control.device_map import complete_map, is_from_another_host
 from ckpttui.events import Check, Move, Plan, Request, Verdict
@@ -39,6 +39,7 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     if snapshot.ledger_problem:
         found.append(warn("ledger", snapshot.ledger_problem, "Sizes will be estimates"))
     members = tuple(member for member in members if member.service or len(members) == 1)
+    members = tuple(member for member in members if not member.has_no_gpu)
     journeys = {}
     for member in members:
         obstacles = list(checks.reachable(member, request))
@@ -69,8 +70,8 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     found += checks.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
     found += room.in_host_memory(leaving + preparing, snapshot)
     found += room.on_gpus(returning, leaving, snapshot, pairs)
-    for member in leaving + returning + preparing:
-        found += checks.boost(member, request)
+    for member in (each for each in members if each.pid in journeys):
+        found += guarding.check_helper(member, request, moves)
     if request.force:
         found = [override(check) for check in found]
     found.sort(key=lambda check: -list(Verdict).index(check.verdict))
@@ -95,29 +96,55 @@ def _destination(member: Process, request: Request) -> State:
     return State.CHECKPOINTED if leaves else State.RUNNING
 
 
+def no_gpu(pid: int) -> str:
+    return f"{pid} has no GPU: it has not initialised CUDA, or failed to, and a lock could kill it"
+
+
+def _no_such_process(pid: int, snapshot: Snapshot) -> Check:
+    if owner := snapshot.thread_owners.get(pid):
+        return refuse("target", f"{pid} is a thread of {owner}", "Name the process", pid)
+    deaths = (death.message for death in snapshot.deaths if death.pid == pid)
+    return refuse("target", f"There is no process {pid}", next(deaths, "See `ckpttui list`"), pid)
+
+
+def _look_below(pid: int, snapshot: Snapshot) -> str:
+    below = [str(each.pid) for each in snapshot.processes if pid in each.ancestors]
+    if not below:
+        return "See `ckpttui list`"
+    # Init and its like are above processes that have nothing to do with each other.
+    users = {each.user for each in snapshot.processes if pid in each.ancestors}
+    if pid == 1 or len(users) > 1:
+        return f"Name the ones that you mean: {', '.join(below)}"
+    return "Its descendants do: add --tree"
+
+
 def _check_names(
     request: Request, snapshot: Snapshot, members: tuple[Process, ...]
 ) -> Iterator[Check]:
     """Does each pid stand for what the operator meant?"""
-    usable = [member for member in members if member.service]
+    usable = [member for member in members if member.service and not member.has_no_gpu]
     for member in members:
+        if usable and member.has_no_gpu:
+            yield Check("target", Verdict.PASS, f"{member.pid} has no GPU: skipped", pid=member.pid)
         if usable and not member.service and member.pid not in request.pids:
             left_out = f"{member.pid} holds GPU memory but has no service thread"
             yield warn("target", left_out, "It is left as it is", member.pid)
     for pid in dict.fromkeys(request.pids):
         process = snapshot.process(pid)
         if process is None and pid not in snapshot.bystanders:
-            yield refuse("target", f"There is no process {pid}", "See `ckpttui list`", pid)
+            yield _no_such_process(pid, snapshot)
         elif process and any(each.pid == pid and each != process.id for each in request.seen):
             yield refuse("target", f"Pid {pid} now belongs to another process", "Look again", pid)
         elif any(map(Focus((pid,), request.tree).covers, usable)):
             continue
         elif usable and request.goal is not Goal.SWAP:
-            yield Check("target", Verdict.PASS, f"{pid} has no service thread: skipped", pid=pid)
+            if not (process and process.has_no_gpu):
+                skipped = f"{pid} has no service thread: skipped"
+                yield Check("target", Verdict.PASS, skipped, pid=pid)
+        elif process and process.has_no_gpu:
+            yield refuse("target", no_gpu(pid), "There is nothing to freeze", pid)
         elif process is None or len(members) > 1:
-            below = any(pid in each.ancestors for each in snapshot.processes)
-            remedy = "Its descendants do: add --tree" if below else "See `ckpttui list`"
-            yield refuse("target", f"{pid} does not use CUDA", remedy, pid)
+            yield refuse("target", f"{pid} does not use CUDA", _look_below(pid, snapshot), pid)
     if request.goal is Goal.SWAP:
         halves = [Focus((pid,), request.tree) for pid in request.pids]
         if any(all(half.covers(member) for half in halves) for member in members):

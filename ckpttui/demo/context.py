@@ -143,9 +143,11 @@ class Context:
             return OPERATING_SYSTEM
         uuids = [gpu.uuid for gpu in self._simulation.gpus]
         if gpu_pairs:
-            if not sorted(gpu_pairs) == sorted(gpu_pairs.values()) == sorted(uuids):
+            # The old GPUs may be another host's, but the new ones must be this one's, each once.
+            old = uuids[self._slot.gpu_index]
+            if old not in gpu_pairs or sorted(gpu_pairs.values()) != sorted(uuids):
                 return INVALID_VALUE
-            self._publish(gpu_index=uuids.index(gpu_pairs[uuids[self._slot.gpu_index]]))
+            self._publish(gpu_index=uuids.index(gpu_pairs[old]))
         self._open_devices()
         if not self._size:
             return SUCCESS

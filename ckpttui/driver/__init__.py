@@ -7,8 +7,6 @@ from ckpttui.driver.peer import plain_errors
 from ckpttui.driver.pipes import PipeDriver
 from ckpttui.model import Route, State, Step, Target
 
-__all__ = ["Driver", "choose_driver"]
-
 _PIPES, _API = PipeDriver(), ApiDriver()
 
 
@@ -36,7 +34,3 @@ class Driver:
 
     def _way_to(self, target: Target) -> PipeDriver | ApiDriver:
         return _PIPES if self.route_to(target) is Route.PIPES else _API
-
-
-def choose_driver(route: Route, driver_version: str | None) -> Driver:
-    return Driver(route)

@@ -30,7 +30,7 @@ _MEANINGS: dict[tuple[Step | None, int], str] = {
     (None, 3): "the process has not initialised CUDA",
     (None, OPERATING_SYSTEM): "the driver could not reach the process. Run as its owner or as root",
     (None, 401): "the process is in the wrong state for that step. See `ckpttui list`",
-    (None, 801): "the process uses a feature that the driver cannot checkpoint",
+    (None, 801): "the process uses a feature that the driver cannot checkpoint, such as a profiler",
 }
 
 

@@ -1,7 +1,9 @@
 """The wall clock can be set back or forward. The time since boot cannot."""
 
+import os
 import time
 
+from ckpttui.host import procfs
 from ckpttui.model import Record
 
 
@@ -12,6 +14,19 @@ def uptime() -> float:
 def booted_at() -> float:
     """It moves only when the wall clock is set, and by just as much."""
     return time.time() - uptime()
+
+
+def monotonic_lead(pid: int) -> float:
+    """How far that process's monotonic clock is ahead of ours, as after a restore by CRIU."""
+
+    def offset(pid: int) -> float:
+        try:
+            _, seconds, nanoseconds = procfs.read(pid, "timens_offsets").split()[:3]
+        except FileNotFoundError:  # a kernel without time namespaces
+            return 0.0
+        return int(seconds) + int(nanoseconds) / 1e9
+
+    return offset(pid) - offset(os.getpid())
 
 
 def on_todays_clock(moment: float, record: Record) -> float:

@@ -18,6 +18,7 @@ _FDS_WHEN_STRANDED = 5
 _OTHER_NVIDIA_LIBRARY = re.compile(
     r"/lib(nvidia-(ml|e?glcore|glsi|encode|fbc|opencl)|(EGL|GLX|vdpau)_nvidia|nvcuvid)\.so"
 )
+_XLA = re.compile(r"/(jaxlib/|jax_plugins/|libjax|xla_(cuda|extension)|(lib)?pjrt_|_XLAC)")
 
 
 class Holdings(NamedTuple):
@@ -29,6 +30,13 @@ class Holdings(NamedTuple):
     boost_fd: int | None = None
     holds_uvm: bool = False
     has_other_nvidia_library: bool = False
+    has_xla: bool = False
+    code: tuple[procfs.Mapping, ...] = ()
+
+    @property
+    def cuda_is_initialised(self) -> bool | None:
+        """NVML opens the UVM device too, but maps nothing. OpenGL maps, but leaves UVM closed."""
+        return None if self.nvidia_vmas is None else bool(self.nvidia_vmas and self.holds_uvm)
 
 
 def read_holdings(pid: int, device_prefix: str) -> Holdings:
@@ -47,6 +55,8 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         boost_fd=boost_status_fd(pid, files),
         holds_uvm=f"{device_prefix}-uvm" in files.values(),
         has_other_nvidia_library=any(_OTHER_NVIDIA_LIBRARY.search(x.path) for x in mappings),
+        has_xla=any(_XLA.search(each.path) for each in mappings),
+        code=tuple(each for each in mappings if "x" in each.permissions),
     )
 
 

@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ckpttui.host import clock, procfs
-from ckpttui.model import ProcessId, Record
+from ckpttui.model import Death, ProcessId, Record
 
 VERSION = 1
 _MAX_RECORD_BYTES = 16 << 10
@@ -95,6 +95,17 @@ class Ledger:
                 if record := self.latest(procfs.identify(pid), owner, index):
                     records[pid] = record
         return records
+
+    def deaths(self, pids: Iterable[int] | None = None) -> tuple[Death, ...]:
+        """Those whose last record says frozen, and who have gone. The next write forgets them."""
+        index, found = self.index(pids), []
+        for process in sorted(index, key=lambda each: each.pid)[:_SWEPT_PER_WRITE]:
+            with suppress(PermissionError):
+                if process.pid and not procfs.is_alive(process):
+                    record = self.latest(process, os.geteuid(), index)
+                    if record and record.freezer and not record.step:
+                        found.append(Death(process.pid, record.guarded))
+        return tuple(found)
 
     def write(self, record: Record) -> None:
         """Replace this user's record of the process, and drop those of dead processes."""

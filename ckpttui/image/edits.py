@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from ckpttui import files
 from ckpttui.control.locks import Locks
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.host.system import Host, operator_name
@@ -75,13 +76,15 @@ def undo(monitor: Monitor, image: Image) -> Edit:
 
 
 def _frozen_at(image: Image) -> float | None:
-    return image.process.freezer.at if image.process.freezer else None
+    """As the ledger has it. `Process.freezer` corrects the time when the clock is set."""
+    record = image.process.record
+    return record.freezer.at if record and record.freezer else None
 
 
 def _log(path: Path, edit: Edit) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "ab", opener=files.private) as file:
             file.write(msgspec.json.encode(edit) + b"\n")
     except OSError as error:
         raise CkpttuiError(f"Nothing was written: cannot log to {path}: {error.strerror}") from None

@@ -81,12 +81,15 @@ class Image:
 def open_image(monitor: Monitor, pid: int) -> Image:
     snapshot = monitor.snapshot(Focus((pid,)))
     process = snapshot.process(pid)
-    if process is None or process.service is None:
+    if process is None or (process.service is None and not snapshot.gaps):
         raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
     if process.state is not State.CHECKPOINTED or process.in_transition:
         now = "in a transition" if process.in_transition else process.state
         now = now or f"in an unknown state ({process.problem})"
         raise Refused(f"{pid} is {now}, and only a frozen process has an image. Freeze it first")
+    if process.image_bytes == 0:
+        raise Refused(f"{pid} has no image: it held nothing on a GPU when it was frozen")
+    assert process.service, "only a service thread can have told its state"
     try:
         work = procfs.stat(pid, process.service.tid).work
         if span := _known_span(process):

@@ -22,9 +22,7 @@ def plan_seconds(plan: Plan, snapshot: Snapshot, boost: bool) -> float | None:
         member = members[move.pid]
         if member.image_bytes is None:
             return None
-        boosted = member.boosted or bool(
-            boost and member.traits and not member.traits.boost_obstacle
-        )
+        boosted = boost and not (member.traits and member.traits.boost_obstacle)
         total += _FIXED_SECONDS + copy_seconds(
             member.image_bytes, boosted, snapshot.link_of(member)
         )

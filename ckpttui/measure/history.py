@@ -10,8 +10,8 @@ from typing import TextIO
 
 from msgspec.structs import replace
 
-from ckpttui import __version__, xdg
-from ckpttui.errors import BadFile
+from ckpttui import __version__, files, xdg
+from ckpttui.errors import BadFile, DriverError
 from ckpttui.events import (
     Event,
     Finished,
@@ -69,7 +69,9 @@ class History:
         # A demo that is over must not get its directory back.
         self.directory.mkdir(mode=0o700, parents=not self._simulated, exist_ok=True)
         draft = self.directory / f"{new.id}.draft"
-        with (self.directory / _ORDER_FILE).open("a", encoding="utf-8") as order:
+        with open(
+            self.directory / _ORDER_FILE, "a", encoding="utf-8", opener=files.private
+        ) as order:
             fcntl.flock(order, fcntl.LOCK_EX)
             try:
                 draft.write_bytes(recording.encode(new))
@@ -149,6 +151,13 @@ class Recorder:
             return finished
         return replace(finished, history_id=new.id)
 
+    def _routes(self, plan: Plan) -> str:
+        routes = set()
+        for target in filter(None, (member.target for member in plan.members)):
+            with suppress(DriverError):
+                routes.add(self._monitor.driver.route_to(target))
+        return ", ".join(sorted(routes)) or self._monitor.route
+
     def _recording(self, transfer: Transfer, plan: Plan, finished: Finished) -> Recording:
         host, machine, start = self._monitor.host, os.uname(), transfer.legs[0].started.at
         sizes = [leg.started.image_bytes for leg in transfer.legs if leg.copies]
@@ -168,7 +177,7 @@ class Recorder:
             settings=Settings(
                 ckpttui=__version__,
                 driver=host.nvml.driver_version(),
-                route=self._monitor.driver.route,
+                route=self._routes(plan),
                 kernel=machine.release,
                 cpus=os.cpu_count(),
                 thp=system.thp_mode(),

@@ -6,8 +6,10 @@ from typing import NamedTuple, Self
 
 from ckpttui import text
 from ckpttui.events import (
+    Check,
     Event,
     Finished,
+    Notice,
     Phase,
     Plan,
     Sample,
@@ -15,6 +17,7 @@ from ckpttui.events import (
     StepFinished,
     StepStarted,
     Task,
+    Verdict,
 )
 from ckpttui.measure.estimate import copy_seconds
 from ckpttui.measure.phases import first_phase
@@ -122,6 +125,7 @@ class Transfer:
     plan: Plan | None = None
     legs: list[Leg] = field(default_factory=list)
     finished: Finished | None = None
+    late_checks: list[Check] = field(default_factory=list)
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> Self:
@@ -134,6 +138,8 @@ class Transfer:
         match event:
             case Plan():
                 self.plan = event
+            case Notice(check=Check() as check):
+                self.late_checks.append(check)
             case StepStarted():
                 self.legs.append(Leg(event))
             case Sample() if self.legs:
@@ -172,6 +178,11 @@ class Transfer:
         """Why it was refused, or why it failed."""
         error = [self.finished.error] if self.finished and self.finished.error else []
         return [check.text for check in (self.plan.refusals if self.plan else ())] + error
+
+    def warnings(self, name: str) -> list[str]:
+        """What the check of this name warned of, in the plan or later."""
+        checks = (*(self.plan.checks if self.plan else ()), *self.late_checks)
+        return [each.text for each in checks if each.name == name and each.verdict is Verdict.WARN]
 
     def results(self) -> list[str]:
         """A line for each member: where it is now, and what it took."""

@@ -28,6 +28,7 @@ class ActionDialog(ModalScreen[Request | None]):
     BINDINGS = in_order(
         ("enter", "confirm"),
         ("escape", "cancel"),
+        ("u", "switch('guard')"),
         ("b", "switch('boost')"),
         ("k", "switch('keep_image')"),
         ("x", "switch('trace')"),
@@ -142,6 +143,7 @@ class ActionDialog(ModalScreen[Request | None]):
         request, refusals = self.request, self.plan.refusals if self.plan else ()
         copies = request.goal not in (Goal.LOCK, Goal.UNLOCK, Goal.PREPARE, Goal.RELEASE)
         offered = {
+            "guard": ("u", "guard", self._taking(Step.LOCK) or self._taking(Step.CHECKPOINT)),
             "boost": ("b", "boost", copies),
             "keep_image": ("k", "keep image", copies and request.boost),
             "trace": ("x", "trace", copies),
@@ -187,7 +189,7 @@ class ActionDialog(ModalScreen[Request | None]):
         options += [("g", "another GPU")] * bool(self._gpu_choices())
         options += [("o", "another partner")] * (len(self._pairings) > 1)
         final = [("Enter", request.goal.value)] * (not refused) + [("Esc", "cancel")]
-        lines = [paint.hints(options[:3], palette), paint.hints(options[3:], palette)]
+        lines = [paint.hints(options[:4], palette), paint.hints(options[4:], palette)]
         if sum(each.cell_len for each in lines) <= _DIALOG_ROOM:
             lines = [paint.hints(options, palette)]
         self.query_one(".keys", Painted).show(paint.block([*lines, paint.hints(final, palette)]))

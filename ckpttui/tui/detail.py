@@ -28,7 +28,7 @@ def describe(
     """`before` is the process on the other side of its last transfer."""
     colour = paint.state_colour(process, palette)
     state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
-    lines = [paint.line(state, ("  boosted" * process.boosted, palette.accent))]
+    lines = [paint.line(state, (_helper_words(process), palette.accent))]
     if width >= len(" → ".join(LADDER)):
         rungs = ((each, colour if each is process.state else palette.muted) for each in LADDER)
         lines.append(paint.line((" → ", palette.muted)).join(map(paint.line, rungs)))
@@ -66,6 +66,10 @@ def describe(
     )
 
 
+def _helper_words(process: Process) -> str:
+    return " guarded" * bool(process.guarded) + " boosted" * process.boosted
+
+
 def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
     remarks = []
     if process.in_transition and process.record:
@@ -76,6 +80,9 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         ago = text.age(snapshot.taken_at - pending.since)
         queued = f"{pending.goal} queued by {pending.operator}, {ago} ago. {pending.reason}"
         remarks.append((queued, palette.locked))
+    if process.waiting_seconds is not None:
+        held = f"Its work has waited {text.age(process.waiting_seconds)} for a thaw"
+        remarks.append((held, palette.locked))
     if image := COLUMNS["frozen"].cell(process, snapshot):
         remarks.append((image, palette.frozen))
     if process.gpu_idle_seconds is not None and process.state is State.RUNNING:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckpttui.events import Event, Finished, Notice, Outcome, Plan
 from ckpttui.measure.diagnosis import diagnose
 from ckpttui.measure.transfer import Transfer
-from ckpttui.model import Pending, Process, ProcessId, Snapshot, State
+from ckpttui.model import Death, Pending, Process, ProcessId, Snapshot, State
 
 _KEPT_LINES, _KEPT_TRANSFERS = 200, 16
 
@@ -36,6 +36,7 @@ class Journal:
         self.running: dict[Hashable, Transfer] = {}
         self._finished: deque[Transfer] = deque(maxlen=_KEPT_TRANSFERS)
         self._at_rest: dict[ProcessId, Process] | None = None
+        self._waiting: set[ProcessId] = set()
         self._told: dict[int, State | None] = {}  # states that the log has from a transition
         self._queued: dict[ProcessId, Pending] = {}
 
@@ -77,10 +78,14 @@ class Journal:
         now = {process.id: process for process in snapshot.processes}
         known = now if self._at_rest is None else self._at_rest
         for process in (known[each] for each in known.keys() - now.keys()):
-            self.say(f"{process.label} has gone", Tone.QUIET)
+            self._note_departure(process)
             self.before.pop(process.id, None)
             self._told.pop(process.pid, None)
         self._compare_queues(now)
+        waiting = {key for key, each in now.items() if each.waiting and not each.in_transition}
+        for key in waiting - self._waiting:
+            self.say(f"{now[key].label} is waiting: it has work for the GPU", Tone.WARNING)
+        self._waiting = waiting | {key for key in self._waiting & now.keys() if now[key].waiting}
         self._at_rest = {}
         for key, process in now.items():
             earlier = known.get(key)
@@ -93,6 +98,14 @@ class Journal:
             elif earlier.state and earlier.state is not process.state:
                 self._note_change(earlier, process)
             self._at_rest[key] = process
+
+    def _note_departure(self, process: Process) -> None:
+        # One that a transition has just thawed may have exited before the next look.
+        if self._told.get(process.pid, process.state) is State.CHECKPOINTED:
+            cause = Death(process.pid, process.guarded).likely_cause
+            self.say(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
+        else:
+            self.say(f"{process.label} has gone", Tone.QUIET)
 
     def _compare_queues(self, now: dict[ProcessId, Process]) -> None:
         earlier = self._queued

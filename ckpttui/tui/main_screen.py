@@ -210,6 +210,7 @@ class MainScreen(Screen[None]):
             goal,
             tuple(process.pid for process in processes),
             seen=tuple(process.id for process in processes),
+            guard=self._config.guard,
             boost=self._config.boost,
             lock_timeout=self._config.lock_timeout,
             route=self._monitor.route,

@@ -143,7 +143,7 @@ class Overview(Vertical):
         reasons = [*snapshot.warnings]
         if snapshot.processes:
             reasons = ["No process matches the filter. Esc clears it."]
-        elif snapshot.gpus:
+        elif snapshot.gpus and not snapshot.gaps:
             reasons.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
         lines = (line for each in reasons for line in textwrap.wrap(each, max(10, self.table.room)))
         return tuple((line, palette_of(self).locked) for line in lines)

@@ -51,5 +51,7 @@ def state_colour(process: Process, palette: Palette) -> str:
         return palette.locked
     if process.alarm or process.state is State.FAILED:
         return palette.danger
+    if process.waiting:
+        return palette.locked
     colours = {State.RUNNING: palette.running, State.CHECKPOINTED: palette.frozen}
     return colours.get(process.state, palette.locked) if process.state else palette.muted

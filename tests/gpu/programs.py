@@ -1,8 +1,16 @@
 """Starts the real CUDA programs that the GPU tests, and the screenshots, act on."""
 
+import json
 import os
+import socket
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import Request, urlopen
+
+from helpers import eventually
 
 from ckpttui.demo.child import Child
 from ckpttui.demo.fleet import start_cuda_workload
@@ -27,3 +35,50 @@ def assert_same_as_untouched(trainer, **spec):
     result = trainer.order("finish")
     with training(**spec, steps=result["steps"]) as untouched:
         assert untouched.order("finish") == result
+
+
+def calling(**spec):
+    return Child([sys.executable, HERE / "calls.py"], spec)
+
+
+def stepping(program, **spec):
+    return Child([sys.executable, HERE / "stepping.py"], {"program": program, **spec})
+
+
+def in_parallel(work, items):
+    """The results in order. The first failure is raised."""
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(work, items))
+
+
+@contextmanager
+def serving(directory):
+    """Yields the pid of `transformers serve`, and a function that asks it something."""
+    subprocess.run([sys.executable, HERE / "tiny_model.py", directory], check=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    program = Path(sys.executable).with_name("transformers")
+    place = ["--host", "127.0.0.1", "--port", str(port), "--device", "cuda:0"]
+
+    def ask(words):
+        body = {"model": str(directory), "max_tokens": 20, "temperature": 0, "stream": False}
+        body["messages"] = [{"role": "user", "content": words}]
+        url, headers = (
+            f"http://127.0.0.1:{port}/v1/chat/completions",
+            {"content-type": "application/json"},
+        )
+        with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=120) as reply:
+            return json.load(reply)["choices"][0]["message"]["content"]
+
+    def listening():
+        assert server.poll() is None, "the server has exited"
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([program, "serve", directory, *place]) as server:
+        try:
+            eventually(listening, timeout=120)
+            yield server.pid, ask
+        finally:
+            server.kill()

@@ -17,7 +17,7 @@ CYCLES = 100
 GOALS = {"freeze": "checkpointed", "thaw": "running"}
 
 
-@pytest.mark.parametrize("flags", [[], ["--boost"]], ids=["stock", "boost"])
+@pytest.mark.parametrize("flags", [["--no-guard", "--no-boost"], []], ids=["stock", "boost"])
 def test_clients_killed_at_random_moments_lose_nothing(flags):
     chance = random.Random(1)
     endings = Counter()

@@ -55,9 +55,7 @@ async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytor
         def arrived():
             return pilot.app.main.overview.selected.state == wanted and not journal.running
 
-        await pilot.press(key, *["b"] * boost)
-        if boost and key == "f":
-            await until(pilot, "Boost will be loaded")
+        await pilot.press(key, *["b"] * (not boost))
         await confirm(pilot, after=arrived)
         transfer = journal.transfer_for(trainer.pid)
         print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
@@ -202,7 +200,7 @@ workload.main()
 def test_tracing_counts_the_drivers_ioctls_without_boosting():
     with workload(0.25) as job:
         for goal in ("freeze", "thaw"):
-            output = cli(goal, job.pid, "--trace").stdout
+            output = cli(goal, job.pid, "--trace", "--no-boost").stdout
             print(output)
             assert all(
                 name in output for name in ("RM_CONTROL", "RM_ALLOC", "UVM", "NV_ESC", "image m")

@@ -147,7 +147,7 @@ enum rerouting reroute_entries(void)
     enum rerouting result = REROUTED_NONE;
     for (struct entry *entry = entries; entry < entries + entry_count; entry++) {
         void *target = *entry->slot;
-        while (entry->kind != CALL_NONE && !is_gate_stub(target)) {
+        while (entry->kind != CALL_NONE && !gate_target(target)) {
             void *stub = gate_stub(target, entry->kind);
             if (!stub)
                 return REROUTING_FAILED;
@@ -157,4 +157,13 @@ enum rerouting reroute_entries(void)
         }
     }
     return result;
+}
+
+void restore_entries(void)
+{
+    for (struct entry *entry = entries; entry < entries + entry_count; entry++) {
+        void *stub = *entry->slot;
+        if (gate_target(stub))
+            atomic_compare_exchange_strong(entry->slot, &stub, gate_target(stub));
+    }
 }

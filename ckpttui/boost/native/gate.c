@@ -138,9 +138,10 @@ void *gate_stub(void *target, enum call_kind kind)
     return gate_stubs + index * STUB_BYTES;
 }
 
-bool is_gate_stub(const void *function)
+void *gate_target(const void *function)
 {
-    return (uintptr_t)function - (uintptr_t)gate_stubs < STUB_COUNT * STUB_BYTES;
+    size_t index = ((uintptr_t)function - (uintptr_t)gate_stubs) / STUB_BYTES;
+    return index < route_count ? routes[index].target : NULL;
 }
 
 static struct caller *enrol(void)
@@ -239,10 +240,10 @@ void *gate_stub(void *target, enum call_kind kind)
     return NULL;
 }
 
-bool is_gate_stub(const void *function)
+void *gate_target(const void *function)
 {
     (void)function;
-    return false;
+    return NULL;
 }
 
 #endif

@@ -42,7 +42,8 @@ enum call_kind {
 bool gate_start(void);
 /* A function that takes a call through the gate to `target`. NULL if there are none left. */
 void *gate_stub(void *target, enum call_kind kind);
-bool is_gate_stub(const void *function);
+/* Where that function leads, or NULL if it is no stub. */
+void *gate_target(const void *function);
 void gate_set(enum phase phase);
 /* Waits until no thread is in a call of this kind or a later one. False at the deadline. */
 bool gate_drain(enum call_kind kind, uint64_t deadline);
@@ -53,6 +54,7 @@ enum rerouting { REROUTED_NONE, REROUTED_SOME, REROUTING_FAILED };
 
 bool find_entries(const struct libcuda *libcuda);
 enum rerouting reroute_entries(void);
+void restore_entries(void);
 
 /* stragglers.c */
 

@@ -40,11 +40,6 @@ static struct {
     bool called_off;
 } current;
 
-static bool is_on(void)
-{
-    return status->guard == GUARD_ON;
-}
-
 /* Brings the slots and the gate into line with the options and the driver's state. */
 static void settle(void)
 {
@@ -61,6 +56,8 @@ static void settle(void)
         may_have_stragglers = true;
         status->last_work_at = now(); /* work may have gone by unseen */
     }
+    if (guard != GUARD_ON)
+        restore_entries();
     status->guard = guard;
 }
 
@@ -149,7 +146,7 @@ static void on_message(struct message *message, uint32_t opcode_shift)
         return;
     settle();
     /* The driver still has to send a reply, so it is given a harmless question in its place. */
-    current.called_off = is_on() && !make_safe(message);
+    current.called_off = status->guard == GUARD_ON && !make_safe(message);
     if (current.called_off)
         *message = (struct message){.opcode = GET_STATE - opcode_shift};
 }

@@ -1,0 +1,59 @@
+"""Gets the helper into the members of a transition, before its first step."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from ckpttui.control import guarding
+from ckpttui.control.boosting import Boosting
+from ckpttui.driver import Driver
+from ckpttui.errors import BoostUnavailable, StepFailed
+from ckpttui.events import Check, Event, Notice, Plan, Request, Verdict
+from ckpttui.model import Goal, Process
+
+
+def attach_members(
+    request: Request,
+    plan: Plan,
+    driver: Driver,
+    driver_version: str | None,
+    cleanup: ExitStack,
+    emit: Callable[[Event], None],
+) -> dict[int, Boosting]:
+    """By pid. What the plan could not foresee gets the verdict that the plan would have given."""
+
+    def heed(check: Check) -> None:
+        if check.verdict is Verdict.REFUSE and not request.force:
+            raise StepFailed(check.text)
+        if not any(each.name == check.name and each.pid == check.pid for each in foreseen):
+            emit(Notice(f"warning: {check.text}", check=replace(check, verdict=Verdict.WARN)))
+
+    foreseen = [check for check in plan.checks if check.verdict is Verdict.WARN]
+    helpers = {}
+    for member in filter(lambda each: _gets_helper(each, request, plan), plan.members):
+        assert member.target, "the plan admits no member without a service thread"
+        freezing = guarding.ends_frozen(member, request, plan.moves)
+        try:
+            helper = Boosting(member.target, request, driver, driver_version)
+        except BoostUnavailable as error:
+            if request.goal is Goal.PREPARE:
+                raise StepFailed(f"The helper cannot attach to {member.pid}: {error}") from None
+            for check in guarding.without_helper(member, request, plan.moves, str(error)):
+                heed(check)
+            continue
+        cleanup.callback(helper.close)
+        helpers[member.pid] = helper
+        pausing = any(move.pid == member.pid and move.step.pauses for move in plan.moves)
+        if request.guard and (obstacle := helper.switch_guard(on=True)) and freezing:
+            heed(guarding.unguarded(member, obstacle))
+        elif not request.guard and pausing:
+            helper.switch_guard(on=False)
+    return helpers
+
+
+def _gets_helper(member: Process, request: Request, plan: Plan) -> bool:
+    if member.traits and member.traits.boost_obstacle:
+        return False  # the plan has said so
+    has_one = bool(member.boosted or member.guarded or member.spare_bytes)
+    return has_one or guarding.wants_helper(member, request, plan.moves)

@@ -1,0 +1,49 @@
+"""Processes that have a service thread, but no GPU or no context on one."""
+
+import os
+
+import pytest
+from helpers import by_another_tool, cli, cli_json, customised, listed, state
+
+import ckpttui
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        (["freeze", "--force"], 3),
+        (["lock", "--force"], 3),
+        (["prepare"], 3),
+        (["--toggle", "--force", "--pid"], 1),
+        (["--action", "lock", "--pid"], 1),
+        (["--get-restore-tid", "--pid"], 1),  # so that CRIU dumps it as a plain process
+    ],
+)
+def test_one_whose_init_failed_is_sent_no_step(rig, arguments, code):
+    job = rig.start(progress="init failed")
+    assert "no GPU" in cli(*arguments, job.pid, code=code).stderr
+    assert job.order("report")["steps"] == []
+
+
+def test_it_is_not_listed_and_a_tree_goes_on_without_it(rig):
+    worker, job = rig.start(progress="init failed"), rig.start()
+    assert [each.pid for each in ckpttui.list_processes()] == [job.pid]
+    frozen = cli_json("freeze", os.getpid(), "--tree")["processes"]
+    assert [(each["pid"], each["state"]) for each in frozen] == [(job.pid, "checkpointed")]
+    cli("swap", worker.pid, job.pid, code=3)
+    assert worker.order("report")["steps"] == []
+
+
+@pytest.mark.parametrize("freezer", ["ckpttui", "another tool"])
+def test_a_heap_is_never_taken_for_an_image(make_rig, freezer):
+    rig = make_rig(mib=32)
+    job = rig.start(progress="init only", wrapper=customised("heap = b'x' * (64 << 20)"))
+    if freezer == "ckpttui":
+        assert "MiB" not in cli("freeze", job.pid).stdout
+    else:
+        by_another_tool(job.pid, "lock", "checkpoint")
+    rig.start(32)
+    seen = listed(job.pid)
+    assert (seen["frozen_bytes"], seen["frozen_bytes_estimated"]) == (0, False)
+    assert "no image" in cli("image", "map", job.pid, code=3).stderr
+    assert cli("thaw", job.pid).stdout == f"{job.pid} running\n" and state(job.pid) == "running"
