@@ -357,7 +357,7 @@ class Death(Struct, frozen=True):
 
     @property
     def likely_cause(self) -> str:
-        killed = "it was killed, by someone or for lack of memory (see `dmesg`)"
+        killed = "it ended by itself, or was killed, by someone or for lack of memory (see `dmesg`)"
         if self.guarded:
             return f"It was guarded, so most likely {killed}"
         crashed = "a CUDA query or synchronisation, which crashes a frozen process"

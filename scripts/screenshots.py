@@ -39,7 +39,7 @@ def capture(directory):
         scratch = running.enter_context(tempfile.TemporaryDirectory())
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CONFIG_HOME=scratch)
         with workload(8) as job:
-            for name, flags in (("stock", ()), ("boosted", ("--boost",))):
+            for name, flags in (("stock", ("--no-guard", "--no-boost")), ("boosted", ())):
                 cli("freeze", job.pid, *flags)
                 cli("export", "last", "-o", directory / f"{name}.json")
                 cli("thaw", job.pid)

@@ -26,6 +26,8 @@ def process(pid, state=State.RUNNING, gib=1, index=0, **changes):
         rss_anon_bytes=GIB + int(gib * GIB) * frozen,
         shares=() if frozen else held,
         footprint=held if frozen else (),
+        guarded=frozen,
+        waiting=False,
         traits=Traits(),
     )
     return replace(usual, **changes)

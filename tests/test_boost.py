@@ -45,9 +45,9 @@ from ckpttui.text import MIB
 pytestmark = pytest.mark.usefixtures("boost_built")
 
 
-def test_boost_is_off_until_asked_for_and_then_stays(rig):
+def test_boost_can_come_at_a_thaw_and_then_stays(rig):
     job = rig.start(32)
-    cli("freeze", job.pid)
+    cli("freeze", job.pid, "--no-boost")
     assert not listed(job.pid)["boosted"]
     assert boosted("thaw", job.pid, "--boost")
     before = usage(job.pid, 8 * MIB)
@@ -139,8 +139,7 @@ while ctypes.CDLL(None).tgkill({job.pid}, {target.service.tid}, signal.SIGUSR1.v
             attach(target).close()
         finally:
             sender.kill()
-    assert boosted("freeze", job.pid) is False  # attached, with no speed-up asked for yet
-    assert boosted("thaw", job.pid, "--boost") and job.order("verify")
+    assert boosted("freeze", job.pid) and boosted("thaw", job.pid) and job.order("verify")
 
 
 # An attach makes three calls in the target, each of seven ptrace requests.

@@ -194,7 +194,7 @@ def test_launch_job_becomes_the_command_on_a_driver_without_jobs(rig):
         warning, said = job.stdout.read().decode().splitlines()
     assert (job.returncode, said) == (7, f"{job.pid} -h --pid") and "outside a job" in warning
     assert cli("--launch-job", "--", "echo", "run").stdout == "run\n"
-    assert "Cannot run" in cli("--launch-job", "/no/such/program", code=1).stderr
+    assert "cannot run" in cli("--launch-job", "/no/such/program", code=1).stderr
     assert "needs a command" in cli("--launch-job", code=1).stderr
 
 

@@ -41,7 +41,7 @@ def test_an_export_names_nobody_unless_asked(rig, tmp_path):
 
 
 def test_samples_export_as_csv_and_simulated_ones_say_so(paced_rig, tmp_path):
-    cli("freeze", paced_rig.start(32).pid)
+    cli("freeze", paced_rig.start(32).pid, "--no-boost")
     cli("export", "last", "-o", tmp_path / "out.CSV")
     rows = list(csv.DictReader((tmp_path / "out.CSV").read_text().splitlines()))
     assert sum(int(row["to_host_bytes"]) for row in rows) == pytest.approx(32 << 20, rel=0.15)

@@ -49,7 +49,8 @@ def test_a_group_locks_all_before_it_checkpoints_any_and_skips_bystanders():
     )
     assert moves("freeze", host, 1, tree=True) == "lock2 lock3 checkpoint2 checkpoint3"
     assert moves("freeze", host, 1, 4) == "lock4 checkpoint4"
-    assert "--tree" in plan("freeze", host, 1).refusals[0].text
+    assert "--tree" in plan("freeze", replace(host, bystanders={9}), 9).refusals[0].text
+    assert plan("freeze", host, 1).refusals[0].remedy == "Name the ones that you mean: 2, 3"
     assert "no process 77" in plan("freeze", host, 4, 77).refusals[0].text
 
 

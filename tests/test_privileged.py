@@ -26,9 +26,10 @@ from ckpttui.text import MIB
 pytestmark = pytest.mark.usefixtures("root")
 OWNER, STRANGER = 54321, 54322  # neither has a name
 DROP_PRIVILEGES = f"""
-from ckpttui.demo import context, standin
-loaded = context.Libcuda()
-context.Libcuda = lambda: loaded
+import os, pathlib
+from ckpttui.demo import context, gpu, standin
+loaded = context.Libcuda(gpu.Simulation(pathlib.Path(os.environ["CKPTTUI_SIMULATION"])))
+context.Libcuda = lambda _: loaded
 {becoming(OWNER)}
 standin.main()
 """

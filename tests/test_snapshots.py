@@ -24,7 +24,7 @@ SCREENS = {
     "transfer": (small_host(), "", "left"),
     "crowded": (crowded_host(), "down space space", "1003"),
     "no-driver": (samples.snapshot(gpus=(), warnings=(NO_DRIVER,), driver_version=None), "", "No"),
-    "freeze": (small_host(), "f b", "Boost will be"),
+    "freeze": (small_host(), "f", "The helper will be"),
     "refusal": (small_host(), "down down r", "Refused"),
     "signal": (small_host(), "k", "SIGTERM"),
     "help": (small_host(), "?", "Freeze"),

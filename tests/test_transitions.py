@@ -108,7 +108,7 @@ def test_two_thaws_cannot_both_take_the_last_room(make_rig):
 
 def test_a_tree_is_frozen_through_a_launcher_that_uses_no_gpu(rig):
     jobs = [rig.start(), rig.start()]
-    steps = cli_json("freeze", os.getpid(), "--tree")["steps"]
+    steps = cli_json("freeze", os.getpid(), "--tree", "--no-boost")["steps"]
     assert [each["step"] for each in steps] == ["lock", "lock", "checkpoint", "checkpoint"]
     steps = cli_json("thaw", os.getpid(), "--tree")["steps"]
     assert [each["step"] for each in steps] == ["restore", "restore", "unlock", "unlock"]
@@ -140,7 +140,7 @@ def test_after_a_failure_at_any_step_every_state_is_reported_truly(rig, seed):
             begun = []
 
             def sabotage(event, begun=begun, doomed=(failing, second)):
-                if isinstance(event, StepStarted):
+                if isinstance(event, StepStarted) and event.step != "prepare":
                     if len(begun) in doomed:
                         jobs[event.pid].order(
                             "fail", step=event.step, code=chance.choice([1, 2, 304, 999])
@@ -260,7 +260,7 @@ def test_the_record_is_written_before_the_step_and_the_ledger_stays_small(rig):
     gone.close()
 
     def look(event):
-        if isinstance(event, StepStarted):
+        if isinstance(event, StepStarted) and event.step != "prepare":
             seen.append(Monitor(rig.host).snapshot().process(job.pid).step)
 
     for goal in (Goal.FREEZE, Goal.THAW) * 2:

@@ -48,11 +48,11 @@ async def test_freeze_and_thaw_with_a_note_and_a_plot_that_stays(paced_rig):
 
 
 @headless
-async def test_marked_processes_go_together_and_boost_is_switched_on_with_b(rig, boost_built):
+async def test_marked_processes_go_together_and_boost_is_on_by_default(rig, boost_built):
     jobs = [rig.start() for _ in range(3)]
     async with watching(rig, *jobs) as pilot:
         order = pids(pilot)
-        await confirm(pilot, "space", "down", "space", "f", "b", after=", boosted)")
+        await confirm(pilot, "space", "down", "space", "f", after=", boosted)")
     assert list(map(state, order)) == ["checkpointed", "running", "checkpointed"]
 
 
@@ -73,7 +73,7 @@ async def test_keys_that_come_in_one_burst_mean_what_they_would_one_by_one():
         burst("enter", "slash", *"serve", "enter")
         await until(pilot, lambda: pids(pilot) == [5310])
         assert pilot.app.screen is pilot.app.main
-    assert [(each.pids, each.note, each.boost) for each in started] == [((5310,), "bkx", False)]
+    assert [(each.pids, each.note, each.boost) for each in started] == [((5310,), "bkx", True)]
 
 
 @headless
@@ -185,7 +185,7 @@ async def test_the_inspector_and_the_history_tell_what_the_steps_did(rig, boost_
         await pilot.press("escape", "h")
         await until(pilot, "thaw of ")
         await pilot.press("space")
-        await until(pilot, "stock SIMULATED thaw vs stock SIMULATED freeze")
+        await until(pilot, "boosted SIMULATED thaw vs boosted SIMULATED freeze")
         await pilot.press("enter")
         await until(pilot, "Replay")
 

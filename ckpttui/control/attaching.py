@@ -36,7 +36,7 @@ def attach_members(
         freezing = guarding.ends_frozen(member, request, plan.moves)
         try:
             helper = Boosting(member.target, request, driver, driver_version)
-        except BoostUnavailable as error:
+        except (BoostUnavailable, OSError) as error:  # neither may stand in the way of a thaw
             if request.goal is Goal.PREPARE:
                 raise StepFailed(f"The helper cannot attach to {member.pid}: {error}") from None
             for check in guarding.without_helper(member, request, plan.moves, str(error)):

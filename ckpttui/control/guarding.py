@@ -53,7 +53,7 @@ def without_helper(
     member: Process, request: Request, moves: tuple[Move, ...], obstacle: str
 ) -> Iterator[Check]:
     copies = any(move.pid == member.pid and move.step.moves_bytes for move in moves)
-    if ends_frozen(member, request, moves):
+    if ends_frozen(member, request, moves) and not member.guarded:
         yield unguarded(member, obstacle, stock_too=copies and request.boost)
     elif copies and (request.boost or request.trace):
         yield warn(

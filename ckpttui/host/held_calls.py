@@ -2,14 +2,13 @@
 
 import os
 import re
-import struct
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpttui.host import procfs
 
 _FUTEX = {"x86_64": "202", "aarch64": "98"}
-_STACK = struct.Struct("=64Q")  # enough to reach past libc's frames to whoever called it
+_STACK_BYTES = 16 << 10  # enough to reach past libc's frames and the driver's
 _LIBC = re.compile(r"/lib(c|pthread)[.-][^/]*$")
 _DRIVER = re.compile(r"/lib(cuda|nvidia-ml)\.so[^/]*$")
 
@@ -24,7 +23,7 @@ def driver_holds_a_call(pid: int, code: Sequence[procfs.Mapping]) -> bool | None
                 if name != procfs.EVENT_THREAD_NAME
                 and not procfs.SERVICE_THREAD_NAME.fullmatch(name)
             )
-    except (OSError, struct.error):
+    except OSError:
         return None
 
 
@@ -35,10 +34,15 @@ def _sleeps_in_driver(pid: int, tid: int, memory: int, code: Sequence[procfs.Map
         return False
     if len(call) != 9 or call[0] != _FUTEX.get(os.uname().machine):
         return False
-    for word in _STACK.unpack(os.pread(memory, _STACK.size, int(call[7], 16))):
-        if not (at := bisect(code, word, key=lambda each: each.start)):
-            continue
-        caller = code[at - 1]
-        if word < caller.end and not _LIBC.search(caller.path):
-            return bool(_DRIVER.search(caller.path))
-    return False
+    stack = os.pread(memory, _STACK_BYTES, int(call[7], 16))
+    callers = (path for path in _return_addresses(stack, code) if not _LIBC.search(path))
+    # The driver's own threads sleep in it too, but no code of the program's called them.
+    return bool(_DRIVER.search(next(callers, ""))) and not all(map(_DRIVER.search, callers))
+
+
+def _return_addresses(stack: bytes, code: Sequence[procfs.Mapping]) -> Iterator[str]:
+    """The file of each word that points into code, innermost first."""
+    for word in memoryview(stack)[: len(stack) // 8 * 8].cast("Q"):
+        at = bisect(code, word, key=lambda each: each.start)
+        if at and word < code[at - 1].end:
+            yield code[at - 1].path

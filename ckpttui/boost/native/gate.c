@@ -19,10 +19,9 @@ enum verdict { PASS, ANSWER, PAUSE, HOLD };
 
 static const enum verdict verdicts[][CALL_WORK + 1] = {
     [PHASE_OPEN] = {[CALL_LOOKUP] = PASS, [CALL_QUERY] = PASS, [CALL_WORK] = PASS},
-    [PHASE_LOCKING] = {[CALL_LOOKUP] = PASS, [CALL_QUERY] = PASS, [CALL_WORK] = HOLD},
+    [PHASE_LOCKING] = {[CALL_LOOKUP] = PAUSE, [CALL_QUERY] = PAUSE, [CALL_WORK] = HOLD},
     [PHASE_STILL] = {[CALL_LOOKUP] = PASS, [CALL_QUERY] = ANSWER, [CALL_WORK] = HOLD},
     [PHASE_MOVING] = {[CALL_LOOKUP] = PAUSE, [CALL_QUERY] = ANSWER, [CALL_WORK] = HOLD},
-    [PHASE_TOGGLING] = {[CALL_LOOKUP] = PAUSE, [CALL_QUERY] = PAUSE, [CALL_WORK] = HOLD},
 };
 
 /* The phase, and above it a count of changes, so that a sleeper on this futex misses none. */
@@ -73,10 +72,10 @@ void gate_set(enum phase phase)
     syscall(SYS_futex, &gate, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-bool gate_drain(enum call_kind kind, uint64_t deadline)
+bool gate_drain(uint64_t deadline)
 {
     for (struct caller *each = callers; each; each = each->next) {
-        for (unsigned looks = 1; each->inside >= kind; looks++) {
+        for (unsigned looks = 1; each->inside != CALL_NONE; looks++) {
             /* CRIU stops every other thread where it stands, until the process is back. */
             if (looks % DRAIN_LOOKS_BEFORE_ASKING_WHY == 0 && is_held_by_tracer(each->thread))
                 break;

@@ -22,10 +22,9 @@ enum guard_state {
 
 enum phase {
     PHASE_OPEN,
-    PHASE_LOCKING,  /* GPU work may still be running */
-    PHASE_STILL,    /* locked or checkpointed, with no step under way */
-    PHASE_MOVING,   /* a checkpoint or a restore is under way */
-    PHASE_TOGGLING, /* a lock and a checkpoint as one step, with no telling which is under way */
+    PHASE_LOCKING, /* GPU work may still be running */
+    PHASE_STILL,   /* locked or checkpointed, with no step under way */
+    PHASE_MOVING,  /* a checkpoint or a restore is under way */
 };
 
 enum call_kind {
@@ -45,8 +44,8 @@ void *gate_stub(void *target, enum call_kind kind);
 /* Where that function leads, or NULL if it is no stub. */
 void *gate_target(const void *function);
 void gate_set(enum phase phase);
-/* Waits until no thread is in a call of this kind or a later one. False at the deadline. */
-bool gate_drain(enum call_kind kind, uint64_t deadline);
+/* Waits until every call that has passed the gate has returned. False at the deadline. */
+bool gate_drain(uint64_t deadline);
 
 /* entries.c */
 

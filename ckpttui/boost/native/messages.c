@@ -72,12 +72,13 @@ bool guard_start(const struct libcuda *libcuda, bool known_to_run)
     return true;
 }
 
-/* Work is drained before the lock: after it, a call could be held inside the driver for good. */
+/* A call that overlaps the lock, even a query, can be held inside the driver until the unlock.
+ * That would look like one that may crash at any moment, so all calls are drained first. */
 static bool close_for_lock(struct message *message)
 {
     uint64_t began = now(), timeout = message->lock_timeout_ms * MILLISECOND;
     gate_set(PHASE_LOCKING);
-    if (!gate_drain(CALL_WORK, timeout ? began + timeout : NO_DEADLINE))
+    if (!gate_drain(timeout ? began + timeout : NO_DEADLINE))
         return false;
     uint64_t spent_ms = (now() - began) / MILLISECOND;
     if (timeout)
@@ -89,8 +90,7 @@ static bool close_for_lock(struct message *message)
 static bool close_for_checkpoint(enum phase phase, uint64_t deadline)
 {
     gate_set(phase);
-    if (!gate_drain(CALL_LOOKUP, deadline) ||
-        (may_have_stragglers && !await_stragglers(&library, deadline)))
+    if (!gate_drain(deadline) || (may_have_stragglers && !await_stragglers(&library, deadline)))
         return false;
     may_have_stragglers = false;
     return true;
@@ -100,18 +100,18 @@ static bool close_for_checkpoint(enum phase phase, uint64_t deadline)
 static void close_for_restore(void)
 {
     gate_set(PHASE_MOVING);
-    gate_drain(CALL_LOOKUP, now() + DRAIN_PATIENCE);
+    gate_drain(now() + DRAIN_PATIENCE);
 }
 
 /* False if calls are still inside the driver, so that the step must not be taken. */
 static bool make_safe(struct message *message)
 {
     bool toggles = current.opcode == TOGGLE;
-    if (state == RUNNING && toggles)
-        return close_for_checkpoint(PHASE_TOGGLING, NO_DEADLINE);
+    if (state == RUNNING && toggles) /* a lock and a checkpoint, with no message between */
+        return close_for_checkpoint(PHASE_LOCKING, NO_DEADLINE);
     if (state == RUNNING && current.step == LOCK)
         return close_for_lock(message);
-    if (state == LOCKED && (toggles || current.step == CHECKPOINT))
+    if (state == LOCKED && !toggles && current.step == CHECKPOINT)
         return close_for_checkpoint(PHASE_MOVING, now() + DRAIN_PATIENCE);
     if (state == CHECKPOINTED && (toggles || current.step == RESTORE))
         close_for_restore();
