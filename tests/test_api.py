@@ -42,7 +42,7 @@ def test_progress_follows_the_steps(paced_rig):
     assert list(dict.fromkeys(each.step for each in seen)) == ["prepare", "lock", "checkpoint"]
     copied = [each.fraction for each in seen if each.phase == "copy"]
     assert copied == sorted(copied) and copied[-1] > 0.9
-    assert result.steps[1].bytes == 64 << 20 and ckpttui.list_processes()[0].note == "why"
+    assert result.steps[2].bytes == 64 << 20 and ckpttui.list_processes()[0].note == "why"
 
 
 def test_errors_are_one_family(rig):
