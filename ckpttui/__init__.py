@@ -6,7 +6,7 @@ from ckpttui.errors import CkpttuiError, Failed, Refused
 
 if TYPE_CHECKING:
     from ckpttui.api import freeze, frozen, list_processes, thaw
-    from ckpttui.views import ProcessInfo, Progress, Result
+    from ckpttui.schema import ProcessInfo, Progress, Result
 
 __version__ = "0.1.0"
 __all__ = [

@@ -5,27 +5,34 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from ckpttui import arguments, views
-from ckpttui.control.client import Transition
+from ckpttui import arguments, schema
+from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError, Failed, Refused
-from ckpttui.events import DEFAULT_LOCK_TIMEOUT, Finished, Outcome, Request, Sample, StepStarted
-from ckpttui.measure.transfer import Transfer
+from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, ProcessId
-from ckpttui.views import ProcessInfo, Progress, Result
+from ckpttui.model.events import (
+    DEFAULT_LOCK_TIMEOUT,
+    Finished,
+    Outcome,
+    Request,
+    Sample,
+    StepStarted,
+)
+from ckpttui.schema import ProcessInfo, Progress, Result
 
 OnProgress = Callable[[Progress], object]
 
 
 def list_processes() -> list[ProcessInfo]:
     """Every CUDA process on the host, frozen ones included."""
-    from ckpttui.monitor import Monitor
-    from ckpttui.wiring import open_host
+    from ckpttui.monitor.snapshots import Monitor
+    from ckpttui.monitor.wiring import open_host
 
     try:
         snapshot = Monitor(open_host()).snapshot()
     except OSError as error:
         raise CkpttuiError(f"The processes could not be listed: {error}") from error
-    return [views.process_info(process, snapshot) for process in snapshot.processes]
+    return [schema.process_info(process, snapshot) for process in snapshot.processes]
 
 
 def freeze(
@@ -49,7 +56,7 @@ def freeze(
         note=arguments.note(note),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Transfer())
+    return _run(request, on_progress, Timeline())
 
 
 def thaw(
@@ -73,7 +80,7 @@ def thaw(
         wait_timeout=_wait_seconds(wait_timeout),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Transfer())
+    return _run(request, on_progress, Timeline())
 
 
 @contextmanager
@@ -98,7 +105,7 @@ def frozen(
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
     )
-    freezing = Transfer()
+    freezing = Timeline()
     try:
         yield _run(request, on_progress, freezing)
     finally:
@@ -121,7 +128,7 @@ def _thaw_survivors(
     while alive:
         pids = tuple(member.pid for member in alive)
         try:
-            _run(replace(request, pids=pids, seen=alive), on_progress, Transfer())
+            _run(replace(request, pids=pids, seen=alive), on_progress, Timeline())
             return
         except (Refused, Failed):
             # A member that exits during the wait ends the request, but the others still need it.
@@ -139,23 +146,23 @@ def _may_be_alive(process: ProcessId) -> bool:
         return True  # the runner will find out
 
 
-def _run(request: Request, on_progress: OnProgress | None, transfer: Transfer) -> Result:
+def _run(request: Request, on_progress: OnProgress | None, timeline: Timeline) -> Result:
     arguments.check_callback("on_progress", on_progress)
-    transition = Transition(request)
+    worker = WorkerClient(request)
     try:
-        for event in transition.events():
-            transfer.apply(event)
+        for event in worker.events():
+            timeline.apply(event)
             if on_progress and isinstance(event, StepStarted | Sample):
-                on_progress(views.progress(transfer.legs[-1]))
+                on_progress(schema.progress(timeline.legs[-1]))
     finally:
         # After an interruption the transition goes on, and the caller must not race it.
-        transition.stop_waiting()
-        for event in transition.events():
-            transfer.apply(event)
-    finished = transfer.finished
+        worker.stop_waiting()
+        for event in worker.events():
+            timeline.apply(event)
+    finished = timeline.finished
     assert isinstance(finished, Finished)
     if finished.outcome is Outcome.REFUSED:
-        raise Refused(". ".join(transfer.reasons()))
+        raise Refused(". ".join(timeline.reasons()))
     if finished.outcome is Outcome.FAILED:
-        raise Failed(". ".join(transfer.reasons() + transfer.results()))
-    return views.result(transfer, finished)
+        raise Failed(". ".join(timeline.reasons() + timeline.results()))
+    return schema.result(timeline, finished)

@@ -3,23 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
 
 import psutil
 from msgspec import Struct
 
-from ckpttui import log, text
-from ckpttui.boost import library
 from ckpttui.control import checks, guarding, room
 from ckpttui.control.plan import make_plan
 from ckpttui.driver.dialects import DIALECTS
-from ckpttui.errors import BoostUnavailable, Refused
-from ckpttui.events import Check, Request, Verdict
+from ckpttui.errors import HelperUnavailable, Refused
+from ckpttui.helper import library
 from ckpttui.host import pci, procfs
 from ckpttui.host.system import THP_MODE
-from ckpttui.model import Goal, Gpu, Process, Snapshot, State, driver_branch
-from ckpttui.monitor import Focus, Monitor
+from ckpttui.model import Goal, Gpu, Process, Selection, Snapshot, State, driver_branch
+from ckpttui.model.events import Check, Request, Verdict
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import log, text
+from ckpttui.support.py310 import StrEnum
 
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 NUMA_NODES = Path("/sys/devices/system/node")
@@ -40,7 +40,7 @@ class Finding(Struct, frozen=True):
 
 
 def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]:
-    snapshot = monitor.snapshot(Focus((pid,) if pid else ()))
+    snapshot = monitor.snapshot(Selection((pid,) if pid else ()))
     process = snapshot.process(pid) if pid else None
     if pid and process is None:
         raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
@@ -147,7 +147,7 @@ def _headroom(snapshot: Snapshot) -> Finding:
 def _boost_library() -> Finding:
     try:
         library.require()
-    except BoostUnavailable as error:
+    except HelperUnavailable as error:
         return Finding("boost", Level.WARN, str(error))
     return Finding("boost", Level.OK, "compiled. Name a pid to see whether it can attach")
 
@@ -157,12 +157,12 @@ def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:
     goal = Goal.THAW if process.state is State.CHECKPOINTED else Goal.FREEZE
     plan = make_plan(Request(goal, (pid,)), snapshot)
     for check in plan.checks:
-        if check.name == "boost" and check.verdict is Verdict.PASS and not process.boosted:
+        if check.name == "boost" and check.verdict is Verdict.PASS and not process.helper.boosted:
             yield Finding("boost", Level.OK, f"nothing is seen that keeps it out of {pid}")
         elif check.name != "persistence":
             yield _from_check(check)
-    if goal is Goal.THAW and not process.guarded:
-        why = process.guard_obstacle or f"to add the guard now, run: ckpttui freeze {pid}"
+    if goal is Goal.THAW and not process.helper.guarded:
+        why = process.helper.guard_obstacle or f"to add the guard now, run: ckpttui freeze {pid}"
         yield _from_check(guarding.unguarded(process, why))
     if process.traits and process.traits.thp_disabled:
         inherited = f"{pid} has THP disabled (PR_SET_THP_DISABLE), as a parent can leave it"

@@ -28,7 +28,7 @@ class StepFailed(CkpttuiError):
     """A transition cannot go on. The runner undoes it, and reports this as its error."""
 
 
-class BoostUnavailable(CkpttuiError):
+class HelperUnavailable(CkpttuiError):
     """Boost cannot be used here. The stock path still can."""
 
 

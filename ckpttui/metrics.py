@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
@@ -9,8 +10,8 @@ from prometheus_client.registry import Collector
 from ckpttui.host import tally
 from ckpttui.host.system import user_name
 from ckpttui.model import Snapshot, State
-from ckpttui.monitor import Monitor
-from ckpttui.views import process_info
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.schema import process_info
 
 _STATES = (*(state.value for state in State), "unknown")
 # Fields of `ProcessInfo`.
@@ -27,8 +28,8 @@ _PROCESS_GAUGES = {
 
 
 class HostCollector(Collector):
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Monitor, ledger_directory: Path) -> None:
+        self._monitor, self._ledger_directory = monitor, ledger_directory
         self._lock = threading.Lock()
 
     def collect(self) -> Iterator[Metric]:
@@ -40,7 +41,7 @@ class HostCollector(Collector):
 
     def _transitions(self) -> Metric:
         totals: dict[tuple[str, str, str], tuple[int, float]] = {}
-        for uid, goal, outcome, count in tally.read(self._monitor.host.ledger.directory):
+        for uid, goal, outcome, count in tally.read(self._ledger_directory):
             key = (user_name(uid), goal.value, outcome.value)
             transitions, seconds = totals.get(key, (0, 0.0))
             totals[key] = (transitions + count.transitions, seconds + count.seconds)

@@ -17,12 +17,12 @@ from functools import partial
 import click
 import psutil
 
-from ckpttui.demo.fleet import start_cuda_workload, target_of
 from ckpttui.host import procfs
-from ckpttui.measure.activity import ActivityTracker
-from ckpttui.monitor import Monitor
-from ckpttui.text import GIB, MIB
-from ckpttui.wiring import open_host
+from ckpttui.monitor.activity import ActivityTracker
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.wiring import open_host
+from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.pattern import start_cuda_workload, target_of
 
 
 class Terminal:
@@ -117,7 +117,7 @@ def key_latency():
 
 def refresh(label):
     monitor = Monitor(open_host())
-    activity, snapshots = ActivityTracker(monitor.host.nvml), []
+    activity, snapshots = ActivityTracker(open_host().nvml), []
     monitor.snapshot()
     seconds = median_seconds(lambda: snapshots.append(activity.add_to(monitor.snapshot())), 15)
     found = len(snapshots[-1].processes)

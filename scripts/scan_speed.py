@@ -7,8 +7,8 @@ import time
 
 import click
 
-from ckpttui.demo.fleet import start_cuda_workload
-from ckpttui.text import GIB
+from ckpttui.support.text import GIB
+from ckpttui.workloads.pattern import start_cuda_workload
 
 SCANS = (["map"], ["find", "--u32", "103"], ["find", "--text", "no such words"])
 

@@ -17,19 +17,19 @@ from pathlib import Path
 import click
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/kit")]
 
 from gpu.programs import training, workload  # noqa: E402
 from helpers import cli  # noqa: E402
 from pictures import save_png, settle, until  # noqa: E402
 
-from ckpttui.config import Config  # noqa: E402
 from ckpttui.measure import recording  # noqa: E402
-from ckpttui.monitor import Monitor  # noqa: E402
+from ckpttui.monitor.snapshots import Monitor  # noqa: E402
+from ckpttui.monitor.wiring import open_host  # noqa: E402
+from ckpttui.settings.config import Config  # noqa: E402
 from ckpttui.tui.app import MonitorApp  # noqa: E402
 from ckpttui.tui.base import Look  # noqa: E402
 from ckpttui.tui.replay import ReplayApp  # noqa: E402
-from ckpttui.wiring import open_host  # noqa: E402
 
 SIZE = (132, 34)
 
@@ -53,14 +53,14 @@ def capture(directory):
 
 
 async def drive(directory, pid):
-    app = MonitorApp(Monitor(open_host()), Config(refresh=0.3), Look())
+    app = MonitorApp(Monitor(host := open_host()), host, Config(refresh=0.3), Look())
 
     def save(name):
         (directory / f"{name}.svg").write_text(app.export_screenshot(title="ckpttui"))
 
     def copied():
-        transfer = app.journal.transfer_for(pid)
-        leg = transfer and transfer.current
+        timeline = app.memory.timeline_for(pid)
+        leg = timeline and timeline.current
         return leg and leg.copied_bytes > 0.75 * (leg.started.image_bytes or 1)
 
     async with app.run_test(size=SIZE) as pilot:
@@ -80,7 +80,7 @@ async def drive(directory, pid):
         await pilot.press("enter")
         await until(pilot, copied)
         save("monitor")
-        await until(pilot, lambda: not app.journal.running)
+        await until(pilot, lambda: not app.memory.running)
 
 
 async def render_replay(name, recordings, theme):

@@ -12,8 +12,8 @@ import click
 from cost import Terminal
 
 from ckpttui.demo import fleet
-from ckpttui.text import MIB
-from ckpttui.wiring import SIMULATION_VARIABLE
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.support.text import MIB
 
 
 @click.command(help=__doc__)

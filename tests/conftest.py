@@ -6,22 +6,18 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from helpers import lacking
 from hypothesis import settings
 
-from ckpttui.boost import library
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
-from ckpttui.monitor import Monitor
-from ckpttui.text import MIB
-from ckpttui.wiring import SIMULATION_VARIABLE
+from ckpttui.helper import library
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.support.text import MIB
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-def lacking(reason):
-    """Skip, except in CI, which must have everything but a GPU."""
-    (pytest.fail if os.environ.get("CKPTTUI_REQUIRE_NATIVE") else pytest.skip)(reason)
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +79,7 @@ def may_ptrace():
 
 
 @pytest.fixture
-def boost_built(may_ptrace):
+def helper_built(may_ptrace):
     if not library.PATH.exists():
         lacking("boost was not compiled: install gcc")
     if os.uname().machine != "x86_64":

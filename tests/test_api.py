@@ -91,7 +91,7 @@ def test_frozen_thaws_the_rest_when_a_member_exits_during_the_wait(make_rig):
     survivor, victim = rig.start(8), rig.start(32)
 
     def end_the_victim():
-        eventually(lambda: rig.seen(victim).pending)
+        eventually(lambda: rig.seen(victim).ledger.pending)
         victim.close()
 
     with ThreadPoolExecutor() as pool, ckpttui.frozen(survivor.pid, victim.pid):

@@ -7,11 +7,10 @@ from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from conftest import lacking
-from helpers import ROOT, by_another_tool, cli, eventually, start_cli
+from helpers import ROOT, by_another_tool, cli, eventually, lacking, start_cli
 from prometheus_client.parser import text_string_to_metric_families
 
-from ckpttui.text import MIB
+from ckpttui.support.text import MIB
 
 ALERTS = ROOT / "docs/alerts.yml"
 

@@ -38,7 +38,7 @@ def main() -> None:
     except KeyboardInterrupt:
         code = 1
     except Exception as error:
-        from ckpttui import log, text
+        from ckpttui.support import log, text
 
         print(text.printable(log.unexpected(error)), file=sys.stderr)
         code = 1
@@ -74,7 +74,7 @@ def _has_nvidias_form(arguments: list[str]) -> bool:
 
 
 def _log_thread_error(failure: threading.ExceptHookArgs) -> None:
-    from ckpttui import log, text
+    from ckpttui.support import log, text
 
     if isinstance(failure.exc_value, Exception):
         print(text.printable(log.unexpected(failure.exc_value)), file=sys.stderr)

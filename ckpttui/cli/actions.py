@@ -6,15 +6,16 @@ from typing import Any
 
 import click
 
-from ckpttui import text, views
+from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.cli.follow import follow
 from ckpttui.cli.inside import say_inside
-from ckpttui.config import positive_seconds
-from ckpttui.events import MAX_NOTE_LENGTH, Finished, Outcome, Request
-from ckpttui.measure.diagnosis import diagnose
-from ckpttui.measure.transfer import Transfer
+from ckpttui.history.diagnosis import diagnose
+from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal
+from ckpttui.model.events import MAX_NOTE_LENGTH, Finished, Outcome, Request
+from ckpttui.settings.config import positive_seconds
+from ckpttui.support import text
 
 _EXIT_CODES = {
     Outcome.DONE: common.DONE,
@@ -86,10 +87,10 @@ def _command(goal: Goal, options: str, summary: str, example: str) -> click.Comm
         chosen.setdefault("guard", given.config.guard)
         chosen["boost"] = chosen.get("keep_image") or chosen.get("boost", given.config.boost)
         request = Request(goal, route=given.route, **chosen)
-        transfer = follow(request)
-        if transfer.finished:
-            (_report_json if as_json else _report)(request, transfer, transfer.finished)
-        raise SystemExit(_EXIT_CODES[transfer.finished.outcome] if transfer.finished else 1)
+        timeline = follow(request)
+        if timeline.finished:
+            (_report_json if as_json else _report)(request, timeline, timeline.finished)
+        raise SystemExit(_EXIT_CODES[timeline.finished.outcome] if timeline.finished else 1)
 
     function: Any = common.pass_globals(act)
     for name in reversed(f"tree {options} force dry json driver".split()):
@@ -113,63 +114,63 @@ def _cancel(
     **others: object,
 ) -> None:
     from ckpttui.control import queueing
-    from ckpttui.monitor import Focus
+    from ckpttui.model import Selection
 
     if any(others.values()):
         raise click.UsageError("--cancel goes only with --tree, --dry-run and --json")
     find = queueing.queued if dry_run else queueing.cancel
-    members = find(given.monitor(), Focus(pids, tree))
+    members = find(given.monitor(), Selection(pids, tree))
     if as_json:
         cancelled = [member.pid for member in members]
-        common.say_json({"schema": views.SCHEMA, "dry_run": dry_run, "cancelled": cancelled})
+        common.say_json({"schema": schema.SCHEMA, "dry_run": dry_run, "cancelled": cancelled})
         return
     for member in members:
-        goal = member.pending.goal if member.pending else "request"
+        goal = member.ledger.pending.goal if member.ledger.pending else "request"
         common.say(f"{'would   cancel' if dry_run else 'Cancelled'} the {goal} of {member.pid}")
 
 
-def _report(request: Request, transfer: Transfer, finished: Finished) -> None:
-    if request.dry_run and transfer.plan:
-        for check in transfer.plan.checks:
+def _report(request: Request, timeline: Timeline, finished: Finished) -> None:
+    if request.dry_run and timeline.plan:
+        for check in timeline.plan.checks:
             common.say(f"{check.verdict:<6}  {check.text}")
-        for move in () if transfer.plan.refusals else transfer.plan.moves:
+        for move in () if timeline.plan.refusals else timeline.plan.moves:
             common.say(f"would   {move.step} {move.pid}")
-        if not transfer.plan.moves and not transfer.plan.refusals:
+        if not timeline.plan.moves and not timeline.plan.refusals:
             common.say("would   take no driver step")
         return
-    for reason in transfer.reasons():
+    for reason in timeline.reasons():
         common.tell(f"{finished.outcome}: {reason}")
     if finished.outcome is Outcome.REFUSED:
-        refusals = transfer.plan.refusals if transfer.plan else ()
+        refusals = timeline.plan.refusals if timeline.plan else ()
         if refusals and all(check.forceable for check in refusals):
             common.tell("Nothing was touched. --force goes ahead at the risk of the process.")
         return
-    for line in transfer.results():
+    for line in timeline.results():
         common.say(line)
     if request.trace:
-        say_inside(transfer)
-    if diagnosis := diagnose(transfer):
+        say_inside(timeline)
+    if diagnosis := diagnose(timeline):
         common.tell(f"{diagnosis}.")
 
 
-def _report_json(request: Request, transfer: Transfer, finished: Finished) -> None:
-    plan = transfer.plan
-    for reason in transfer.reasons():
+def _report_json(request: Request, timeline: Timeline, finished: Finished) -> None:
+    plan = timeline.plan
+    for reason in timeline.reasons():
         common.tell(f"{finished.outcome}: {reason}")
     common.say_json(
         {
-            "schema": views.SCHEMA,
+            "schema": schema.SCHEMA,
             "goal": request.goal,
             "outcome": finished.outcome,
-            "error": ". ".join(transfer.reasons()) or None,
+            "error": ". ".join(timeline.reasons()) or None,
             "dry_run": request.dry_run,
             "simulated": bool(plan and plan.simulated),
-            "checks": [*(plan.checks if plan else ()), *transfer.late_checks],
+            "checks": [*(plan.checks if plan else ()), *timeline.late_checks],
             "plan": plan.moves if plan else [],
-            "steps": views.result(transfer, finished).steps,
+            "steps": schema.result(timeline, finished).steps,
             "processes": finished.standings,
-            "seconds": transfer.seconds,
-            "diagnosis": diagnose(transfer),
+            "seconds": timeline.seconds,
+            "diagnosis": diagnose(timeline),
             "history_id": finished.history_id,
         }
     )

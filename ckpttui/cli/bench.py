@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from ckpttui import bench as benchmark
-from ckpttui import text, views
-from ckpttui.bench import GUARD, STOCK, VARIANTS, Cycle, Report
+from ckpttui import schema
+from ckpttui.bench.cycles import GUARD, STOCK, VARIANTS, Bench, Cycle, Report, room_for
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError, Refused
-from ckpttui.text import GIB, MIB
+from ckpttui.support import text
+from ckpttui.support.text import GIB, MIB
 
 _DEFAULT_SIZES = (GIB, 8 * GIB, 32 * GIB)
 _CHOICES = (*VARIANTS, GUARD)
@@ -68,15 +68,14 @@ def bench(
       ckpttui bench --sizes 8,64 --variants pipes,boost,prepared -o bench.json
     """
     options.require_writable()
-    monitor = options.monitor()
-    snapshot = monitor.snapshot()
+    snapshot = options.monitor().snapshot()
     gpu = next((gpu for gpu in snapshot.gpus if gpu.index == gpu_index), None)
     if gpu is None:
         missing = f"There is no GPU {gpu_index}. See `ckpttui list`"
         raise CkpttuiError(missing if snapshot.gpus else " ".join(snapshot.warnings))
     if output and not output.parent.is_dir():
         raise click.BadParameter(f"there is no directory {output.parent}", param_hint="--output")
-    room = benchmark.room_for(gpu, snapshot)
+    room = room_for(gpu, snapshot)
     sizes = sizes or [each for each in _DEFAULT_SIZES if each <= room] or [64 * MIB]
     if max(sizes) > room:
         fits = text.size(max(0, room))
@@ -84,13 +83,13 @@ def bench(
             f"{text.size(max(sizes))} does not fit: there is room for {fits}. Lower --sizes"
         )
 
-    running = benchmark.Bench(monitor.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."))
+    running = Bench(options.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."))
     cycles = [variant for variant in variants if variant != GUARD]
     for size in sizes if cycles else ():
         running.measure(size, cycles, repeat)
     if GUARD in variants:
         running.measure_guard()
-    document = {"schema": views.SCHEMA, **dataclasses.asdict(running.report)}
+    document = {"schema": schema.SCHEMA, **dataclasses.asdict(running.report)}
     if as_json:
         common.say_json(document)
     else:

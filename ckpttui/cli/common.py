@@ -12,11 +12,12 @@ import click
 
 from ckpttui.errors import Refused
 from ckpttui.model import Route
-from ckpttui.text import printable
+from ckpttui.support.text import printable
 
 if TYPE_CHECKING:
-    from ckpttui.config import Config
-    from ckpttui.monitor import Monitor
+    from ckpttui.host.system import Host
+    from ckpttui.monitor.snapshots import Monitor
+    from ckpttui.settings.config import Config
 
 DONE, FAILED, USAGE, REFUSED = 0, 1, 2, 3
 PID = click.IntRange(1, (1 << 31) - 1)
@@ -38,7 +39,7 @@ class Globals:
 
     @functools.cached_property
     def config(self) -> "Config":
-        from ckpttui.config import load_config
+        from ckpttui.settings.config import load_config
 
         config = load_config(self.config_path)
         guard = config.guard if self.guard is None else self.guard
@@ -46,13 +47,18 @@ class Globals:
             config, guard=guard, boost=config.boost if self.boost is None else self.boost
         )
 
-    def monitor(self) -> "Monitor":
+    @functools.cached_property
+    def host(self) -> "Host":
         from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
-        from ckpttui.monitor import Monitor
-        from ckpttui.wiring import open_host
+        from ckpttui.monitor.wiring import open_host
 
         name_this_thread(OWN_PROCESS_NAME)
-        return Monitor(open_host(), self.route)
+        return open_host()
+
+    def monitor(self) -> "Monitor":
+        from ckpttui.monitor.snapshots import Monitor
+
+        return Monitor(self.host, self.route)
 
     @property
     def output_is_the_result(self) -> bool:

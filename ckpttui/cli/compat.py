@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from ckpttui import log, text
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError
-from ckpttui.events import DEFAULT_LOCK_TIMEOUT, Outcome, Request
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
 from ckpttui.model import Goal, Route, State, Step, Target
+from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT, Outcome, Request
+from ckpttui.support import log, text
 
 if TYPE_CHECKING:
-    from ckpttui.measure.transfer import Transfer
+    from ckpttui.measure.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -169,22 +169,22 @@ def _has_no_gpu(pid: int, tid: int) -> bool:
     """In /proc, a frozen process that never made a context looks just the same."""
     from ckpttui.driver import Driver
     from ckpttui.host.holdings import read_holdings
-    from ckpttui.wiring import open_host
+    from ckpttui.monitor.wiring import open_host
 
     holdings = read_holdings(pid, open_host().device_prefix)
     if holdings.cuda_is_initialised is not False:
         return False
     target = Target(procfs.identify(pid), procfs.service_thread(pid, tid))
     if target.service.stopped:
-        return holdings.boost_fd is None  # it cannot be asked, but a lock brings the helper
+        return holdings.helper_fd is None  # it cannot be asked, but a lock brings the helper
     return Driver(Route.AUTO).state(target, _STATE_PATIENCE) is State.RUNNING
 
 
 def _state(options: common.Globals, pid: int) -> State:
-    from ckpttui.monitor import Focus
+    from ckpttui.model import Selection
 
     monitor, until = options.monitor(), time.monotonic() + _STATE_PATIENCE
-    while process := monitor.snapshot(Focus((pid,))).process(pid):
+    while process := monitor.snapshot(Selection((pid,))).process(pid):
         if process.state:
             return process.state
         if not (process.service and process.service.busy) or time.monotonic() > until:
@@ -201,8 +201,8 @@ def _unlock(request: Request) -> None:
 
     waited = False
     while True:
-        transfer = _perform(request, fork=True)
-        plan = transfer.plan
+        timeline = _perform(request, fork=True)
+        plan = timeline.plan
         if not (plan and any(check.name == BUSY for check in plan.refusals)):
             break
         waited = True
@@ -211,31 +211,31 @@ def _unlock(request: Request) -> None:
     # If the lock timed out, the process runs already, which is what the caller wants.
     runs = plan and [each.state for each in plan.members] == [State.RUNNING]
     if not (waited and runs):
-        _require_done(transfer)
+        _require_done(timeline)
 
 
-def _perform(request: Request, fork: bool) -> "Transfer":
-    from ckpttui.control.client import Transition
-    from ckpttui.measure.transfer import Transfer
+def _perform(request: Request, fork: bool) -> "Timeline":
+    from ckpttui.control.client import WorkerClient
+    from ckpttui.measure.timeline import Timeline
 
-    transition = Transition(request, fork=fork)
+    worker = WorkerClient(request, fork=fork)
 
     def cancel_and_die(number: int, _frame: object) -> None:
         # A step that has begun goes on, so exit 1 would claim a failure that may not come.
-        transition.stop_waiting()
+        worker.stop_waiting()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, cancel_and_die)
-    return Transfer.of(transition.events())
+    return Timeline.of(worker.events())
 
 
-def _require_done(transfer: "Transfer") -> None:
-    if transfer.finished and transfer.finished.outcome is Outcome.DONE:
-        for warning in transfer.warnings("guard"):
+def _require_done(timeline: "Timeline") -> None:
+    if timeline.finished and timeline.finished.outcome is Outcome.DONE:
+        for warning in timeline.warnings("guard"):
             common.tell(f"ckpttui: warning: {warning}")
         return
-    reason = ". ".join(transfer.reasons())
+    reason = ". ".join(timeline.reasons())
     log.write(f"As cuda-checkpoint: {reason}")  # CRIU's own log keeps only the first 127 bytes
     raise CkpttuiError(reason)

@@ -2,7 +2,7 @@
 
 import click
 
-from ckpttui import views
+from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.doctor import Level, examine
 
@@ -24,7 +24,7 @@ def doctor(options: common.Globals, pid: int | None, as_json: bool) -> None:
     snapshot, findings = examine(options.monitor(), pid)
     if as_json:
         common.say_json(
-            {"schema": views.SCHEMA, "simulated": snapshot.simulated, "findings": findings}
+            {"schema": schema.SCHEMA, "simulated": snapshot.simulated, "findings": findings}
         )
     else:
         if snapshot.simulated:

@@ -1,32 +1,32 @@
 """Runs a request, and shows its events on stderr as they come."""
 
 from ckpttui.cli.common import SIMULATED, StatusLine, tell
-from ckpttui.control.client import Transition
-from ckpttui.events import Event, Notice, Phase, Plan, Request, Verdict
-from ckpttui.measure.transfer import Transfer
+from ckpttui.control.client import WorkerClient
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model.events import Event, Notice, Phase, Plan, Request, Verdict
 
 
-def follow(request: Request, quiet: bool = False) -> Transfer:
+def follow(request: Request, quiet: bool = False) -> Timeline:
     """The transfer has no `finished` only if the operator stopped watching."""
-    transition = Transition(request, fork=True)
-    with transition.cancelled_by_sigterm():
-        return _watch(transition, request, quiet)
+    worker = WorkerClient(request, fork=True)
+    with worker.cancelled_by_sigterm():
+        return _watch(worker, request, quiet)
 
 
-def _watch(transition: Transition, request: Request, quiet: bool) -> Transfer:
-    transfer, line = Transfer(), StatusLine()
+def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
+    timeline, line = Timeline(), StatusLine()
     stepping = hinted = False
     for parting in (
         "A transition is not cut short. Press Ctrl-C again to stop watching.",
         "It goes on in the background. See `ckpttui list`.",
     ):
         try:
-            for event in transition.events():
-                transfer.apply(event)
+            for event in worker.events():
+                timeline.apply(event)
                 queued = isinstance(event, Notice) and event.queued
                 stepping = isinstance(event, Plan) or (stepping and not queued)
                 if not (quiet and isinstance(event, Plan)):
-                    _show(event, request, transfer, line)
+                    _show(event, request, timeline, line)
                 if queued and not hinted:
                     hinted = True
                     tell(
@@ -34,15 +34,15 @@ def _watch(transition: Transition, request: Request, quiet: bool) -> Transfer:
                     )
             break
         except KeyboardInterrupt:
-            transition.stop_waiting()
+            worker.stop_waiting()
             line.clear()
             if stepping:
                 tell(parting)
     line.clear()
-    return transfer
+    return timeline
 
 
-def _show(event: Event, request: Request, transfer: Transfer, line: StatusLine) -> None:
+def _show(event: Event, request: Request, timeline: Timeline, line: StatusLine) -> None:
     remarks = []
     if isinstance(event, Notice):
         remarks = [event.text]
@@ -54,7 +54,7 @@ def _show(event: Event, request: Request, transfer: Transfer, line: StatusLine) 
     for remark in remarks:
         line.clear()
         tell(remark)
-    if leg := transfer.current:
+    if leg := timeline.current:
         progress = leg.progress()
         line.show(
             f"{leg.started.pid} {leg.step}", progress.fraction, str(progress) * bool(leg.samples)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from ckpttui import views
+from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.cli.inside import say_inside
 from ckpttui.errors import BadFile
-from ckpttui.measure import recording, story
-from ckpttui.measure.history import History
-from ckpttui.measure.transfer import Transfer
-from ckpttui.wiring import open_host
+from ckpttui.history import recording, story
+from ckpttui.history.store import History
+from ckpttui.measure.timeline import Timeline
+from ckpttui.monitor.wiring import open_host
 
 
 @click.command()
@@ -31,14 +31,14 @@ def history(name: str | None, as_json: bool) -> None:
         found = store.load(name)
         if as_json:
             return common.say_json(found)
-        for line in story.heading(found) + story.account(Transfer.of(found.events)):
+        for line in story.heading(found) + story.account(Timeline.of(found.events)):
             common.say(line)
-        return say_inside(Transfer.of(found.events))
+        return say_inside(Timeline.of(found.events))
     summaries, problems = store.summaries()
     for problem in problems:
         common.tell(f"Skipped: {problem}")
     if as_json:
-        return common.say_json({"schema": views.SCHEMA, "transitions": summaries})
+        return common.say_json({"schema": schema.SCHEMA, "transitions": summaries})
     if problems and not summaries:
         return None
     if not summaries:

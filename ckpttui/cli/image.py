@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from ckpttui import text, views
+from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.errors import Refused
-from ckpttui.image import edits, overview, scan, values
+from ckpttui.image import edits, scan, summary, values
 from ckpttui.image.locate import PAGE, Image, open_image
+from ckpttui.support import text
 
 _MAP_COLUMNS, _MAP_ROWS = 64, 16
 _MAX_READ = text.MIB
@@ -61,7 +62,7 @@ def _announced(found: Image) -> Image:
 
 def _say_json(found: Image, **more: object) -> None:
     place = {"address": found.span.start, "image_bytes": found.size, "doubt": found.doubt}
-    about = {"schema": views.SCHEMA, "simulated": found.simulated, "pid": found.process.pid}
+    about = {"schema": schema.SCHEMA, "simulated": found.simulated, "pid": found.process.pid}
     common.say_json(about | place | more)
 
 
@@ -93,7 +94,7 @@ def image() -> None:
 @common.pass_globals
 def map_command(options: common.Globals, pid: int, as_json: bool) -> None:
     """Class every page: zero, sparse, uniform or dense."""
-    found = _announced(open_image(options.monitor(), pid))
+    found = _announced(open_image(options.monitor(), options.host, pid))
     with _progress() as on_progress:
         classes = scan.classify(found, on_progress)
     counts = scan.totals(classes)
@@ -102,19 +103,19 @@ def map_command(options: common.Globals, pid: int, as_json: bool) -> None:
         pages = {kind.name.lower(): count for kind, count in counts.items()}
         return _say_json(found, gpu_bytes=footprint, page_bytes=PAGE, pages=pages)
     pages_per_cell = -(-len(classes) // (_MAP_COLUMNS * _MAP_ROWS))
-    cells = overview.cells(classes, pages_per_cell)
-    common.say(overview.headline(found))
+    cells = summary.cells(classes, pages_per_cell)
+    common.say(summary.headline(found))
     for start in range(0, len(cells), _MAP_COLUMNS):
         row = "".join(map(_mark, cells[start : start + _MAP_COLUMNS]))
         click.echo(f"{start * pages_per_cell * PAGE:010x}  {row}")
-    click.echo("  ".join(f"{_mark(kind)} {overview.share(kind, counts)}" for kind in counts))
+    click.echo("  ".join(f"{_mark(kind)} {summary.share(kind, counts)}" for kind in counts))
     return common.say(
         f"A cell is {text.size(pages_per_cell * PAGE)}, and is zero only if all of it is."
     )
 
 
 def _mark(kind: scan.PageClass) -> str:
-    mark = overview.MARKS[kind]
+    mark = summary.MARKS[kind]
     return mark if os.environ.get("NO_COLOR") else click.style(mark, fg=_COLOURS.get(kind))
 
 
@@ -129,7 +130,7 @@ def _mark(kind: scan.PageClass) -> str:
 def find(options: common.Globals, /, pid: int, limit: int, as_json: bool, **given: Any) -> None:
     """Print the offsets of a value, those alone in a zero page first."""
     _, needle = _the_value(given)
-    found = _announced(open_image(options.monitor(), pid))
+    found = _announced(open_image(options.monitor(), options.host, pid))
     with _progress() as on_progress:
         hits = scan.find(found, needle, limit, on_progress)
     if as_json:
@@ -150,7 +151,7 @@ def read(options: common.Globals, pid: int, offset: int, length: int, as_json: b
     """Show LENGTH bytes in hex: 64, unless the image ends sooner."""
     if not 0 < length <= _MAX_READ:
         raise click.BadParameter(f"it must be from 1 to {_MAX_READ}", param_hint="LENGTH")
-    found = _announced(open_image(options.monitor(), pid))
+    found = _announced(open_image(options.monitor(), options.host, pid))
     data = found.read(offset, max(1, min(length, found.size - offset)))
     if as_json:
         return _say_json(found, offset=offset, hex=data.hex())
@@ -173,7 +174,7 @@ def write(
     kind, new = _the_value(given)
     options.require_writable()
     monitor = options.monitor()
-    found = _announced(open_image(monitor, pid))
+    found = _announced(open_image(monitor, options.host, pid))
     if found.ambiguous and not force:
         raise Refused("This may not be the image. Thaw it and freeze it with ckpttui, or --force")
     old = found.read(offset, len(new))
@@ -182,7 +183,7 @@ def write(
         common.tell(change)
         if not (sys.stdin.isatty() and click.confirm("Write it?", err=True)):
             raise Refused("Nothing was written. Confirm it, or give --yes")
-    edits.write(monitor, found, offset, old, new)
+    edits.write(monitor, options.host, found, offset, old, new)
     common.say(change)
     common.tell(f"Until the thaw, `ckpttui image undo {pid}` takes it back.")
 
@@ -194,5 +195,5 @@ def undo(options: common.Globals, pid: int) -> None:
     """Take back your latest write."""
     options.require_writable()
     monitor = options.monitor()
-    edit = edits.undo(monitor, _announced(open_image(monitor, pid)))
+    edit = edits.undo(monitor, options.host, _announced(open_image(monitor, options.host, pid)))
     common.say(f"{edit.offset:#x}: {edit.new} -> {edit.old}")

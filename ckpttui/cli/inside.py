@@ -2,11 +2,11 @@
 
 from ckpttui.cli import common
 from ckpttui.measure.ioctls import describe
-from ckpttui.measure.transfer import Transfer
+from ckpttui.measure.timeline import Timeline
 
 
-def say_inside(transfer: Transfer) -> None:
-    for leg in transfer.legs:
+def say_inside(timeline: Timeline) -> None:
+    for leg in timeline.legs:
         if leg.finished and leg.finished.inside:
             common.say()
             common.say(f"{leg.started.pid} {leg}")

@@ -13,7 +13,7 @@ from ckpttui.cli import common
 from ckpttui.cli.become import become
 from ckpttui.errors import CkpttuiError
 from ckpttui.model import driver_branch
-from ckpttui.wiring import open_host
+from ckpttui.monitor.wiring import open_host
 
 _FIRST_DRIVER_WITH_JOBS = 610
 

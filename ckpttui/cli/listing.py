@@ -2,9 +2,10 @@
 
 import click
 
-from ckpttui import text, views
+from ckpttui import schema
 from ckpttui.cli import common
-from ckpttui.columns import COLUMNS
+from ckpttui.settings.columns import COLUMNS
+from ckpttui.support import text
 
 _SHOWN = "pid user state gpu gpu_mem rss_anon fds vmas service container frozen command"
 
@@ -27,11 +28,11 @@ def list_command(options: common.Globals, as_json: bool) -> None:
     if as_json:
         common.say_json(
             {
-                "schema": views.SCHEMA,
+                "schema": schema.SCHEMA,
                 "simulated": snapshot.simulated,
                 "driver_version": snapshot.driver_version,
-                "gpus": [views.gpu_json(gpu) for gpu in snapshot.gpus],
-                "processes": [views.process_info(each, snapshot) for each in snapshot.processes],
+                "gpus": [schema.gpu_json(gpu) for gpu in snapshot.gpus],
+                "processes": [schema.process_info(each, snapshot) for each in snapshot.processes],
                 "warnings": warnings,
             }
         )

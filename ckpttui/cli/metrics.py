@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from ckpttui import files
 from ckpttui.cli import common
 from ckpttui.errors import CkpttuiError
+from ckpttui.support import files
 
 
 @click.command()
@@ -40,7 +40,7 @@ def metrics(
     from ckpttui.metrics import HostCollector
 
     registry = prometheus.CollectorRegistry()
-    registry.register(HostCollector(options.monitor()))
+    registry.register(HostCollector(options.monitor(), options.host.ledger.directory))
     if textfile:
         return _write_textfile(textfile, prometheus.generate_latest(registry))
     if once:

@@ -4,12 +4,12 @@ import os
 
 import click
 
-from ckpttui.boost.library import boost_options, preload_environment
-from ckpttui.boost.status import Option
 from ckpttui.cli import common
 from ckpttui.cli.become import CannotRun, become
-from ckpttui.errors import BoostUnavailable
-from ckpttui.wiring import open_host
+from ckpttui.errors import HelperUnavailable
+from ckpttui.helper.library import boost_options, preload_environment
+from ckpttui.helper.status import Option
+from ckpttui.monitor.wiring import open_host
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -37,7 +37,7 @@ def run(
     environment = dict(os.environ)
     try:
         environment = preload_environment(options) if options else environment
-    except BoostUnavailable as error:
+    except HelperUnavailable as error:
         common.tell(f"ckpttui: running without the guard and boost: {error}")
     try:
         become(command, environment)

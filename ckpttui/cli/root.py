@@ -109,7 +109,7 @@ def root(
         check_terminal(options)
     if demo:
         from ckpttui.demo import fleet
-        from ckpttui.wiring import SIMULATION_VARIABLE
+        from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 
         os.environ[SIMULATION_VARIABLE] = str(context.with_resource(fleet.demo()).directory)
     if context.invoked_subcommand is None:

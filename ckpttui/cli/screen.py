@@ -8,8 +8,8 @@ import click
 
 from ckpttui.cli.common import Globals, tell
 from ckpttui.cli.streams import Streams
-from ckpttui.palette import theme_files
-from ckpttui.tomlfile import suggest
+from ckpttui.settings.themes import theme_files
+from ckpttui.settings.tomlfile import suggest
 
 if TYPE_CHECKING:
     from ckpttui.tui.base import Look
@@ -34,7 +34,14 @@ def open_monitor(options: Globals) -> None:
     gc.disable()  # importing Textual makes a lot of objects and no garbage
     from ckpttui.tui.app import MonitorApp
 
-    app = MonitorApp(options.monitor(), options.config, look(options), options.readonly)
+    app = MonitorApp(
+        options.monitor(),
+        options.host,
+        options.config,
+        look(options),
+        options.readonly,
+        options.route,
+    )
     # A key should wait neither for a full collection nor for the thread that draws the plot.
     gc.freeze()
     gc.enable()

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ckpttui.text import ascii_only
+from ckpttui.support.text import ascii_only
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

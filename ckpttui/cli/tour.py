@@ -7,19 +7,19 @@ from contextlib import ExitStack
 
 import click
 
-from ckpttui import text
 from ckpttui.cli import common
 from ckpttui.cli.follow import follow
-from ckpttui.demo import counter, fleet
-from ckpttui.demo.child import Child
+from ckpttui.demo import fleet
 from ckpttui.errors import CkpttuiError, Failed
-from ckpttui.events import Outcome, Request
-from ckpttui.image import edits, overview, scan, values
+from ckpttui.image import edits, scan, summary, values
 from ckpttui.image.locate import open_image
-from ckpttui.model import Goal
-from ckpttui.monitor import Focus, Monitor
-from ckpttui.spawn import python_module
-from ckpttui.wiring import SIMULATION_VARIABLE
+from ckpttui.model import Goal, Selection
+from ckpttui.model.events import Outcome, Request
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.support import text
+from ckpttui.support.spawn import python_module
+from ckpttui.workloads import counter
+from ckpttui.workloads.child import Child
 
 _PLANTED = 424242
 
@@ -36,23 +36,23 @@ def tour(options: common.Globals, pause: bool) -> None:
     """
     options.require_writable()
     with ExitStack() as cleanup:
-        monitor = options.monitor()
-        if monitor.host.nvml.gpus() and not monitor.host.simulated:
-            child = Child(python_module("ckpttui.demo.counter"), spec=None)
+        if options.host.nvml.gpus() and not options.host.simulated:
+            child = Child(python_module("ckpttui.workloads.counter"), spec=None)
         else:
             simulation = cleanup.enter_context(fleet.empty_simulation())
             os.environ[SIMULATION_VARIABLE] = str(simulation.directory)
-            monitor = options.monitor()
+            options.host = simulation.host()
             child = fleet.start_stand_in(
                 simulation, "counter", 64 * text.MIB, counter=True, tidy=True
             )
         cleanup.enter_context(child)
-        _Tour(monitor, child, options, pause and sys.stdin.isatty()).run()
+        _Tour(child, options, pause and sys.stdin.isatty()).run()
 
 
 class _Tour:
-    def __init__(self, monitor: Monitor, child: Child, options: common.Globals, pause: bool):
-        self._monitor, self._route, self._pause = monitor, options.route, pause
+    def __init__(self, child: Child, options: common.Globals, pause: bool):
+        self._monitor, self._host = options.monitor(), options.host
+        self._route, self._pause = options.route, pause
         self._pid, self._port = child.pid, child.greeting["port"]
         self._stops = 0
 
@@ -72,10 +72,10 @@ class _Tour:
         self._act(Goal.CHECKPOINT)
 
         self._stop(f"That image is ordinary memory, so the {count} must be in it.")
-        image, needle = open_image(self._monitor, pid), values.encode("u32", str(count))
+        image, needle = open_image(self._monitor, self._host, pid), values.encode("u32", str(count))
         counts = scan.totals(scan.classify(image, lambda _: None))
-        self._result(overview.headline(image))
-        self._result(", ".join(overview.share(kind, counts) for kind in counts))
+        self._result(summary.headline(image))
+        self._result(", ".join(summary.share(kind, counts) for kind in counts))
         self._command(f"ckpttui image find {pid} --u32 {count}")
         hits = scan.find(image, needle, scan.DEFAULT_HIT_LIMIT, lambda _: None)
         if hits.alone != 1:
@@ -86,7 +86,9 @@ class _Tour:
 
         self._stop(f"Write {_PLANTED} there.")
         self._command(f"ckpttui image write {pid} {offset:#x} --u32 {_PLANTED} --yes")
-        edits.write(self._monitor, image, offset, needle, values.encode("u32", str(_PLANTED)))
+        edits.write(
+            self._monitor, self._host, image, offset, needle, values.encode("u32", str(_PLANTED))
+        )
 
         self._stop("Thaw: the driver rebuilds the context, copies the image back and unlocks.")
         self._act(Goal.THAW)
@@ -100,7 +102,7 @@ class _Tour:
             click.prompt("\nPress Enter", default="", show_default=False, prompt_suffix=" ")
         self._stops += 1
         common.say()
-        label = "[SIMULATED] " * self._monitor.host.simulated
+        label = "[SIMULATED] " * self._host.simulated
         for line in textwrap.wrap(f"{self._stops}. {label}{words}", 78, subsequent_indent="   "):
             common.say(line)
 
@@ -118,15 +120,16 @@ class _Tour:
 
     def _act(self, goal: Goal) -> None:
         self._command(f"ckpttui {goal} {self._pid}")
-        transfer = follow(Request(goal, (self._pid,), route=self._route), quiet=True)
-        if not transfer.finished or transfer.finished.outcome is not Outcome.DONE:
-            raise Failed(". ".join(transfer.reasons()) or "The tour was interrupted")
-        self._result(", ".join(map(str, transfer.legs)))
+        timeline = follow(Request(goal, (self._pid,), route=self._route), quiet=True)
+        if not timeline.finished or timeline.finished.outcome is not Outcome.DONE:
+            raise Failed(". ".join(timeline.reasons()) or "The tour was interrupted")
+        self._result(", ".join(map(str, timeline.legs)))
         self._show_figures()
 
     def _show_figures(self) -> None:
-        if now := self._monitor.snapshot(Focus((self._pid,))).process(self._pid):
+        if now := self._monitor.snapshot(Selection((self._pid,))).process(self._pid):
+            usage = now.usage
             self._result(
-                f"{now.state}: GPU {text.size(now.gpu_bytes)}, NVIDIA fds {now.nvidia_fds}, "
-                f"NVIDIA VMAs {now.nvidia_vmas}, RssAnon {text.size(now.rss_anon_bytes)}"
+                f"{now.state}: GPU {text.size(now.gpu_bytes)}, NVIDIA fds {usage.nvidia_fds}, "
+                f"NVIDIA VMAs {usage.nvidia_vmas}, RssAnon {text.size(usage.rss_anon_bytes)}"
             )

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from ckpttui.control import guarding
-from ckpttui.control.boosting import Boosting
+from ckpttui.control.helper_session import HelperSession
 from ckpttui.driver import Driver
-from ckpttui.errors import BoostUnavailable, StepFailed
-from ckpttui.events import Check, Event, Notice, Plan, Request, Verdict
-from ckpttui.model import Goal, Process
+from ckpttui.errors import HelperUnavailable, StepFailed
+from ckpttui.model import Process, Step
+from ckpttui.model.events import Check, Event, Notice, Plan, Request, Verdict
 
 
 def attach_members(
@@ -20,7 +20,7 @@ def attach_members(
     driver_version: str | None,
     cleanup: ExitStack,
     emit: Callable[[Event], None],
-) -> dict[int, Boosting]:
+) -> dict[int, HelperSession]:
     """By pid. What the plan could not foresee gets the verdict that the plan would have given."""
 
     def heed(check: Check) -> None:
@@ -35,15 +35,15 @@ def attach_members(
         assert member.target, "the plan admits no member without a service thread"
         freezing = guarding.ends_frozen(member, request, plan.moves)
         try:
-            helper = Boosting(member.target, request, driver, driver_version)
-        except (BoostUnavailable, OSError) as error:  # neither may stand in the way of a thaw
-            if request.goal is Goal.PREPARE:
-                raise StepFailed(f"The helper cannot attach to {member.pid}: {error}") from None
+            helper = HelperSession(member.target, driver, request.trace)
+        except (HelperUnavailable, OSError) as error:  # neither may stand in the way of a thaw
             for check in guarding.without_helper(member, request, plan.moves, str(error)):
                 heed(check)
             continue
         cleanup.callback(helper.close)
         helpers[member.pid] = helper
+        if request.boost or request.keep_image:
+            helper.boost(driver_version, request.keep_image)
         pausing = any(move.pid == member.pid and move.step.pauses for move in plan.moves)
         if request.guard and (obstacle := helper.switch_guard(on=True)) and freezing:
             heed(guarding.unguarded(member, obstacle))
@@ -53,7 +53,9 @@ def attach_members(
 
 
 def _gets_helper(member: Process, request: Request, plan: Plan) -> bool:
-    if member.traits and member.traits.boost_obstacle:
+    if member.traits and member.traits.helper_obstacle:
         return False  # the plan has said so
-    has_one = bool(member.boosted or member.guarded or member.spare_bytes)
-    return has_one or guarding.wants_helper(member, request, plan.moves)
+    moving = any(move.pid == member.pid and move.step is not Step.UNLOCK for move in plan.moves)
+    # One that is there already has to be told what is switched off, too.
+    has_one = member.helper.boosted or member.helper.guarded
+    return bool(has_one and moving) or guarding.wants_helper(member, request, plan.moves)

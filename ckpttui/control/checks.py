@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ckpttui.events import Check, Request, Verdict
-from ckpttui.model import LADDER, Alarm, Goal, Process, Snapshot, State, Traits, driver_branch
-from ckpttui.text import ongoing
+from ckpttui.model import LADDER, Alarm, Process, Snapshot, State, Traits, driver_branch
+from ckpttui.model.events import Check, Request, Verdict
+from ckpttui.support.text import ongoing
 
 BUSY = "busy"
 _FIRST_DRIVER = {"x86_64": 570, "aarch64": 595}
@@ -25,9 +25,9 @@ def warn(name: str, message: str, remedy: str | None, pid: int | None = None) ->
 
 def reachable(process: Process, request: Request) -> Iterator[Check]:
     """Can its service thread take this request now?"""
-    pid, traits, record = process.pid, process.traits or Traits(), process.record
+    pid, traits, record = process.pid, process.traits or Traits(), process.ledger.record
     step = request.goal.step
-    if process.in_transition and record:
+    if process.ledger.in_transition and record:
         doing = f"{record.operator} is running a {record.goal} on {pid}"
         yield refuse(BUSY, doing, "Try again when that is over", pid)
     elif traits.cgroup_frozen:
@@ -49,8 +49,6 @@ def reachable(process: Process, request: Request) -> Iterator[Check]:
     elif step and process.state is not step.before:
         problem = f"{pid} is {process.state}, and {ongoing(step)} needs it {step.before}"
         yield refuse("state", problem, "Freeze and thaw work from any state", pid)
-    elif request.goal is Goal.PREPARE and process.state is State.CHECKPOINTED:
-        yield refuse("state", f"{pid} is frozen, so it has its image", "Thaw it first", pid)
     elif process.alarm is Alarm.STRANDED:
         stranded = f"{pid} is stranded: an earlier restore failed half-way"
         yield warn("state", stranded, "The driver is unlikely to restore it", pid)
@@ -95,16 +93,16 @@ def restorable(process: Process, snapshot: Snapshot) -> Iterator[Check]:
     peers = [
         str(other.pid)
         for other in snapshot.processes
-        if other.pid != pid and other.ipc_files & process.ipc_files
+        if other.pid != pid and other.usage.ipc_files & process.usage.ipc_files
     ]
     if peers:
         # Driver 610 can restore this, but only inside a job that ckpttui cannot recognise.
         shared = f"{pid} shares GPU memory with {', '.join(peers)}, and would not be restored"
         found.append(risky("ipc", shared, "Make them drop the shared tensors first", pid))
-    elif process.ipc_files:
+    elif process.usage.ipc_files:
         exported = f"{pid} has a CUDA IPC handle that no visible process shares"
         found.append(warn("ipc", exported, "That is harmless unless a hidden one does", pid))
-    if process.uses_nccl and _has_nccl_peers(process, snapshot):
+    if process.usage.uses_nccl and _has_nccl_peers(process, snapshot):
         nccl = f"{pid} uses NCCL across processes or GPUs, which often fails to restore"
         found.append(risky("nccl", nccl, "Destroy its process group first", pid))
     if traits.uvm_mappings > 1:
@@ -120,7 +118,9 @@ def _has_nccl_peers(process: Process, snapshot: Snapshot) -> bool:
         return True
     family = {process.pid, *process.ancestors[:1]}
     return world_size is None and any(
-        other.pid != process.pid and other.uses_nccl and family & {other.pid, *other.ancestors[:1]}
+        other.pid != process.pid
+        and other.usage.uses_nccl
+        and family & {other.pid, *other.ancestors[:1]}
         for other in snapshot.processes
     )
 

@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from ckpttui import log
 from ckpttui.errors import Refused
-from ckpttui.events import Event, Finished, Outcome, Request
-from ckpttui.spawn import python_module
+from ckpttui.model.events import Event, Finished, Outcome, Request
+from ckpttui.support import log
+from ckpttui.support.spawn import python_module
 
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
-class Transition:
+class WorkerClient:
     def __init__(self, request: Request, fork: bool = False) -> None:
         """`fork` saves an interpreter's start. It suits a caller with no threads and no NVML."""
         line = msgspec.json.encode(request) + b"\n"

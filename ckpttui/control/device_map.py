@@ -3,8 +3,8 @@
 import re
 
 from ckpttui.control.checks import refuse, warn
-from ckpttui.events import Check, Verdict
 from ckpttui.model import Gpu, Snapshot, driver_branch
+from ckpttui.model.events import Check, Verdict
 
 _NAME = "device-map"
 _FIRST_DRIVER = 580

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from msgspec.structs import replace
 
-from ckpttui import log
-from ckpttui.boost.status import Option
 from ckpttui.control import gaps, room, turns
 from ckpttui.control.attaching import attach_members
-from ckpttui.control.boosting import Boosting
+from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.descriptors import reserved_for_rollback
-from ckpttui.control.journal import Journal
+from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.locks import Locks
 from ckpttui.control.plan import route
 from ckpttui.control.reporting import Reporter
+from ckpttui.control.staging import release, stage
+from ckpttui.driver import Driver
 from ckpttui.errors import (
     CkpttuiError,
     DriverError,
@@ -23,7 +23,10 @@ from ckpttui.errors import (
     ProcessGone,
     StepFailed,
 )
-from ckpttui.events import (
+from ckpttui.helper.status import Option
+from ckpttui.host.system import Host
+from ckpttui.model import LADDER, Process, Selection, Snapshot, State, Step, Target
+from ckpttui.model.events import (
     Check,
     Event,
     Finished,
@@ -36,8 +39,8 @@ from ckpttui.events import (
     Task,
     Verdict,
 )
-from ckpttui.model import LADDER, Goal, Process, Snapshot, State, Step, Target
-from ckpttui.monitor import Focus, Monitor
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import log
 
 _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
@@ -60,6 +63,7 @@ class Execution:
         request: Request,
         plan: Plan,
         snapshot: Snapshot,
+        host: Host,
         monitor: Monitor,
         emit: Callable[[Event], None],
         locks: Locks,
@@ -67,10 +71,11 @@ class Execution:
     ) -> None:
         self._request, self._plan, self._snapshot = request, plan, snapshot
         self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn
+        self._driver = Driver(request.route)
         self._members = {member.pid: member for member in plan.members}
-        self._journal = Journal(monitor.host.ledger, request, emit)
-        self._reporter = Reporter(monitor.host, emit, self._journal.found_image)
-        self._boosts: dict[int, Boosting] = {}
+        self._books = Bookkeeper(host.ledger, request, emit)
+        self._reporter = Reporter(host, emit, self._books.found_image)
+        self._helpers: dict[int, HelperSession] = {}
         self._touched: set[int] = set()
         self._said = set(plan.checks)
         # Set if it ended because the room that the plan had found was gone, or could not be seen.
@@ -82,7 +87,7 @@ class Execution:
         error = None
         with ExitStack() as cleanup:
             for pid in moving:
-                self._journal.open(self._members[pid])
+                self._books.open(self._members[pid])
             once_recorded()
             try:
                 with reserved_for_rollback():
@@ -94,53 +99,47 @@ class Execution:
                 self.obstacle = failure.check if isinstance(failure, _Obstructed) else None
                 error = _words_for(failure)
                 self._undo()
-            self._release_spares(failed=error is not None)
+                self._release_spares()
             standings = tuple(self._standing(member) for member in self._plan.members)
         for standing in (each for each in standings if each.pid in moving):
-            self._journal.close(self._members[standing.pid], standing.state)
+            self._books.close(self._members[standing.pid], standing.state)
         if error is None:
             return Finished(Outcome.DONE, standings)
-        stepless = self._request.goal in (Goal.PREPARE, Goal.RELEASE)
-        outcome = Outcome.FAILED if self._touched or stepless else Outcome.REFUSED
+        outcome = Outcome.FAILED if self._touched else Outcome.REFUSED
         return Finished(outcome, standings, error)
 
     def _attach(self, cleanup: ExitStack) -> None:
-        driver, version = self._monitor.driver, self._snapshot.driver_version
-        self._boosts = attach_members(
+        driver, version = self._driver, self._snapshot.driver_version
+        self._helpers = attach_members(
             self._request, self._plan, driver, version, cleanup, self._emit
         )
 
     def _prepare(self) -> None:
-        locking = {move.pid for move in self._plan.moves if move.step is Step.LOCK}
-        for pid, boost in self._boosts.items():
-            member = self._members[pid]
-            freezing = pid in locking and Move(pid, Step.CHECKPOINT) in self._plan.moves
-            wanted = self._request.goal is Goal.PREPARE or freezing
-            footprint = member.gpu_bytes or 0
-            if wanted and Option.PREPARE in boost.options and member.spare_bytes < footprint:
-                with self._reported(member, Task.PREPARE, {}):
-                    boost.prepare(footprint)
+        """Stages each image while its process still runs, which shortens the pause."""
+        for pid, helper in self._helpers.items():
+            if {Move(pid, Step.LOCK), Move(pid, Step.CHECKPOINT)} <= set(self._plan.moves):
+                stage(self._members[pid], helper, self._reporter, self._snapshot)
 
     def _take(self, move: Move, gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
         pid, step = move.pid, move.step
         pairs = gpu_pairs if step is Step.RESTORE else ()
         member = self._recheck(move, dict(pairs), force) if step.moves_bytes else self._members[pid]
-        helper = self._boosts.get(pid)
-        self._journal.before(replace(member, guarded=bool(helper and helper.guarded)), step)
+        helper = self._helpers.get(pid)
+        self._books.before(member, step, guarded=bool(helper and helper.guarded))
         self._touched.add(pid)
         boost = helper if step.moves_bytes else None
         with (
             self._reported(member, Task(step), dict(pairs)),
             boost.watching(step) if boost else nullcontext(),
         ):
-            self._monitor.driver.perform(self._target(pid), step, self._request.lock_timeout, pairs)
+            self._driver.perform(self._target(pid), step, self._request.lock_timeout, pairs)
 
     def _recheck(self, move: Move, pairs: dict[str, str], force: bool) -> Process:
         """Room is looked at again just before it is needed. Returns the member as it is now."""
         pid, restoring = move.pid, move.step is Step.RESTORE
         if restoring:
             self._await_turn(pid, pairs)
-        snapshot = self._snapshot = self._monitor.snapshot(Focus((pid,)))
+        snapshot = self._snapshot = self._monitor.snapshot(Selection((pid,)))
         for check in gaps.hiding_members(Request(self._request.goal, (pid,)), snapshot):
             raise _refusal_of(move, check)
         member = snapshot.process(pid)
@@ -150,7 +149,7 @@ class Execution:
             found = member.state or f"unknown ({member.problem})"
             raise StepFailed(f"The state of {pid} changed to {found} before its {move.step}")
         if restoring:
-            member = replace(member, footprint=self._journal.footprint(pid))
+            member = self._with_footprint(member)
             checks = room.on_gpus([member], [], snapshot, pairs)
             if force and self._expects_a_wait_in_vain(member, snapshot):
                 remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
@@ -164,7 +163,7 @@ class Execution:
 
     def _expects_a_wait_in_vain(self, member: Process, snapshot: Snapshot) -> bool:
         """Forcing it with boost asks for a restore that waits, not for one that surely destroys."""
-        helper = self._boosts.get(member.pid)
+        helper = self._helpers.get(member.pid)
         if not self._request.boost or (helper and Option.WAIT_FOR_ROOM in helper.options):
             return False
         gpus = snapshot.gpus_of(member)
@@ -177,7 +176,7 @@ class Execution:
         A freeze cannot take the GPU's lock in advance, since the restore that holds it may be
         waiting for the very room that the freeze will make.
         """
-        member = replace(self._members[pid], footprint=self._journal.footprint(pid))
+        member = self._with_footprint(self._members[pid])
         gpus = turns.gpus_filled_by([member], self._snapshot, pairs)
         while True:
             found = self._turn.take(self._locks, gpus, self._snapshot, urgent=True)
@@ -190,12 +189,17 @@ class Execution:
             if not any(check.verdict is Verdict.REFUSE for check in found):
                 return
             time.sleep(_RETRY_INTERVAL)
-            self._snapshot = self._monitor.snapshot(Focus((pid,)))
+            self._snapshot = self._monitor.snapshot(Selection((pid,)))
+
+    def _with_footprint(self, member: Process) -> Process:
+        """As this transition recorded it, which holds even if the ledger could not be written."""
+        footprint = self._books.footprint(member.pid)
+        return replace(member, image=replace(member.image, footprint=footprint))
 
     def _reported(
         self, member: Process, task: Task, pairs: dict[str, str]
     ) -> AbstractContextManager[None]:
-        boost = self._boosts.get(member.pid)
+        boost = self._helpers.get(member.pid)
         return self._reporter.step(member, task, self._snapshot, boost, pairs)
 
     def _undo(self) -> None:
@@ -223,20 +227,17 @@ class Execution:
                 except Exception as failure:
                     self._emit(Notice(_words_for(failure)))
 
-    def _release_spares(self, failed: bool) -> None:
-        for pid, boost in self._boosts.items():
-            ours = failed and not self._members[pid].spare_bytes
-            if ours or self._request.goal is Goal.RELEASE:
-                try:
-                    boost.release()
-                except (DriverError, OSError) as error:
-                    self._emit(Notice(f"The image prepared for {pid} was not released: {error}"))
+    def _release_spares(self) -> None:
+        """Those that were staged for this transition, and not those that were there before."""
+        for pid, helper in self._helpers.items():
+            if not self._members[pid].helper.spare_bytes:
+                release(pid, helper, self._emit)
 
     def _standing(self, member: Process) -> Standing:
         """A member whose state is unknown cannot be put back, so one failure is not the end."""
         for _ in range(_ASK_ATTEMPTS):
             try:
-                state = self._monitor.driver.state(self._target(member.pid), _ASK_DEADLINE)
+                state = self._driver.state(self._target(member.pid), _ASK_DEADLINE)
             except (DriverError, OSError) as error:
                 problem = str(error)
                 if isinstance(error, ProcessGone | NoAnswer):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ckpttui.control import checks
-from ckpttui.events import Check, Request
 from ckpttui.model import Gap, Process, Snapshot
+from ckpttui.model.events import Check, Request
 
 UNREADABLE = "unreadable"
 
@@ -22,7 +22,7 @@ def hiding_members(request: Request, snapshot: Snapshot) -> Iterator[Check]:
 def hiding_peers(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
     """Whether a process shares GPU memory or uses NCCL with another is read from the other."""
     for process in leaving:
-        if snapshot.gaps and (process.ipc_files or process.uses_nccl):
+        if snapshot.gaps and (process.usage.ipc_files or process.usage.uses_nccl):
             gap = snapshot.gaps[0]
             unknown = f"{gap.message}, so {process.pid} may have a peer that it cannot lose"
             yield checks.risky(UNREADABLE, unknown, gap.remedy, process.pid)

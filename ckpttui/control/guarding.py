@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ckpttui.control.checks import refuse, risky, warn
-from ckpttui.events import Check, Move, Request, Verdict
+from ckpttui.control.checks import risky, warn
 from ckpttui.model import Goal, Process, State, Step
+from ckpttui.model.events import Check, Move, Request, Verdict
 
 GUARD, BOOST = "guard", "boost"
 
@@ -16,8 +16,6 @@ def ends_frozen(member: Process, request: Request, moves: tuple[Move, ...]) -> b
 
 def wants_helper(member: Process, request: Request, moves: tuple[Move, ...]) -> bool:
     """Whether to load it if it is not there. A lock counts, since a checkpoint comes next."""
-    if request.goal is Goal.PREPARE:
-        return True
     if any(move.pid == member.pid and move.step is not Step.UNLOCK for move in moves):
         return request.guard or request.boost or request.trace
     return request.guard and ends_frozen(member, request, moves)
@@ -26,23 +24,21 @@ def wants_helper(member: Process, request: Request, moves: tuple[Move, ...]) -> 
 def check_helper(member: Process, request: Request, moves: tuple[Move, ...]) -> Iterator[Check]:
     """At most one warning, however many things the same obstacle takes away."""
     pid, wanted = member.pid, wants_helper(member, request, moves)
-    obstacle = member.traits.boost_obstacle if member.traits and wanted else None
-    if obstacle and request.goal is Goal.PREPARE:
-        yield refuse(BOOST, f"The helper cannot attach to {pid}: {obstacle}", None, pid)
-    elif obstacle:
+    obstacle = member.traits.helper_obstacle if member.traits and wanted else None
+    if obstacle:
         yield from without_helper(member, request, moves, obstacle)
     elif ends_frozen(member, request, moves) and not request.guard:
-        if member.state is not State.CHECKPOINTED or not member.guarded:
+        if member.state is not State.CHECKPOINTED or not member.helper.guarded:
             yield unguarded(member, "the guard is switched off. Leave out --no-guard")
-    elif ends_frozen(member, request, moves) and member.guard_obstacle:
-        yield unguarded(member, member.guard_obstacle)
+    elif ends_frozen(member, request, moves) and member.helper.guard_obstacle:
+        yield unguarded(member, member.helper.guard_obstacle)
     elif wanted:
         jobs = {
-            GUARD: request.guard and not member.guard_obstacle,
-            BOOST: request.boost or request.goal is Goal.PREPARE,
+            GUARD: request.guard and not member.helper.guard_obstacle,
+            BOOST: request.boost,
         }
         named = " and ".join(job for job, on in jobs.items() if on) or "tracing"
-        if member.guarded or member.boosted:
+        if member.helper.guarded or member.helper.boosted:
             yield Check(BOOST, Verdict.PASS, f"{pid} has the helper already: {named}", pid=pid)
         else:
             loading = f"The helper will be loaded into {pid}, and stay: {named}"
@@ -53,7 +49,7 @@ def without_helper(
     member: Process, request: Request, moves: tuple[Move, ...], obstacle: str
 ) -> Iterator[Check]:
     copies = any(move.pid == member.pid and move.step.moves_bytes for move in moves)
-    if ends_frozen(member, request, moves) and not member.guarded:
+    if ends_frozen(member, request, moves) and not member.helper.guarded:
         yield unguarded(member, obstacle, stock_too=copies and request.boost)
     elif copies and (request.boost or request.trace):
         yield warn(
@@ -66,7 +62,7 @@ def unguarded(member: Process, why: str, stock_too: bool = False) -> Check:
     lacks = f"{pid} is not guarded{' or boosted' * stock_too}"
     remedy = why[:1].upper() + why[1:]
     # Refusing would not help one that is frozen already.
-    if member.dies_unguarded and member.state is not State.CHECKPOINTED:
+    if member.usage.dies_unguarded and member.state is not State.CHECKPOINTED:
         certain = "JAX and XLA query the GPU every 5 s, which kills a frozen process"
         return risky(GUARD, f"{lacks}, and {certain}", remedy, pid)
     return warn(

@@ -8,7 +8,8 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+
+from ckpttui.support.py310 import Self
 
 _READABLE_BY_ALL = 0o444
 _FLOCK_LINE = re.compile(r"^\d+: FLOCK +\w+ +\w+ +(\d+) (\w+):(\w+):(\d+) ", re.MULTILINE)
@@ -37,7 +38,7 @@ class Locks:
         if pid in self._processes:
             return True
         try:
-            # Exactly those who may act on a process can open this directory of it.
+            # The lock is on /proc/PID/fd, which only the process's owner and root can open.
             fd = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             self._processes[pid] = None  # no step can reach it either, and the plan says why

@@ -10,7 +10,6 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Self
 
 from msgspec.structs import replace
 
@@ -18,12 +17,13 @@ from ckpttui.control import gaps
 from ckpttui.control.locks import Locks, holders_of
 from ckpttui.control.signals import send_signal
 from ckpttui.errors import CkpttuiError, ProcessGone, Refused
-from ckpttui.events import Request
 from ckpttui.host import clock, procfs
 from ckpttui.host.ledger import Ledger
 from ckpttui.host.system import operator_name
-from ckpttui.model import Goal, Pending, Process, ProcessId, Record
-from ckpttui.monitor import Focus, Monitor
+from ckpttui.model import Goal, Pending, Process, ProcessId, Record, Selection
+from ckpttui.model.events import Request
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support.py310 import Self
 
 # Other programs ignore this signal, so a forged record cannot make root kill one of them.
 CANCEL_SIGNAL = signal.SIGURG
@@ -58,11 +58,11 @@ class Ticket:
         outdated = []
         for member in members:
             self._mark(member.id)
-            shown = member.pending
+            shown = member.ledger.pending
             if shown != ours and (shown is None or shown.runner == ours.runner):
                 outdated.append(member)
         for member in outdated:
-            if not member.in_transition and locks.take_process(member.pid):
+            if not member.ledger.in_transition and locks.take_process(member.pid):
                 self._record(member.id, ours)
 
     def withdraw(self, locks: Locks) -> None:
@@ -96,21 +96,23 @@ class Ticket:
             self._ledger.write(replace(record, pending=pending, written_at=time.time()))
 
 
-def queued(monitor: Monitor, focus: Focus) -> list[Process]:
+def queued(monitor: Monitor, selection: Selection) -> list[Process]:
     """Those of the processes that a request is queued for. Raises `Refused` if there are none."""
-    snapshot = monitor.snapshot(focus)
-    for check in gaps.hiding_members(Request(Goal.THAW, focus.pids, tree=focus.tree), snapshot):
+    snapshot = monitor.snapshot(selection)
+    for check in gaps.hiding_members(
+        Request(Goal.THAW, selection.pids, tree=selection.tree), snapshot
+    ):
         raise Refused(check.text)
-    found = [each for each in snapshot.processes if focus.covers(each) and _runners(each)]
+    found = [each for each in snapshot.processes if selection.covers(each) and _runners(each)]
     if not found:
-        pids = ", ".join(map(str, focus.pids))
+        pids = ", ".join(map(str, selection.pids))
         raise Refused(f"Nothing is queued for {pids}. See `ckpttui list`")
     return found
 
 
-def cancel(monitor: Monitor, focus: Focus) -> list[Process]:
+def cancel(monitor: Monitor, selection: Selection) -> list[Process]:
     """Ends every request that is queued for the processes. Returns them as they were."""
-    members = queued(monitor, focus)
+    members = queued(monitor, selection)
     for member in members:
         for runner in _runners(member):
             with suppress(ProcessGone):
@@ -120,8 +122,8 @@ def cancel(monitor: Monitor, focus: Focus) -> list[Process]:
     while True:
         # Asked before the snapshot, so that one which left the queue to begin shows in it.
         marked = any(_marked_by(member.pid) for member in members)
-        now = [each for each in monitor.snapshot(focus).processes if each.id in before]
-        if not marked and not any(each.pending for each in now):
+        now = [each for each in monitor.snapshot(selection).processes if each.id in before]
+        if not marked and not any(each.ledger.pending for each in now):
             break
         if time.monotonic() > until:
             runners = sorted({runner.pid for each in now for runner in _runners(each)})
@@ -131,7 +133,7 @@ def cancel(monitor: Monitor, focus: Focus) -> list[Process]:
     for process in now:
         was = before[process.id]
         changed = was.state and process.state and process.state is not was.state
-        if not was.in_transition and (process.in_transition or changed):
+        if not was.ledger.in_transition and (process.ledger.in_transition or changed):
             raise CkpttuiError(f"Too late: a transition of {process.pid} began. See `ckpttui list`")
     return members
 
@@ -151,4 +153,6 @@ def _marked_by(pid: int) -> set[ProcessId]:
 
 
 def _runners(process: Process) -> set[ProcessId]:
-    return _marked_by(process.pid) | ({process.pending.runner} if process.pending else set())
+    return _marked_by(process.pid) | (
+        {process.ledger.pending.runner} if process.ledger.pending else set()
+    )

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from ckpttui.boost.status import Option
-from ckpttui.control.boosting import Boosting
+from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.turns import gpus_filled_by
 from ckpttui.errors import DriverError, StepFailed
-from ckpttui.events import Event, Figures, StepFinished, StepStarted, Task
+from ckpttui.helper.status import Option
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.holdings import largest_addition, read_holdings
 from ckpttui.host.system import Host
 from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Snapshot, Span
+from ckpttui.model.events import Event, Figures, StepFinished, StepStarted, Task
 
 _LOOK_DEADLINE = 0.5
 
@@ -42,7 +42,7 @@ class Reporter:
         member: Process,
         task: Task,
         snapshot: Snapshot,
-        boost: Boosting | None,
+        boost: HelperSession | None,
         pairs: dict[str, str],
     ) -> Iterator[None]:
         """The block takes the step. A `DriverError` from it becomes `StepFailed`."""

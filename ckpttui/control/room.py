@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from ckpttui.control.checks import risky, warn
 from ckpttui.control.device_map import is_from_another_host
-from ckpttui.events import Check, Verdict
 from ckpttui.model import Gpu, Process, Share, Snapshot, Step
-from ckpttui.text import MIB, clip, size
+from ckpttui.model.events import Check, Verdict
+from ckpttui.support.text import MIB, clip, size
 
 GPU_ROOM, HOST_ROOM = "gpu-room", "host-room"
 _RETURN = "way-back"
@@ -47,7 +47,7 @@ def on_gpus(
                 caveat = "If it changed CUDA_VISIBLE_DEVICES itself, make sure of the room"
                 yield warn(GPU_ROOM, guess, caveat, process.pid)
         else:
-            for share in process.footprint:
+            for share in process.image.footprint:
                 needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (share.bytes or 0) + _GPU_MARGIN
     for uuid, need in needs.items():
         yield _on_gpu(snapshot.gpu(uuid), need, returning, leaving, snapshot)
@@ -189,7 +189,7 @@ def in_host_memory(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check
             hidden = f"Not all of {process.pid}'s cgroups can be seen, so a limit may be missed"
             yield warn("cgroup", hidden, "In a container, use --cgroupns=host", process.pid)
         image = int((footprint + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
-        need = max(0, image - process.spare_bytes)
+        need = max(0, image - process.helper.spare_bytes)
         total += need
         for limit in process.traits.limits if process.traits else ():
             needs[limit.name] += need
@@ -201,7 +201,9 @@ def in_host_memory(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check
     else:
         needs["Host memory"] = total
         rooms["Host memory"] = max(0, snapshot.memory_available_bytes - _HOST_RESERVE)
-    spare = sum(process.spare_bytes for process in snapshot.processes if process not in leaving)
+    spare = sum(
+        process.helper.spare_bytes for process in snapshot.processes if process not in leaving
+    )
     remedy = "Free memory or raise the limit"
     if spare:
         remedy += f". `ckpttui release` can free {size(spare)} of prepared images"

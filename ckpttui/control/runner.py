@@ -7,16 +7,17 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ckpttui import log, text
-from ckpttui.control import checks, descriptors, gaps, room, turns
+from ckpttui.control import checks, descriptors, gaps, room, staging, turns
 from ckpttui.control.execution import Execution
 from ckpttui.control.locks import Locks
-from ckpttui.control.plan import focus_of, make_plan, override
+from ckpttui.control.plan import make_plan, override
 from ckpttui.control.queueing import Ticket
 from ckpttui.errors import Refused
-from ckpttui.events import Check, Event, Finished, Notice, Outcome, Plan, Request, Standing
+from ckpttui.host.system import Host
 from ckpttui.model import Snapshot, State, Step
-from ckpttui.monitor import Monitor
+from ckpttui.model.events import Check, Event, Finished, Notice, Outcome, Plan, Request, Standing
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import log, text
 
 _WAIT_INTERVAL = 0.2
 _LONGEST_PAUSE = 60.0
@@ -31,13 +32,13 @@ _REASONS = {
 
 def run(
     request: Request,
-    monitor: Monitor,
+    host: Host,
     emit: Callable[[Event], None],
     cancelled: threading.Event | None = None,
 ) -> Finished:
     """`cancelled` ends a wait. Steps that have begun are finished or undone regardless."""
-    with Ticket(monitor.host.ledger, request.goal) as ticket:
-        return _Runner(request, monitor, emit, ticket).run(cancelled or threading.Event())
+    with Ticket(host.ledger, request.goal) as ticket:
+        return _Runner(request, host, emit, ticket).run(cancelled or threading.Event())
 
 
 def may_wait(request: Request, plan: Plan) -> bool:
@@ -48,9 +49,10 @@ def may_wait(request: Request, plan: Plan) -> bool:
 
 class _Runner:
     def __init__(
-        self, request: Request, monitor: Monitor, emit: Callable[[Event], None], ticket: Ticket
+        self, request: Request, host: Host, emit: Callable[[Event], None], ticket: Ticket
     ) -> None:
-        self._request, self._monitor, self._emit, self._ticket = request, monitor, emit, ticket
+        self._request, self._host, self._emit, self._ticket = request, host, emit, ticket
+        self._monitor = Monitor(host, request.route)
         self._turn = turns.Turn()
         self._plan = Plan((), (), ())
         self._announced: str | None = None  # the reason, while the request is queued
@@ -79,7 +81,7 @@ class _Runner:
     def _attempt(self) -> Finished | None:
         """None means that the request is queued."""
         self._pause = _WAIT_INTERVAL
-        with Locks(self._monitor.host.ledger.directory) as locks:
+        with Locks(self._host.ledger.directory) as locks:
             try:
                 snapshot = self._look(locks)
             except Refused as refusal:
@@ -120,8 +122,18 @@ class _Runner:
             # Their locks are held by now, unless the operator has chosen to do without.
             self._turn.skip(_gpus_to_fill(self._plan, snapshot))
         self._emit(self._plan)
+        if self._request.goal.is_staging:
+            self._ticket.withdraw(locks)
+            return staging.run(self._request, self._plan, snapshot, self._host, self._emit)
         execution = Execution(
-            self._request, self._plan, snapshot, self._monitor, self._emit, locks, self._turn
+            self._request,
+            self._plan,
+            snapshot,
+            self._host,
+            self._monitor,
+            self._emit,
+            locks,
+            self._turn,
         )
         finished = execution.run(once_recorded=lambda: self._ticket.withdraw(locks))
         if not (self._request.wait and execution.obstacle):
@@ -133,7 +145,10 @@ class _Runner:
             self._setbacks += 1
             self._pause = min(_LONGEST_PAUSE, _WAIT_INTERVAL * 2 ** min(self._setbacks, 16))
         states = {standing.pid: standing.state for standing in finished.standings}
-        members = (replace(m, state=states[m.pid], pending=None) for m in self._plan.members)
+        members = (
+            replace(each, state=states[each.pid], ledger=replace(each.ledger, pending=None))
+            for each in self._plan.members
+        )
         self._plan = replace(self._plan, members=tuple(members))
         self._queue(execution.obstacle, locks)
         return None
@@ -144,7 +159,7 @@ class _Runner:
         descriptors.require(len(request.pids))
         if self._announced or request.dry_run:
             # Locking the processes at every look would turn other operators away as busy.
-            snapshot = self._monitor.snapshot(focus_of(request))
+            snapshot = self._monitor.snapshot(request.selection)
             self._plan = self._with_turn(make_plan(request, snapshot), snapshot, locks)
             if self._plan.refusals or request.dry_run:
                 return snapshot
@@ -167,7 +182,7 @@ class _Runner:
         try:
             self._ticket.show(self._plan.members, reason, locks)
         except OSError as error:
-            problem = f"{error.strerror} in {self._monitor.host.ledger.directory}"
+            problem = f"{error.strerror} in {self._host.ledger.directory}"
         if reason != self._announced:
             self._announced = reason
             self._emit(Notice(f"Waiting: {obstacle.message}", queued=True))
@@ -202,7 +217,7 @@ def _plan_under_lock(request: Request, monitor: Monitor, locks: Locks) -> tuple[
     pids = set(request.pids)
     while True:
         contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
-        snapshot = monitor.snapshot(focus_of(request))
+        snapshot = monitor.snapshot(request.selection)
         plan = make_plan(request, snapshot)
         explained = {check.pid for check in plan.refusals}
         if unexplained := [pid for pid in contested if pid not in explained]:

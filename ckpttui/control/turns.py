@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.locks import LockHeld, Locks
-from ckpttui.events import Check
 from ckpttui.host import procfs
 from ckpttui.host.system import user_name
 from ckpttui.model import Process, Snapshot
+from ckpttui.model.events import Check
 
 # The names of three checks: worth waiting for, worth it only with --wait, and not at all.
 TURN, HELD, NO_LOCK = "gpu-turn", "gpu-lock-held", "gpu-lock"
@@ -56,10 +56,14 @@ class Turn:
         moved = [
             each
             for each in snapshot.processes
-            if each.in_transition and each.record and each.record.runner
-            if each.record.runner.pid == held.holder
+            if each.ledger.in_transition and each.ledger.record and each.ledger.record.runner
+            if each.ledger.record.runner.pid == held.holder
         ]
-        if moved and not stopped and not (urgent and any(each.waiting_bytes for each in moved)):
+        if (
+            moved
+            and not stopped
+            and not (urgent and any(each.helper.waiting_bytes for each in moved))
+        ):
             self._stalled_since = None
             pids = ", ".join(str(each.pid) for each in moved)
             return refuse(

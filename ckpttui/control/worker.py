@@ -13,16 +13,15 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpttui import log
 from ckpttui.control import descriptors
 from ckpttui.control.queueing import CANCEL_SIGNAL
+from ckpttui.control.recorder import Recorder
 from ckpttui.control.runner import run
 from ckpttui.errors import CkpttuiError
-from ckpttui.events import Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
-from ckpttui.measure.history import Recorder
-from ckpttui.monitor import Monitor
-from ckpttui.wiring import open_host
+from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request
+from ckpttui.monitor.wiring import open_host
+from ckpttui.support import log
 
 
 class _Outbox:
@@ -80,9 +79,9 @@ def serve() -> None:
     threading.Thread(target=await_cancellation, daemon=True).start()
     outbox = _Outbox()
     try:
-        monitor = Monitor(open_host(), request.route)
-        recorder = Recorder(request, monitor, outbox.put)
-        finished = recorder.finish(run(request, monitor, recorder.emit, cancelled))
+        host = open_host()
+        recorder = Recorder(request, host, outbox.put)
+        finished = recorder.finish(run(request, host, recorder.emit, cancelled))
     except Exception as error:
         words = str(error) if isinstance(error, CkpttuiError) else log.unexpected(error)
         finished = Finished(Outcome.FAILED, error=words)

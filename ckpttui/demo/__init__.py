@@ -1,1 +1,1 @@
-"""Stand-ins for a GPU and its processes, and small programs for a real one."""
+"""Stand-ins: real processes on a simulated GPU."""

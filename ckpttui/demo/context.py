@@ -9,14 +9,14 @@ import struct
 import threading
 import time
 import zlib
-from enum import StrEnum
 
 from ckpttui.demo.gpu import Simulation, Slot
-from ckpttui.demo.libcuda import Libcuda
+from ckpttui.demo.imitation import Libcuda
 from ckpttui.host import procfs
 from ckpttui.host.system import name_this_thread
 from ckpttui.model import State, Step
-from ckpttui.text import MIB
+from ckpttui.support.py310 import StrEnum
+from ckpttui.support.text import MIB
 
 SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, OPERATING_SYSTEM = 0, 1, 2, 304
 ILLEGAL_STATE, NOT_READY = 401, 600
@@ -31,7 +31,7 @@ _ALLOCATION = struct.Struct("=12xIQ16xI4x")
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-class Progress(StrEnum):
+class CudaUse(StrEnum):
     """How far the program got with CUDA."""
 
     INIT_FAILED = "init failed"
@@ -40,22 +40,22 @@ class Progress(StrEnum):
 
 
 _FDS_AND_VMAS = {
-    Progress.INIT_FAILED: (0, 0),
-    Progress.INIT_ONLY: (7, 3),
-    Progress.CONTEXT: (23, 31),
+    CudaUse.INIT_FAILED: (0, 0),
+    CudaUse.INIT_ONLY: (7, 3),
+    CudaUse.CONTEXT: (23, 31),
 }
 
 
 class Context:
     def __init__(
-        self, simulation: Simulation, gpu_index: int, size: int, blank: bool, progress: Progress
+        self, simulation: Simulation, gpu_index: int, size: int, blank: bool, progress: CudaUse
     ) -> None:
         self.libcuda = Libcuda(simulation)
         self.state = State.RUNNING
         self.pid = int(os.readlink("/proc/self"))  # as the host knows it, even in a PID namespace
         self._simulation = simulation
         self._progress = progress
-        self._size = size if progress is Progress.CONTEXT else 0
+        self._size = size if progress is CudaUse.CONTEXT else 0
         self._kernel_ends_at = 0.0
         self._slot = Slot(self.pid, procfs.identify(self.pid).started, gpu_index)
         # Shared, so that it does not count as RssAnon, as GPU memory does not.
@@ -107,7 +107,7 @@ class Context:
         return result
 
     def _lock(self, timeout: float) -> int:
-        if self._progress is Progress.INIT_FAILED:
+        if self._progress is CudaUse.INIT_FAILED:
             signal.raise_signal(signal.SIGSEGV)
         remaining = max(0.0, self._kernel_ends_at - time.monotonic())
         time.sleep(min(remaining, timeout or remaining))

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ckpttui.demo.child import Child
 from ckpttui.demo.gpu import Simulation
 from ckpttui.driver.pipes import PipeDriver
-from ckpttui.host import procfs
-from ckpttui.host.discovery import read_threads
-from ckpttui.model import Gpu, Step, Target
-from ckpttui.spawn import python_module
-from ckpttui.text import GIB, MIB
+from ckpttui.host.discovery import target_of
+from ckpttui.model import Gpu, Step
+from ckpttui.support.spawn import python_module
+from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.child import Child
 
 # With one image in flight, and the interpreters, this stays well under 2 GiB.
 _DEMO = (("train.py", 320 * MIB), ("serve.py", 192 * MIB), ("notebook", 64 * MIB))
@@ -55,18 +54,6 @@ def start_stand_in(
         "progress": progress,
     }
     return Child([*wrapper, *python_module("ckpttui.demo.standin")], spec, environment)
-
-
-def start_cuda_workload(
-    size: int, *, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None
-) -> Child:
-    return Child([*wrapper, *python_module("ckpttui.demo.workload")], {"size": size}, environment)
-
-
-def target_of(pid: int) -> Target:
-    return Target(
-        procfs.identify(pid), procfs.service_thread(pid, read_threads(pid).service_tid or 0)
-    )
 
 
 @contextmanager

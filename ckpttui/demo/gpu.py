@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgspec
 import pynvml
@@ -18,6 +18,7 @@ from ckpttui.host.ledger import Ledger
 from ckpttui.host.nvml import Nvml
 from ckpttui.host.system import Host
 from ckpttui.model import Gpu, ProcessId
+from ckpttui.support.py310 import Self
 
 _SLOT = struct.Struct("=7Q")
 _THROUGHPUT_WINDOW = 0.02

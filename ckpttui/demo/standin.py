@@ -6,17 +6,21 @@ input closes: however its parent ends, it is not left behind.
 
 import json
 import os
+import struct
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ckpttui.demo.context import Context, Progress
+from ckpttui.demo.context import Context, CudaUse
 from ckpttui.demo.gpu import Simulation
 from ckpttui.demo.service import Service
 from ckpttui.driver.dialects import DIALECTS, Dialect
 from ckpttui.host.system import STAND_IN_THREAD_NAME, name_this_thread
 from ckpttui.model import Step, driver_branch
+
+_COUNTER_OFFSET = 6 << 20
 
 
 def _retitle(title: str) -> None:
@@ -26,6 +30,18 @@ def _retitle(title: str) -> None:
     with open("/proc/self/mem", "r+b", buffering=0) as memory:
         memory.seek(start)
         memory.write(os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"))
+
+
+def _counter(context: Context, start: int) -> Callable[[], int]:
+    struct.pack_into("<I", context.memory, _COUNTER_OFFSET, start)
+
+    def increment() -> int:
+        context.launch()
+        value = (int(struct.unpack_from("<I", context.memory, _COUNTER_OFFSET)[0]) + 1) % (1 << 32)
+        struct.pack_into("<I", context.memory, _COUNTER_OFFSET, value)
+        return value
+
+    return increment
 
 
 def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
@@ -56,17 +72,17 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     simulation = Simulation(Path(spec["directory"]))
     _retitle(spec["title"])
-    progress = Progress(spec["progress"])
+    progress = CudaUse(spec["progress"])
     context = Context(simulation, spec["gpu"], spec["size"], spec["counter"], progress)
     branch = driver_branch(simulation.driver_version) or 0
     service = Service(context, DIALECTS.get(branch, Dialect.CHANNELS))
     greeting: dict[str, int] = {"pid": context.pid}
     if spec["counter"]:
-        from ckpttui.demo import counter
+        from ckpttui.workloads import counter
 
         listener = counter.listen()
         greeting["port"] = listener.getsockname()[1]
-        arguments = (listener, counter.in_stand_in(context))
+        arguments = (listener, _counter(context, counter.START))
         threading.Thread(target=counter.serve, args=arguments, daemon=True).start()
     context.appear()
     try:

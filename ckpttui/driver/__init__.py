@@ -1,8 +1,8 @@
 """Talks to one process's service thread, through its pipes or through libcuda."""
 
-from ckpttui.driver.api import ApiDriver
 from ckpttui.driver.dialects import DIALECTS, branch_of
 from ckpttui.driver.interface import GpuPairs
+from ckpttui.driver.libcuda import ApiDriver
 from ckpttui.driver.peer import plain_errors
 from ckpttui.driver.pipes import PipeDriver
 from ckpttui.model import Route, State, Step, Target

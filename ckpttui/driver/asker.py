@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpttui.driver.api import ask_libcuda
+from ckpttui.driver.libcuda import ask_libcuda
 from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
 from ckpttui.model import Target
 

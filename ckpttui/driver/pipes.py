@@ -15,7 +15,7 @@ from ckpttui.driver.interface import GpuPairs
 from ckpttui.driver.peer import Peer, claim, clear_shared_pipe, reach, request_and_answer_fds
 from ckpttui.errors import DriverError, NoAnswer
 from ckpttui.model import State, Step, Target
-from ckpttui.spawn import python_module
+from ckpttui.support.spawn import python_module
 
 MESSAGE_BYTES = 2064
 GET_STATE, ACTION, OPEN_CHANNEL, HANDSHAKE = 1, 2, 5, 6

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ckpttui.model import Gpu, Process, Share, State, total_bytes
-from ckpttui.text import size
+from ckpttui.support.text import size
 
 # A process that has only called cuInit maps this much of a GPU. One with a context maps about 30.
 _VMAS_WITHOUT_CONTEXT = 3
@@ -18,7 +18,7 @@ def attribute(
         by_pid[share.pid] = (*by_pid.get(share.pid, ()), share)
 
     # A process that has no NVIDIA fd merely shares its number with the one that NVML means.
-    owners = {each.pid for each in processes if each.pid in by_pid and each.nvidia_fds != 0}
+    owners = {each.pid for each in processes if each.pid in by_pid and each.usage.nvidia_fds != 0}
     unmatched = tuple(share for pid in by_pid.keys() - owners for share in by_pid[pid])
     complete = bool(gpus) and all(gpu.shares is not None for gpu in gpus)
 
@@ -28,9 +28,9 @@ def attribute(
         # NVML omits a process during its whole restore.
         if not complete or (process.service and process.service.busy):
             return None
-        holds_nothing = process.state is State.CHECKPOINTED or process.nvidia_fds == 0
+        holds_nothing = process.state is State.CHECKPOINTED or process.usage.nvidia_fds == 0
         # Inside a container, some drivers list no pid at all.
-        has_context = (process.nvidia_vmas or 0) > _VMAS_WITHOUT_CONTEXT * len(gpus)
+        has_context = (process.usage.nvidia_vmas or 0) > _VMAS_WITHOUT_CONTEXT * len(gpus)
         unlisted = has_context and any(gpu.unlisted_bytes for gpu in gpus)
         return None if (unmatched or unlisted) and not holds_nothing else ()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckpttui.host import procfs
+from ckpttui.model import Target
 
 # A thread can be replaced, or renamed, with no change in the count. Each look therefore reads
 # one in so many processes afresh.
@@ -38,6 +39,12 @@ def read_threads(pid: int) -> Threads:
 class Found(NamedTuple):
     threads: dict[int, Threads]
     unreadable: dict[int, OSError]
+
+
+def target_of(pid: int) -> Target:
+    return Target(
+        procfs.identify(pid), procfs.service_thread(pid, read_threads(pid).service_tid or 0)
+    )
 
 
 class Discovery:

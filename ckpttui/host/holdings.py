@@ -11,7 +11,7 @@ from ckpttui.host import cgroups, procfs
 from ckpttui.host.discovery import Threads
 from ckpttui.model import Goal, Limit, Record, Span, Traits
 
-BOOST_STATUS_FILE = "/memfd:ckpttui-boost-status"
+HELPER_STATUS_FILE = "/memfd:ckpttui-boost-status"
 _FDS_WHEN_STRANDED = 5
 # NVML, OpenGL, EGL, Vulkan and the video codecs open NVIDIA's devices too, and a freeze leaves
 # their fds open.
@@ -27,7 +27,7 @@ class Holdings(NamedTuple):
     uvm_mappings: int = 0
     private_memory: tuple[Span, ...] | None = None
     ipc_files: frozenset[str] = frozenset()
-    boost_fd: int | None = None
+    helper_fd: int | None = None
     holds_uvm: bool = False
     has_other_nvidia_library: bool = False
     has_xla: bool = False
@@ -52,7 +52,7 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         uvm_mappings=nvidia.count(f"{device_prefix}-uvm"),
         private_memory=tuple(Span(x.start, x.size) for x in mappings if x.is_private_memory),
         ipc_files=frozenset(each.file_id for each in mappings if "/cuda.shm." in each.path),
-        boost_fd=boost_status_fd(pid, files),
+        helper_fd=helper_status_fd(pid, files),
         holds_uvm=f"{device_prefix}-uvm" in files.values(),
         has_other_nvidia_library=any(_OTHER_NVIDIA_LIBRARY.search(x.path) for x in mappings),
         has_xla=any(_XLA.search(each.path) for each in mappings),
@@ -91,13 +91,13 @@ def largest_addition(before: tuple[Span, ...], after: tuple[Span, ...]) -> Span 
     return max((each for each in additions if each.size > 0), key=lambda x: x.size, default=None)
 
 
-def boost_status_fd(pid: int, files: dict[int, str]) -> int | None:
+def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
     """A forked child inherits the fd, so the name carries its owner's pid."""
-    found = {path: fd for fd, path in files.items() if path.startswith(BOOST_STATUS_FILE)}
+    found = {path: fd for fd, path in files.items() if path.startswith(HELPER_STATUS_FILE)}
     if not found:
         return None
     own_pid = (procfs.status(pid).words("NSpid") or [str(pid)])[-1]
-    return found.get(f"{BOOST_STATUS_FILE}-{own_pid} (deleted)")
+    return found.get(f"{HELPER_STATUS_FILE}-{own_pid} (deleted)")
 
 
 def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:

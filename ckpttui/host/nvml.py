@@ -47,7 +47,7 @@ class Traffic(NamedTuple):
     to_gpu: int
 
 
-class Activity(NamedTuple):
+class GpuLoad(NamedTuple):
     utilization: int | None = None
     celsius: int | None = None
     watts: float | None = None
@@ -104,13 +104,13 @@ class Nvml:
             found.append(gpu)
         return tuple(found)
 
-    def activity(self, index: int, since_microseconds: int) -> Activity:
+    def activity(self, index: int, since_microseconds: int) -> GpuLoad:
         """The figures that only a screen wants. They cost more than all the others."""
 
-        def read(handle: Any) -> Activity:
+        def read(handle: Any) -> GpuLoad:
             rates = self._get(handle, "UtilizationRates")
             milliwatts = self._get(handle, "PowerUsage")
-            return Activity(
+            return GpuLoad(
                 utilization=rates and rates.gpu,
                 celsius=self._get(handle, "Temperature", pynvml.NVML_TEMPERATURE_GPU),
                 watts=milliwatts and milliwatts / 1000,
@@ -121,7 +121,7 @@ class Nvml:
             handle = self._known[index][0]
             return self._deadlines.call((index, "activity"), _CALL_DEADLINE, lambda: read(handle))
         except (KeyError, OSError, *_FAILURES):
-            return Activity()
+            return GpuLoad()
 
     def _process_utilization(self, handle: Any, since: int) -> dict[int, int] | None:
         try:

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import msgspec
 
-from ckpttui.events import Outcome
 from ckpttui.host.ledger import UNREADABLE, VERSION, read_shared
 from ckpttui.model import Goal
+from ckpttui.model.events import Outcome
 
 _PATTERN = "ckpttui-tally-*.json"
 _LOCK_ATTEMPTS = 20

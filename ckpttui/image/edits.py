@@ -8,14 +8,14 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from ckpttui import files
 from ckpttui.control.locks import Locks
 from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.history.store import History
 from ckpttui.host.system import Host, operator_name
 from ckpttui.image.locate import Image, open_image
-from ckpttui.measure.history import History
 from ckpttui.model import ProcessId, Work
-from ckpttui.monitor import Monitor
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import files
 
 VERSION = 1
 
@@ -39,14 +39,20 @@ def log_path(host: Host) -> Path:
 
 
 def write(
-    monitor: Monitor, shown: Image, offset: int, old: bytes, new: bytes, undoes: bool = False
+    monitor: Monitor,
+    host: Host,
+    shown: Image,
+    offset: int,
+    old: bytes,
+    new: bytes,
+    undoes: bool = False,
 ) -> None:
     """`shown` and `old` are what the operator confirmed. If either has changed, refuse."""
     pid = shown.process.pid
-    with Locks(monitor.host.ledger.directory) as locks:
+    with Locks(host.ledger.directory) as locks:
         if not locks.take_process(pid):
             raise Refused(f"Another ckpttui is working on {pid}. Try again when that is over")
-        image = open_image(monitor, pid)
+        image = open_image(monitor, host, pid)
         shown.check_unchanged()
         if image.span != shown.span or image.read(offset, len(new)) != old:
             raise Refused(f"The image has changed at {offset:#x} meanwhile. Look again")
@@ -55,14 +61,14 @@ def write(
             *(image.work, offset, old.hex(), new.hex(), undoes),
         )
         with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-            _log(log_path(monitor.host), edit)
+            _log(log_path(host), edit)
             os.pwrite(memory.fileno(), new, image.span.start + offset)
 
 
-def undo(monitor: Monitor, image: Image) -> Edit:
+def undo(monitor: Monitor, host: Host, image: Image) -> Edit:
     """Takes back this user's latest write to this image, and returns it."""
     standing: list[Edit] = []
-    for edit in _logged(log_path(monitor.host)):
+    for edit in _logged(log_path(host)):
         same_freeze = edit.frozen_at == _frozen_at(image) and not image.work.transferred_since(
             edit.work
         )
@@ -71,13 +77,13 @@ def undo(monitor: Monitor, image: Image) -> Edit:
     if not standing:
         raise Refused(f"You have written nothing to this image of {image.process.pid}")
     last = standing[-1]
-    write(monitor, image, last.offset, bytes.fromhex(last.new), bytes.fromhex(last.old), True)
+    write(monitor, host, image, last.offset, bytes.fromhex(last.new), bytes.fromhex(last.old), True)
     return last
 
 
 def _frozen_at(image: Image) -> float | None:
     """As the ledger has it. `Process.freezer` corrects the time when the clock is set."""
-    record = image.process.record
+    record = image.process.ledger.record
     return record.freezer.at if record and record.freezer else None
 
 

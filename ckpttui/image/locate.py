@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttui.boost.status import StatusPage
 from ckpttui.control.room import IMAGE_OVERHEAD
-from ckpttui.errors import BoostUnavailable, CkpttuiError, Refused
+from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.host import procfs
 from ckpttui.host.holdings import read_holdings
-from ckpttui.model import Process, Span, State, Work
-from ckpttui.monitor import Focus, Monitor
-from ckpttui.text import MIB, size
+from ckpttui.host.system import Host
+from ckpttui.model import Process, Selection, Span, State, Work
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support.text import MIB, size
 
 PAGE = 4096
 _SMALLEST_IMAGE = 4 * MIB
@@ -78,13 +78,13 @@ class Image:
         raise CkpttuiError(f"{pid} was thawed or has exited, so its image is gone")
 
 
-def open_image(monitor: Monitor, pid: int) -> Image:
-    snapshot = monitor.snapshot(Focus((pid,)))
+def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
+    snapshot = monitor.snapshot(Selection((pid,)))
     process = snapshot.process(pid)
     if process is None or (process.service is None and not snapshot.gaps):
         raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
-    if process.state is not State.CHECKPOINTED or process.in_transition:
-        now = "in a transition" if process.in_transition else process.state
+    if process.state is not State.CHECKPOINTED or process.ledger.in_transition:
+        now = "in a transition" if process.ledger.in_transition else process.state
         now = now or f"in an unknown state ({process.problem})"
         raise Refused(f"{pid} is {now}, and only a frozen process has an image. Freeze it first")
     if process.image_bytes == 0:
@@ -94,7 +94,7 @@ def open_image(monitor: Monitor, pid: int) -> Image:
         work = procfs.stat(pid, process.service.tid).work
         if span := _known_span(process):
             return Image(process, span, work, snapshot.simulated)
-        spans = read_holdings(pid, monitor.host.device_prefix).private_memory or ()
+        spans = read_holdings(pid, host.device_prefix).private_memory or ()
         found = _candidates(pid, spans)
     except PermissionError:
         raise Refused(_NEEDS_PTRACE) from None
@@ -111,12 +111,9 @@ def open_image(monitor: Monitor, pid: int) -> Image:
 
 
 def _known_span(process: Process) -> Span | None:
-    with suppress(BoostUnavailable):
-        if page := StatusPage.find(process.pid):
-            with page:
-                if (status := page.read()).image_bytes:
-                    return Span(status.image_address, status.image_bytes)
-    span = process.record.image if process.record else None
+    if process.image.span:
+        return process.image.span
+    span = process.ledger.record.image if process.ledger.record else None
     if span and not process.image_is_estimate:
         # The process's own threads may have mapped something larger during the checkpoint.
         footprint = process.image_bytes or 0

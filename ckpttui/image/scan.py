@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpttui.image.locate import PAGE, Image
-from ckpttui.text import MIB
+from ckpttui.support.text import MIB
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]

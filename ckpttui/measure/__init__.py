@@ -1,1 +1,1 @@
-"""Samples transfers, and makes sense of the samples."""
+"""Samples one transition into a timeline of steps, phases and rates."""

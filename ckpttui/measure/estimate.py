@@ -1,8 +1,8 @@
 """About how long a transfer takes, before there is anything to measure."""
 
-from ckpttui.events import Plan
 from ckpttui.model import Snapshot, Step
-from ckpttui.text import GIB
+from ckpttui.model.events import Plan
+from ckpttui.support.text import GIB
 
 # Bytes a second on an H100 with PCIe 5 x16, stock and boosted. See docs/performance.md.
 _STAGING = {False: 2.8 * GIB, True: 42 * GIB}
@@ -22,10 +22,10 @@ def plan_seconds(plan: Plan, snapshot: Snapshot, boost: bool) -> float | None:
         member = members[move.pid]
         if member.image_bytes is None:
             return None
-        boosted = boost and not (member.traits and member.traits.boost_obstacle)
+        boosted = boost and not (member.traits and member.traits.helper_obstacle)
         total += _FIXED_SECONDS + copy_seconds(
             member.image_bytes, boosted, snapshot.link_of(member)
         )
         if move.step is Step.CHECKPOINT:
-            total += max(0, member.image_bytes - member.spare_bytes) / _STAGING[boosted]
+            total += max(0, member.image_bytes - member.helper.spare_bytes) / _STAGING[boosted]
     return total

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ckpttui import text
-from ckpttui.events import Inside, Ioctl
+from ckpttui.model.events import Inside, Ioctl
+from ckpttui.support import text
 
 _NVIDIA, _UVM = ord("F"), 0
 _RM_CONTROL, _RM_ALLOC = 0x2A, 0x2B

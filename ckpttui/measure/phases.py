@@ -1,7 +1,7 @@
 """Tells a step's phase from what moves: RssAnon, then the link, then nothing."""
 
-from ckpttui.events import Phase, StepStarted, Task
-from ckpttui.text import MIB
+from ckpttui.model.events import Phase, StepStarted, Task
+from ckpttui.support.text import MIB
 
 _NOISE = 200 * MIB  # bytes a second; an idle link carries a few MiB
 _NEARLY_ALL = 0.9

@@ -3,16 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
 
-from ckpttui.boost.status import StatusPage
-from ckpttui.events import Phase, Sample, Source, StepStarted, Task
+from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.nvml import Nvml, Traffic
 from ckpttui.measure.phases import PhaseTracker
 from ckpttui.measure.traffic import LinkMeter, wrap_time
 from ckpttui.model import Gpu, total_bytes
+from ckpttui.model.events import Phase, Sample, Source, StepStarted, Task
+from ckpttui.support.py310 import Self
 
 _INTERVAL = 0.015
 _READ_DEADLINE = 0.5

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ckpttui.events import Sample, Source
-from ckpttui.measure.transfer import Transfer
-from ckpttui.text import MIB
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model.events import Sample, Source
+from ckpttui.support.text import MIB
 
 Quantity = Literal["to_host", "to_gpu", "staged"]
 # The driver copies 2 MiB at a time: a bucket with only a few pieces would show their rounding.
@@ -24,10 +24,10 @@ class Mark(NamedTuple):
     label: str
 
 
-def lines(transfer: Transfer, quantity: Quantity, resolution: float) -> Iterator[list[Point]]:
+def lines(timeline: Timeline, quantity: Quantity, resolution: float) -> Iterator[list[Point]]:
     """Unbroken runs of points at least `resolution` seconds long. No byte is lost or made up."""
-    for leg in transfer.legs:
-        start = transfer.legs[0].started.at
+    for leg in timeline.legs:
+        start = timeline.legs[0].started.at
         link = leg.started.link_bytes_per_second
         shortest = max(resolution, _SMALLEST_BUCKET / link if link else 0)
         for missing, run in groupby(leg.samples, lambda each: getattr(each, quantity) is None):
@@ -39,20 +39,20 @@ def lines(transfer: Transfer, quantity: Quantity, resolution: float) -> Iterator
                 ]
 
 
-def gaps(transfer: Transfer) -> list[float]:
+def gaps(timeline: Timeline) -> list[float]:
     """The moments at which the link's traffic is unknown, because a sample came too late."""
     return [
-        sample.at - sample.seconds / 2 - transfer.legs[0].started.at
-        for leg in transfer.legs
+        sample.at - sample.seconds / 2 - timeline.legs[0].started.at
+        for leg in timeline.legs
         for sample in leg.samples
         if sample.to_host is None and sample.source is not Source.NONE
     ]
 
 
-def marks(transfer: Transfer) -> Iterator[Mark]:
+def marks(timeline: Timeline) -> Iterator[Mark]:
     """Where each step, or each phase of a copying step, begins."""
-    for leg in transfer.legs:
-        start = transfer.legs[0].started.at
+    for leg in timeline.legs:
+        start = timeline.legs[0].started.at
         if not (leg.copies and leg.samples):
             yield Mark(leg.started.at - start, leg.step)
             continue

@@ -2,10 +2,10 @@
 
 import time
 
-from ckpttui.events import Source
 from ckpttui.host.deadline import Overdue
 from ckpttui.host.nvml import Nvml, Traffic
 from ckpttui.model import Gpu
+from ckpttui.model.events import Source
 
 _COUNTER_RANGE = 1 << 32
 _ASSUMED_LINK = 64e9  # PCIe 5 x16, where NVML will not say

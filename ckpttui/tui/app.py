@@ -8,46 +8,60 @@ from textual.app import SystemCommand
 from textual.events import Key
 from textual.screen import Screen
 
-from ckpttui import log
-from ckpttui.config import Config
 from ckpttui.control import queueing
-from ckpttui.control.client import Transition
+from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError
-from ckpttui.events import Event, Notice, Plan, Request, Sample
-from ckpttui.host.system import operator_name
-from ckpttui.measure.watcher import Watcher
-from ckpttui.model import Snapshot
-from ckpttui.monitor import Focus, Monitor
+from ckpttui.host.system import Host, operator_name
+from ckpttui.model import Route, Selection, Snapshot
+from ckpttui.model.events import Event, Notice, Plan, Request, Sample
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.watcher import Watcher
+from ckpttui.settings.config import Config
+from ckpttui.support import log
 from ckpttui.tui import commands
 from ckpttui.tui.base import BaseApp, Look, in_background, post
-from ckpttui.tui.journal import Journal, Tone
 from ckpttui.tui.main_screen import MainScreen
+from ckpttui.tui.memory import ScreenMemory, Tone
 
 
 class MonitorApp(BaseApp):
     def __init__(
-        self, monitor: Monitor, config: Config, look: Look, readonly: bool = False
+        self,
+        monitor: Monitor,
+        host: Host,
+        config: Config,
+        look: Look,
+        readonly: bool = False,
+        route: Route = Route.AUTO,
     ) -> None:
         super().__init__(look)
-        self.journal = Journal()
+        self.memory = ScreenMemory()
+        self._host, self._route = host, route
         self._monitor, self._config, self._readonly = monitor, config, readonly
-        self._transitions: set[Transition] = set()
-        self._queued: dict[Transition, Request] = {}
+        self._transitions: set[WorkerClient] = set()
+        self._queued: dict[WorkerClient, Request] = {}
         self._last_error: str | None = None
         self._snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
         self._events_announced = False
         self.watcher = Watcher(
-            monitor, config.refresh, self.offer_snapshot, self.offer_event, self._offer_error
+            monitor,
+            host.nvml,
+            config.refresh,
+            self.offer_snapshot,
+            self.offer_event,
+            self._offer_error,
         )
 
     def get_default_screen(self) -> Screen[None]:
-        self.main = MainScreen(self._monitor, self._config, self._readonly, self.journal, self)
+        self.main = MainScreen(
+            self._monitor, self._host, self._route, self._config, self._readonly, self.memory, self
+        )
         return self.main
 
     def on_mount(self) -> None:
         for problem in self.theme_problems:
-            self.journal.say(problem, Tone.WARNING)
+            self.memory.say(problem, Tone.WARNING)
         self.watcher.start()
 
     def on_unmount(self) -> None:
@@ -68,7 +82,7 @@ class MonitorApp(BaseApp):
 
     def parting_words(self) -> list[str]:
         queued = list(self._queued.values())
-        moving = self.journal.own_pids() - {pid for request in queued for pid in request.pids}
+        moving = self.memory.own_pids() - {pid for request in queued for pid in request.pids}
         pids = ", ".join(map(str, sorted(moving)))
         lines = [f"The transition of {pids} goes on. See `ckpttui list`."] if pids else []
         for request in queued:
@@ -78,34 +92,34 @@ class MonitorApp(BaseApp):
 
     def start(self, request: Request) -> None:
         def follow() -> None:
-            transition = Transition(request)
-            self._transitions.add(transition)
-            for event in transition.events():
+            worker = WorkerClient(request)
+            self._transitions.add(worker)
+            for event in worker.events():
                 if isinstance(event, Notice) and event.queued:
-                    self._queued[transition] = request
+                    self._queued[worker] = request
                 elif isinstance(event, Plan):
-                    self._queued.pop(transition, None)
-                self.offer_event(transition, event)
-            self._queued.pop(transition, None)
-            self._transitions.discard(transition)
+                    self._queued.pop(worker, None)
+                self.offer_event(worker, event)
+            self._queued.pop(worker, None)
+            self._transitions.discard(worker)
 
         in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
 
     def stop_waiting(self) -> None:
         """Cancels this screen's own requests or, if it has none, the selected process's."""
         own, selected = list(self._transitions), self.main.overview.selected
-        for transition in own:
-            transition.stop_waiting()
-        if own or self._readonly or not (selected and selected.pending):
+        for worker in own:
+            worker.stop_waiting()
+        if own or self._readonly or not (selected and selected.ledger.pending):
             return
-        pid, pending = selected.pid, selected.pending
+        pid, pending = selected.pid, selected.ledger.pending
         if pending.operator != operator_name():
             # Esc is pressed too casually to undo somebody else's request.
             self.main.say(f"{pending.operator} queued it. To cancel: ckpttui thaw --cancel {pid}")
             return
         in_background(
             self,
-            partial(queueing.cancel, self._monitor.sibling(), Focus((pid,))),
+            partial(queueing.cancel, self._monitor.sibling(), Selection((pid,))),
             lambda _: self.main.say(f"Cancelled the {pending.goal} of {pid}", Tone.NEWS),
             partial(self.main.say, tone=Tone.FAILURE),
         )
@@ -135,16 +149,16 @@ class MonitorApp(BaseApp):
         while not self._snapshots.empty():  # a fresh one replaces any stale ones
             snapshot = self._snapshots.get()
         if snapshot:
-            self.journal.compare(snapshot)
+            self.memory.compare(snapshot)
             self.main.overview.receive(snapshot)
 
     def _take_events(self) -> None:
         self._events_announced = False
         while not self._events.empty():
             source, event = self._events.get()
-            self.journal.apply(source, event)
+            self.memory.apply(source, event)
             if not isinstance(event, Sample):
-                self.watcher.own_pids = self.journal.own_pids()
+                self.watcher.own_pids = self.memory.own_pids()
                 self.watcher.poke()
                 self.main.overview.redraw_log()
         self.main.overview.replot()

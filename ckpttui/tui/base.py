@@ -21,10 +21,10 @@ from textual.message_pump import MessagePump
 from textual.theme import Theme
 from textual.widgets import Static
 
-from ckpttui import log
 from ckpttui.errors import CkpttuiError
-from ckpttui.palette import Palette, load_palettes
-from ckpttui.text import ascii_only, printable
+from ckpttui.settings.themes import Palette, load_palettes
+from ckpttui.support import log
+from ckpttui.support.text import ascii_only, printable
 from ckpttui.tui.terminal import Terminal
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from rich.text import Text
 
 from ckpttui.measure.series import Mark, Point
-from ckpttui.palette import Palette, rgb
-from ckpttui.text import GIB
+from ckpttui.settings.themes import Palette, rgb
+from ckpttui.support.text import GIB
 from ckpttui.tui import paint
 
 AREA, DOTS, GAP = "█", "•", "?"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from ckpttui.palette import Palette
+from ckpttui.settings.themes import Palette
 from ckpttui.tui import paint
 
 

@@ -7,14 +7,14 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input
 
-from ckpttui import text
 from ckpttui.control.device_map import compatible
-from ckpttui.control.plan import focus_of, make_plan
+from ckpttui.control.plan import make_plan
 from ckpttui.control.runner import may_wait
-from ckpttui.events import MAX_NOTE_LENGTH, Plan, Request, Verdict
 from ckpttui.measure.estimate import plan_seconds
 from ckpttui.model import Goal, Gpu, Snapshot, Step
-from ckpttui.monitor import Monitor
+from ckpttui.model.events import MAX_NOTE_LENGTH, Plan, Request, Verdict
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import text
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
 
@@ -40,13 +40,13 @@ class ActionDialog(ModalScreen[Request | None]):
         ("n", "note"),
     )
 
-    def __init__(self, requests: list[Request], monitor: Monitor) -> None:
+    def __init__(self, requests: list[Request], monitor: Monitor, simulated: bool) -> None:
         """For a swap, there is a request for each possible partner."""
         super().__init__()
         self.request, self._pairings = requests[0], [each.pids for each in requests]
         self.plan: Plan | None = None
         self._snapshot: Snapshot | None = None
-        self._monitor = monitor
+        self._monitor, self._simulated = monitor, simulated
         self._checking = self._confirm_when_clear = False
 
     def compose(self) -> ComposeResult:
@@ -119,13 +119,13 @@ class ActionDialog(ModalScreen[Request | None]):
         self._paint()
         in_background(
             self,
-            lambda: monitor.snapshot(focus_of(request)),
+            lambda: monitor.snapshot(request.selection),
             lambda snapshot: self._checked(request, snapshot),
             lambda error: self.query_one("#plan", Painted).show(paint.line(error)),
         )
 
     def _checked(self, request: Request, snapshot: Snapshot) -> None:
-        if focus_of(request) != focus_of(self.request):
+        if request.selection != self.request.selection:
             return  # a later look is on its way
         self._checking, self._snapshot = False, snapshot
         self.plan = make_plan(self.request, snapshot)
@@ -141,7 +141,7 @@ class ActionDialog(ModalScreen[Request | None]):
 
     def _switches(self) -> dict[str, tuple[str, str]]:
         request, refusals = self.request, self.plan.refusals if self.plan else ()
-        copies = request.goal not in (Goal.LOCK, Goal.UNLOCK, Goal.PREPARE, Goal.RELEASE)
+        copies = not request.goal.is_staging and request.goal not in (Goal.LOCK, Goal.UNLOCK)
         offered = {
             "guard": ("u", "guard", self._taking(Step.LOCK) or self._taking(Step.CHECKPOINT)),
             "boost": ("b", "boost", copies),
@@ -171,7 +171,7 @@ class ActionDialog(ModalScreen[Request | None]):
         palette, request, plan = palette_of(self), self.request, self.plan
         refused = bool(plan and plan.refusals and not may_wait(request, plan))
         box = self.query_one(VerticalScroll)
-        badge = [paint.badge("SIMULATED", palette.locked)] * self._monitor.host.simulated
+        badge = [paint.badge("SIMULATED", palette.locked)] * self._simulated
         box.border_title = paint.line(*badge, request.goal.capitalize())
         box.set_class(refused, "refused")
         lines = (
@@ -215,11 +215,7 @@ class ActionDialog(ModalScreen[Request | None]):
             lines.append(paint.line(f"and {len(more)} more"))
         if seconds := plan_seconds(plan, snapshot, self.request.boost):
             lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold")))
-        elif (
-            not plan.moves
-            and not plan.refusals
-            and self.request.goal not in (Goal.PREPARE, Goal.RELEASE)
-        ):
+        elif not plan.moves and not plan.refusals and not self.request.goal.is_staging:
             lines.append(paint.line("There is nothing to do."))
         if self.request.note:
             lines.append(paint.line(("Note: ", palette.muted), self.request.note))

@@ -4,10 +4,10 @@ import textwrap
 
 from rich.text import Text
 
-from ckpttui import text
-from ckpttui.columns import COLUMNS, state_mark, state_words
 from ckpttui.model import LADDER, Alarm, Process, Snapshot, State
-from ckpttui.palette import Palette
+from ckpttui.settings.columns import COLUMNS, state_mark, state_words
+from ckpttui.settings.themes import Palette
+from ckpttui.support import text
 from ckpttui.tui import paint
 
 _FIGURES = {
@@ -50,7 +50,9 @@ def describe(
         )
     remarks = _remarks(process, snapshot, palette)
     # What is wrong matters more than the figures, which are unknown then anyway.
-    urgent = int(not process.in_transition and (process.state is None or bool(process.pending)))
+    urgent = int(
+        not process.ledger.in_transition and (process.state is None or bool(process.ledger.pending))
+    )
 
     def wrapped(some: list[tuple[str, str]]) -> list[Text]:
         return [
@@ -67,16 +69,18 @@ def describe(
 
 
 def _helper_words(process: Process) -> str:
-    return " guarded" * bool(process.guarded) + " boosted" * process.boosted
+    return " guarded" * bool(process.helper.guarded) + " boosted" * process.helper.boosted
 
 
 def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
     remarks = []
-    if process.in_transition and process.record:
-        remarks.append((f"{process.record.goal} by {process.record.operator}", palette.locked))
+    if process.ledger.in_transition and process.ledger.record:
+        remarks.append(
+            (f"{process.ledger.record.goal} by {process.ledger.record.operator}", palette.locked)
+        )
     elif process.problem:
         remarks.append((process.problem.capitalize()[:1] + process.problem[1:], palette.locked))
-    if pending := process.pending:
+    if pending := process.ledger.pending:
         ago = text.age(snapshot.taken_at - pending.since)
         queued = f"{pending.goal} queued by {pending.operator}, {ago} ago. {pending.reason}"
         remarks.append((queued, palette.locked))
@@ -85,11 +89,11 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         remarks.append((held, palette.locked))
     if image := COLUMNS["frozen"].cell(process, snapshot):
         remarks.append((image, palette.frozen))
-    if process.gpu_idle_seconds is not None and process.state is State.RUNNING:
+    if process.activity.gpu_idle_seconds is not None and process.state is State.RUNNING:
         load, idle, cpu = (
             COLUMNS[name].cell(process, snapshot) for name in ("gpu_util", "idle", "cpu")
         )
-        gpu = f"GPU {load}%" if process.gpu_percent else f"GPU idle {idle}"
+        gpu = f"GPU {load}%" if process.activity.gpu_percent else f"GPU idle {idle}"
         remarks.append((f"{gpu}, CPU {cpu}%", palette.muted))
     if process.container:
         remarks.append((f"container {process.container}", palette.muted))

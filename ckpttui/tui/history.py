@@ -2,12 +2,12 @@
 
 from textual.app import ComposeResult
 
+from ckpttui.history import story
+from ckpttui.history.recording import Recording, Summary
+from ckpttui.history.store import History
 from ckpttui.host.system import Host
-from ckpttui.measure import story
-from ckpttui.measure.history import History
-from ckpttui.measure.recording import Recording, Summary
-from ckpttui.measure.transfer import Transfer
-from ckpttui.text import printable
+from ckpttui.measure.timeline import Timeline
+from ckpttui.support.text import printable
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
 from ckpttui.tui.page import Page
@@ -68,9 +68,9 @@ class HistoryScreen(Page):
         self._list.styles.height = max(3, min(len(rows) + 1, self.size.height // 5))
         empty = (("You have made no transition yet. For a sample: ckpttui replay boosted", ""),)
         self._list.show(cells(table[0], palette.muted), rows, empty)
-        transfers = [Transfer.of(each.events) for each in self.shown]
+        timelines = [Timeline.of(each.events) for each in self.shown]
         self.query_one(TransferPlot).plot(
-            transfers, list(map(name_of, self.shown)), self._host.simulated
+            timelines, list(map(name_of, self.shown)), self._host.simulated
         )
         self.query_one("#account", Painted).show(accounts(self.shown, palette))
 

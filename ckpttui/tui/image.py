@@ -7,11 +7,12 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.widgets import Input
 
-from ckpttui import text
 from ckpttui.errors import CkpttuiError
-from ckpttui.image import edits, overview, scan, values
+from ckpttui.host.system import Host
+from ckpttui.image import edits, scan, summary, values
 from ckpttui.image.locate import PAGE, Image, open_image
-from ckpttui.monitor import Monitor
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support import text
 from ckpttui.tui import image_map, paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of, post
 from ckpttui.tui.dialogs import TextDialog
@@ -39,8 +40,9 @@ class ImageScreen(Page):
         ("u", "undo"),
     )
 
-    def __init__(self, pid: int, monitor: Monitor, readonly: bool) -> None:
+    def __init__(self, pid: int, monitor: Monitor, host: Host, readonly: bool) -> None:
         super().__init__()
+        self._host = host
         self.map: image_map.ImageMap | None = None
         self.status = "Finding the image…"
         self._pid, self._monitor, self._readonly = pid, monitor, readonly
@@ -60,7 +62,9 @@ class ImageScreen(Page):
         yield from (Painted(id="account"), self._field)
 
     def on_mount(self) -> None:
-        in_background(self, partial(open_image, self._monitor, self._pid), self._opened, self._say)
+        in_background(
+            self, partial(open_image, self._monitor, self._host, self._pid), self._opened, self._say
+        )
 
     def on_unmount(self) -> None:
         self._scan = None
@@ -114,7 +118,7 @@ class ImageScreen(Page):
 
     def action_undo(self) -> None:
         if self._image:
-            work = partial(edits.undo, self._monitor, self._image)
+            work = partial(edits.undo, self._monitor, self._host, self._image)
             in_background(self, work, lambda edit: self._changed(edit.offset, "Undone."), self._say)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -128,9 +132,7 @@ class ImageScreen(Page):
         palette, image = palette_of(self), self._image
         keys = [("←↑↓→", "move"), ("+-", "zoom"), ("/", "find"), ("n", "next"), ("g", "go")]
         keys += [("w", "write"), ("u", "undo")] * (not self._readonly)
-        self.frame(
-            overview.headline(image) if image else "Image", self._monitor.host.simulated, keys
-        )
+        self.frame(summary.headline(image) if image else "Image", self._host.simulated, keys)
         doubt = [(image.doubt, palette.locked)] if image and image.doubt else []
         self.query_one("#account", Painted).show(paint.block([*doubt, self.status]))
         if self.map is None:
@@ -141,8 +143,8 @@ class ImageScreen(Page):
         pane.show(self.map.draw(palette))
         legend = (
             paint.line(
-                (overview.MARKS[kind], image_map.colour(kind, palette)),
-                f" {overview.share(kind, self._totals)}",
+                (summary.MARKS[kind], image_map.colour(kind, palette)),
+                f" {summary.share(kind, self._totals)}",
             )
             for kind, pages in self._totals.items()
             if pages
@@ -238,7 +240,7 @@ class ImageScreen(Page):
         def confirm(old: bytes) -> None:
             def write(confirmed: bool | None) -> None:
                 if confirmed:
-                    work = partial(edits.write, self._monitor, image, offset, old, new)
+                    work = partial(edits.write, self._monitor, self._host, image, offset, old, new)
                     done = "Written. u takes it back until the thaw."
                     in_background(self, work, lambda _: self._changed(offset, done), self._say)
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from ckpttui.image import overview
+from ckpttui.image import summary
 from ckpttui.image.locate import PAGE
 from ckpttui.image.scan import Bytes, PageClass
-from ckpttui.palette import Palette
+from ckpttui.settings.themes import Palette
 from ckpttui.tui import paint
 
 _ZOOM = 16
@@ -54,8 +54,8 @@ class ImageMap:
         first = window * count * per_cell
         key = (first, per_cell, count)
         if key not in self._cells:
-            self._cells = {key: overview.cells(self.classes[first:][: count * per_cell], per_cell)}
-        cells = [(overview.MARKS[kind], colour(kind, palette)) for kind in self._cells[key]]
+            self._cells = {key: summary.cells(self.classes[first:][: count * per_cell], per_cell)}
+        cells = [(summary.MARKS[kind], colour(kind, palette)) for kind in self._cells[key]]
         cells[cursor] = ("+", f"bold reverse {palette.accent}")
         return paint.block(
             paint.line(

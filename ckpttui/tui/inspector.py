@@ -6,13 +6,14 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 
-from ckpttui import text
+from ckpttui.history import story
 from ckpttui.host.system import Host
-from ckpttui.measure import ioctls, story
-from ckpttui.measure.inspection import Inspection, inspect
-from ckpttui.measure.transfer import Leg
+from ckpttui.measure import ioctls
+from ckpttui.measure.timeline import Leg
 from ckpttui.model import Process
-from ckpttui.palette import Palette
+from ckpttui.monitor.inspection import Inspection, inspect
+from ckpttui.settings.themes import Palette
+from ckpttui.support import text
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, palette_of
 from ckpttui.tui.page import Page

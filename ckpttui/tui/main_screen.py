@@ -12,16 +12,17 @@ from textual.events import Key
 from textual.screen import Screen
 from textual.widgets import Input
 
-from ckpttui import files
-from ckpttui.config import Config
 from ckpttui.control.signals import send_signal
-from ckpttui.events import Request
-from ckpttui.model import Goal, Process, State
-from ckpttui.monitor import Monitor
+from ckpttui.host.system import Host
+from ckpttui.model import Goal, Process, Route, State
+from ckpttui.model.events import Request
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.settings.config import Config
+from ckpttui.support import files
 from ckpttui.tui import commands, paint
 from ckpttui.tui.base import Painted, in_background, palette_of
 from ckpttui.tui.dialogs import SignalDialog, TextDialog
-from ckpttui.tui.journal import Journal, Tone
+from ckpttui.tui.memory import ScreenMemory, Tone
 from ckpttui.tui.overview import Overview
 
 
@@ -39,15 +40,18 @@ class MainScreen(Screen[None]):
     def __init__(
         self,
         monitor: Monitor,
+        host: Host,
+        route: Route,
         config: Config,
         readonly: bool,
-        journal: Journal,
+        memory: ScreenMemory,
         transitions: Transitions,
     ) -> None:
         super().__init__()
-        self.overview = Overview(config, journal, readonly)
+        self.overview = Overview(config, memory, readonly)
+        self._host, self._route = host, route
         self._monitor, self._config, self._readonly = monitor, config, readonly
-        self._journal, self._transitions = journal, transitions
+        self._memory, self._transitions = memory, transitions
         self._filter = Input(placeholder="text, user:NAME, gpu:0, state:frozen")
         self._filter.display = self._filter.cursor_blink = False
         self._footer = Painted(classes="bar")
@@ -76,7 +80,7 @@ class MainScreen(Screen[None]):
         self._footer.show(commands.footer(self._config.keys, self._readonly, wide, palette))
 
     def say(self, words: str, tone: Tone = Tone.WARNING) -> None:
-        self._journal.say(words, tone)
+        self._memory.say(words, tone)
         self.overview.redraw_log()
 
     def action_act(self, goal: str) -> None:
@@ -121,24 +125,26 @@ class MainScreen(Screen[None]):
         from ckpttui.tui.inspector import InspectScreen
 
         if process := self.overview.selected:
-            self.app.push_screen(InspectScreen(process, self._monitor.host))
+            self.app.push_screen(InspectScreen(process, self._host))
 
     def action_image(self) -> None:
         from ckpttui.tui.image import ImageScreen
 
         process = self.overview.selected
-        if process and (process.state is State.CHECKPOINTED or process.in_transition):
-            self.app.push_screen(ImageScreen(process.pid, self._monitor.sibling(), self._readonly))
+        if process and (process.state is State.CHECKPOINTED or process.ledger.in_transition):
+            self.app.push_screen(
+                ImageScreen(process.pid, self._monitor.sibling(), self._host, self._readonly)
+            )
         else:
             self.say("Only a frozen process has an image. Select one, or freeze this one.")
 
     def action_history(self) -> None:
         from ckpttui.tui.history import HistoryScreen
 
-        self.app.push_screen(HistoryScreen(self._monitor.host))
+        self.app.push_screen(HistoryScreen(self._host))
 
     def action_log(self) -> None:
-        entries = reversed(self._journal.entries)
+        entries = reversed(self._memory.entries)
         lines = [line for entry in entries for line in self.overview.log_lines(entry, 73)]
         self.app.push_screen(
             TextDialog("Log, newest first", paint.block(lines or ["Nothing yet."]))
@@ -213,7 +219,7 @@ class MainScreen(Screen[None]):
             guard=self._config.guard,
             boost=self._config.boost,
             lock_timeout=self._config.lock_timeout,
-            route=self._monitor.route,
+            route=self._route,
         )
 
     def _confirm(self, requests: list[Request]) -> None:
@@ -224,7 +230,7 @@ class MainScreen(Screen[None]):
                 self.overview.table.marked.clear()
                 self._transitions.start(request)
 
-        self.app.push_screen(ActionDialog(requests, self._monitor), start)
+        self.app.push_screen(ActionDialog(requests, self._monitor, self._host.simulated), start)
 
     def _in_background(self, work: Callable[[], object], when_done: Callable[[], object]) -> None:
         in_background(self, work, lambda _: when_done(), partial(self.say, tone=Tone.FAILURE))

@@ -7,27 +7,27 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
-from ckpttui.config import Config
-from ckpttui.measure.transfer import Transfer
+from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Process, Snapshot
+from ckpttui.settings.config import Config
 from ckpttui.tui import detail, paint, strip
 from ckpttui.tui.base import Painted, palette_of
-from ckpttui.tui.journal import Entry, Journal
+from ckpttui.tui.memory import Entry, ScreenMemory
 from ckpttui.tui.plot import TransferPlot
 from ckpttui.tui.rowlist import Cells, RowList
-from ckpttui.tui.view import View
+from ckpttui.tui.table_layout import TableLayout
 
 _SHORT, _TALL = 20, 36
 
 
 class Overview(Vertical):
-    def __init__(self, config: Config, journal: Journal, readonly: bool) -> None:
+    def __init__(self, config: Config, memory: ScreenMemory, readonly: bool) -> None:
         super().__init__()
         self.snapshot: Snapshot | None = None
-        self.view = View(config.columns)
+        self.view = TableLayout(config.columns)
         self.table = RowList()
         self.plot = TransferPlot("Transfers are plotted here, whoever starts them.")
-        self._journal, self._readonly = journal, readonly
+        self._memory, self._readonly = memory, readonly
         self._strip = strip.GpuStrip()
         self._host, self._gpus = Painted(classes="bar"), Painted(id="gpus", classes="lines")
         self._warnings = Painted(id="warnings")
@@ -57,7 +57,7 @@ class Overview(Vertical):
 
     def on_row_list_moved(self) -> None:
         self._redraw_detail()
-        if self._wanted_transfer() is not next(iter(self.plot.transfers), None):
+        if self._wanted_timeline() is not next(iter(self.plot.timelines), None):
             self.replot()
 
     def on_row_list_heading_clicked(self, event: RowList.HeadingClicked) -> None:
@@ -95,7 +95,7 @@ class Overview(Vertical):
     def redraw_log(self) -> None:
         count = self._log_lines()
         self._recent.styles.height = count
-        entries = list(self._journal.entries)[-count:]
+        entries = list(self._memory.entries)[-count:]
         lines = [line for entry in entries for line in self.log_lines(entry, self.size.width - 2)]
         # A long entry is read from its start, at the cost of older ones.
         newest = self.log_lines(entries[-1], self.size.width - 2) if entries else []
@@ -115,15 +115,15 @@ class Overview(Vertical):
 
     def replot(self) -> None:
         simulated = bool(self.snapshot and self.snapshot.simulated)
-        if not (transfer := self._wanted_transfer()):
+        if not (timeline := self._wanted_timeline()):
             return self.plot.plot([], [], simulated)
-        steps = " and ".join(dict.fromkeys(leg.step for leg in transfer.legs if leg.copies))
-        name = f"{', '.join(map(str, transfer.pids[:3]))} {steps or transfer.legs[-1].step}"
-        name += ", boosted" * transfer.boosted + ", observed" * transfer.legs[0].started.observed
-        return self.plot.plot([transfer], [name], simulated)
+        steps = " and ".join(dict.fromkeys(leg.step for leg in timeline.legs if leg.copies))
+        name = f"{', '.join(map(str, timeline.pids[:3]))} {steps or timeline.legs[-1].step}"
+        name += ", boosted" * timeline.boosted + ", observed" * timeline.legs[0].started.observed
+        return self.plot.plot([timeline], [name], simulated)
 
-    def _wanted_transfer(self) -> Transfer | None:
-        return self._journal.transfer_for(self.selected.pid if self.selected else None)
+    def _wanted_timeline(self) -> Timeline | None:
+        return self._memory.timeline_for(self.selected.pid if self.selected else None)
 
     def _log_lines(self) -> int:
         return 5 if self.size.height >= _TALL else 3 if self.size.height >= 23 else 2
@@ -135,7 +135,7 @@ class Overview(Vertical):
         )
         picture = Text()
         if process and snapshot:
-            before, width = self._journal.before.get(process.id), self._detail.content_size.width
+            before, width = self._memory.before.get(process.id), self._detail.content_size.width
             picture = detail.describe(process, before, snapshot, width, palette_of(self))
         self._detail.show(picture)
 

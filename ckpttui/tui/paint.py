@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from ckpttui.model import Process, State
-from ckpttui.palette import Palette
-from ckpttui.text import printable
+from ckpttui.settings.themes import Palette
+from ckpttui.support.text import printable
 
 Part = str | tuple[str, str] | Text
 

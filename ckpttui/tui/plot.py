@@ -10,11 +10,11 @@ from rich.text import Text
 from textual.geometry import Region
 from textual.strip import Strip
 
-from ckpttui import text
-from ckpttui.events import Source, Task
 from ckpttui.measure import series
-from ckpttui.measure.transfer import Transfer
-from ckpttui.palette import Palette
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model.events import Source, Task
+from ckpttui.settings.themes import Palette
+from ckpttui.support import text
 from ckpttui.tui import chart, paint
 from ckpttui.tui.base import Painted, in_background, palette_of
 
@@ -26,7 +26,7 @@ _DIRECTIONS: dict[Task, series.Quantity] = {Task.CHECKPOINT: "to_host", Task.RES
 class TransferPlot(Painted):
     def __init__(self, when_empty: str = "") -> None:
         super().__init__(classes="pane lines")
-        self.transfers: list[Transfer] = []
+        self.timelines: list[Timeline] = []
         self._names: list[str] = []
         self._simulated = False
         self._span: float | None = None
@@ -37,12 +37,12 @@ class TransferPlot(Painted):
 
     def plot(
         self,
-        transfers: list[Transfer],
+        timelines: list[Timeline],
         names: list[str],
         simulated: bool,
         span: float | None = None,
     ) -> None:
-        self.transfers, self._names, self._simulated, self._span = transfers, names, simulated, span
+        self.timelines, self._names, self._simulated, self._span = timelines, names, simulated, span
         self.redraw()
 
     def on_mount(self) -> None:
@@ -71,8 +71,8 @@ class TransferPlot(Painted):
         self.entitle(
             paint.line(*badge, " vs ".join(self._names) or "transfer", (", GiB/s", palette.muted))
         )
-        transfers = [transfer.frozen_copy() for transfer in self.transfers if transfer.legs]
-        if not transfers:
+        timelines = [timeline.frozen_copy() for timeline in self.timelines if timeline.legs]
+        if not timelines:
             return self._drawn(
                 paint.block(
                     (line, palette.muted)
@@ -82,7 +82,7 @@ class TransferPlot(Painted):
                     ]
                 )
             )
-        work = partial(_compose, transfers, self._names, self._span, self.content_size, palette)
+        work = partial(_compose, timelines, self._names, self._span, self.content_size, palette)
         return in_background(self, work, self._drawn, lambda error: self._drawn(paint.line(error)))
 
     def render_line(self, y: int) -> Strip:
@@ -105,24 +105,24 @@ class TransferPlot(Painted):
 
 
 def _compose(
-    transfers: list[Transfer],
+    timelines: list[Timeline],
     names: list[str],
     span: float | None,
     size: tuple[int, int],
     palette: Palette,
 ) -> Text:
     width, height = size
-    span = span or max(map(_span_of, transfers))
+    span = span or max(map(_span_of, timelines))
     resolution = span / max(1, width)
-    first = transfers[0]
+    first = timelines[0]
     links = (leg.started.link_bytes_per_second for leg in first.legs)
     ceiling = max(filter(None, links), default=None)
-    gaps = [at for transfer in transfers for at in series.gaps(transfer)]
+    gaps = [at for timeline in timelines for at in series.gaps(timeline)]
 
-    def runs(transfer: Transfer, quantity: series.Quantity) -> list[list[series.Point]]:
-        return list(series.lines(transfer, quantity, resolution))
+    def runs(timeline: Timeline, quantity: series.Quantity) -> list[list[series.Point]]:
+        return list(series.lines(timeline, quantity, resolution))
 
-    if len(transfers) == 1:
+    if len(timelines) == 1:
         link = [
             chart.Curve(runs(first, "to_gpu"), palette.to_gpu),
             chart.Curve(runs(first, "to_host"), palette.to_host),
@@ -136,33 +136,33 @@ def _compose(
     else:
         looks = ((palette.to_host, chart.AREA), (palette.locked, chart.DOTS))
         curves, status = [], []
-        for transfer, name, (colour, marker) in zip(transfers, names, looks, strict=False):
+        for timeline, name, (colour, marker) in zip(timelines, names, looks, strict=False):
             for step, quantity in _DIRECTIONS.items():
-                if any(leg.step is step for leg in transfer.legs):
-                    curves.append(chart.Curve(runs(transfer, quantity), colour, marker))
-            summary = _status(transfer, width - len(name) - 4, palette)
+                if any(leg.step is step for leg in timeline.legs):
+                    curves.append(chart.Curve(runs(timeline, quantity), colour, marker))
+            summary = _status(timeline, width - len(name) - 4, palette)
             status.append(paint.line((f"{marker} {name}: ", colour), summary))
         legend = paint.line(("Bytes over the link; staging is left out", palette.muted))
-    rulers = [list(series.marks(transfer)) for transfer in transfers]
+    rulers = [list(series.marks(timeline)) for timeline in timelines]
     drawn = chart.draw(
         chart.Chart(curves, gaps, rulers, ceiling, span), width, height - 1 - len(status), palette
     )
     return paint.block([legend, *drawn, *status] if drawn else status)
 
 
-def _span_of(transfer: Transfer) -> float:
+def _span_of(timeline: Timeline) -> float:
     """A running transfer gets room for what is left, in steps, so that the axis holds still."""
-    if not (leg := transfer.current):
-        return transfer.seconds
-    expected = max(0.5, transfer.seconds + (leg.progress().seconds_left or 0))
+    if not (leg := timeline.current):
+        return timeline.seconds
+    expected = max(0.5, timeline.seconds + (leg.progress().seconds_left or 0))
     return float(1.5 ** math.ceil(math.log(expected, 1.5)))
 
 
 def _legend(
-    transfer: Transfer, ceiling: float | None, gaps: list[float], width: int, palette: Palette
+    timeline: Timeline, ceiling: float | None, gaps: list[float], width: int, palette: Palette
 ) -> Text:
-    steps = {leg.step for leg in transfer.legs}
-    sources = [leg.samples[-1].source for leg in transfer.legs if leg.samples]
+    steps = {leg.step for leg in timeline.legs}
+    sources = [leg.samples[-1].source for leg in timeline.legs if leg.samples]
     wide = width > 70
     parts = []
     if steps & {Task.CHECKPOINT, Task.PREPARE}:
@@ -179,16 +179,16 @@ def _legend(
     return Text("  ").join(map(paint.line, parts))
 
 
-def _status(transfer: Transfer, width: int, palette: Palette) -> Text:
-    if leg := transfer.current:
+def _status(timeline: Timeline, width: int, palette: Palette) -> Text:
+    if leg := timeline.current:
         if not leg.samples:
             return paint.line(f"{text.ongoing(leg.step)} {leg.started.pid}")
         progress = leg.progress()
         return paint.line(
             paint.bar(progress.fraction, _BAR_WIDTH, palette.accent, palette), f" {progress}"
         )
-    failed = any(leg.finished and leg.finished.error for leg in transfer.legs)
-    summary = ", ".join(map(str, transfer.legs))
+    failed = any(leg.finished and leg.finished.error for leg in timeline.legs)
+    summary = ", ".join(map(str, timeline.legs))
     if len(summary) > width:
-        summary = ", ".join(str(leg) for leg in transfer.legs if leg.copies) or summary
+        summary = ", ".join(str(leg) for leg in timeline.legs if leg.copies) or summary
     return paint.line((summary, palette.danger if failed else "bold"))

@@ -6,11 +6,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.screen import Screen
 
-from ckpttui.events import Sample, StepFinished, StepStarted
-from ckpttui.measure import story
-from ckpttui.measure.recording import Recording
-from ckpttui.measure.transfer import Transfer
-from ckpttui.palette import Palette
+from ckpttui.history import story
+from ckpttui.history.recording import Recording
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model.events import Sample, StepFinished, StepStarted
+from ckpttui.settings.themes import Palette
 from ckpttui.tui import paint
 from ckpttui.tui.base import BaseApp, Look, Painted, in_order, palette_of
 from ckpttui.tui.page import Page
@@ -21,14 +21,14 @@ _FRAME = 0.1
 _SEEK_SHARE = 0.05
 
 
-def up_to(recording: Recording, moment: float) -> Transfer:
-    transfer = Transfer()
+def up_to(recording: Recording, moment: float) -> Timeline:
+    timeline = Timeline()
     for event in recording.events:
         timed = isinstance(event, StepStarted | Sample | StepFinished)
         if timed and moment < recording.seconds and getattr(event, "at", 0) > moment:
             break
-        transfer.apply(event)
-    return transfer
+        timeline.apply(event)
+    return timeline
 
 
 def name_of(recording: Recording) -> str:
@@ -77,9 +77,9 @@ class ReplayScreen(Page):
         clock = f"{self.moment:.2f} of {self._length:.2f} s at {self.speed:g}x"
         keys = [("space", "pause" if self.playing else "play"), ("←→", "seek"), ("+-", "speed")]
         self.frame(f"Replay  {clock}{'' if self.playing else '  paused'}", simulated, keys)
-        transfers = [up_to(recording, self.moment) for recording in recordings]
+        timelines = [up_to(recording, self.moment) for recording in recordings]
         names = list(map(name_of, recordings))
-        self.query_one(TransferPlot).plot(transfers, names, simulated, self._length)
+        self.query_one(TransferPlot).plot(timelines, names, simulated, self._length)
         self.query_one("#account", Painted).show(accounts(recordings, palette))
 
     def _tick(self) -> None:
@@ -98,7 +98,7 @@ def accounts(recordings: list[Recording], palette: Palette) -> Text:
     """One recording in full; of two, each one's result and diagnosis."""
     lines: list[paint.Part] = []
     for recording in recordings:
-        heading, account = story.heading(recording), story.account(Transfer.of(recording.events))
+        heading, account = story.heading(recording), story.account(Timeline.of(recording.events))
         if len(recordings) > 1:
             lines += [(heading[1], "bold"), *account[-1:]]
         else:

@@ -4,10 +4,10 @@ from collections import defaultdict, deque
 
 from rich.text import Text
 
-from ckpttui import text
 from ckpttui.model import Gpu, Snapshot, State
-from ckpttui.palette import Palette
-from ckpttui.text import GIB
+from ckpttui.settings.themes import Palette
+from ckpttui.support import text
+from ckpttui.support.text import GIB
 from ckpttui.tui import paint
 
 _SPARKS = "▁▂▃▄▅▆▇█"

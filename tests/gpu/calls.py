@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 
-from ckpttui.demo.cuda import Cuda
+from ckpttui.workloads.cuda import Cuda
 
 PTX = """
 .version 6.0

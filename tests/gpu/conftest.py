@@ -5,7 +5,7 @@ import pytest
 
 from ckpttui.host.nvml import Nvml
 from ckpttui.model import driver_branch
-from ckpttui.text import GIB
+from ckpttui.support.text import GIB
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ from urllib.request import Request, urlopen
 
 from helpers import eventually
 
-from ckpttui.demo.child import Child
-from ckpttui.demo.fleet import start_cuda_workload
-from ckpttui.text import GIB, MIB
+from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.child import Child
+from ckpttui.workloads.pattern import start_cuda_workload
 
 HERE = Path(__file__).parent
 

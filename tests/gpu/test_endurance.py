@@ -8,7 +8,7 @@ import psutil
 import pytest
 from helpers import boosted, cli, eventually, start_cli, state, usage
 
-from ckpttui.text import MIB
+from ckpttui.support.text import MIB
 
 from .programs import assert_same_as_untouched, training, workload
 

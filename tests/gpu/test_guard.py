@@ -12,16 +12,14 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from helpers import boosted, by_another_tool, cli, cli_json, eventually, listed, state, toggle
 
-from ckpttui.boost.attach import attach
-from ckpttui.boost.status import Option
 from ckpttui.control.runner import run
-from ckpttui.demo.child import Child
-from ckpttui.demo.fleet import target_of
-from ckpttui.events import Request
-from ckpttui.host.discovery import read_threads
+from ckpttui.helper.attach import attach
+from ckpttui.helper.status import Option
+from ckpttui.host.discovery import read_threads, target_of
 from ckpttui.model import Goal
-from ckpttui.monitor import Monitor
-from ckpttui.wiring import open_host
+from ckpttui.model.events import Request
+from ckpttui.monitor.wiring import open_host
+from ckpttui.workloads.child import Child
 
 from .programs import (
     HERE,
@@ -254,15 +252,15 @@ def test_programs_that_are_just_starting(pytorch):
     def try_one(delay):
         script = "import torch; print(torch.ones(9, device='cuda').sum().item()); input()"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        monitor, outcomes = Monitor(open_host()), Counter()
+        host, outcomes = open_host(), Counter()
         with subprocess.Popen([sys.executable, "-uc", script], **pipes) as job:
             try:
                 eventually(lambda: read_threads(job.pid).service_tid)
                 time.sleep(delay)
                 while outcomes["done"] < 3 and job.poll() is None:
-                    frozen = run(Request(Goal.FREEZE, (job.pid,)), monitor, lambda _: None)
+                    frozen = run(Request(Goal.FREEZE, (job.pid,)), host, lambda _: None)
                     outcomes[frozen.outcome.value] += 1
-                    run(Request(Goal.THAW, (job.pid,), wait=True), monitor, lambda _: None)
+                    run(Request(Goal.THAW, (job.pid,), wait=True), host, lambda _: None)
                 assert job.stdout.readline() == "9.0\n"
                 return dict(outcomes)
             finally:

@@ -10,9 +10,9 @@ import psutil
 import pytest
 from helpers import by_another_tool, cli, cli_json, eventually, listed, start_cli, state
 
-from ckpttui.demo.child import Child
 from ckpttui.host import procfs
-from ckpttui.text import GIB, MIB
+from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.child import Child
 
 from .programs import HERE, workload
 

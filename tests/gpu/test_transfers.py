@@ -21,28 +21,29 @@ from helpers import (
 from pictures import until
 from screens import confirm, headless
 
-from ckpttui.config import Config
 from ckpttui.host import procfs
-from ckpttui.monitor import Monitor
-from ckpttui.text import GIB, MIB
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.wiring import open_host
+from ckpttui.settings.config import Config
+from ckpttui.support.text import GIB, MIB
 from ckpttui.tui.app import MonitorApp
 from ckpttui.tui.base import Look
-from ckpttui.wiring import open_host
 
 from .programs import assert_same_as_untouched, training, workload
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
 
-def plotted_share(transfer):
-    (leg,) = (leg for leg in transfer.legs if leg.copies)
+def plotted_share(timeline):
+    (leg,) = (leg for leg in timeline.legs if leg.copies)
     direction = "to_gpu" if leg.step == "restore" else "to_host"
-    return plotted(transfer, direction, 0.02) / leg.started.image_bytes
+    return plotted(timeline, direction, 0.02) / leg.started.image_bytes
 
 
 @asynccontextmanager
 async def selecting(pid, config):
-    async with MonitorApp(Monitor(open_host()), config, Look()).run_test(size=(120, 32)) as pilot:
+    host = open_host()
+    async with MonitorApp(Monitor(host), host, config, Look()).run_test(size=(120, 32)) as pilot:
         await until(pilot, str(pid))
         await pilot.press("slash", *str(pid), "enter")
         await until(pilot, lambda: pilot.app.main.overview.selected.pid == pid)
@@ -53,14 +54,14 @@ async def selecting(pid, config):
 async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytorch):
     async def act(key, boost, wanted):
         def arrived():
-            return pilot.app.main.overview.selected.state == wanted and not journal.running
+            return pilot.app.main.overview.selected.state == wanted and not memory.running
 
         await pilot.press(key, *["b"] * (not boost))
         await confirm(pilot, after=arrived)
-        transfer = journal.transfer_for(trainer.pid)
-        print(wanted, boost, *transfer.legs, f"plotted {plotted_share(transfer):.3f}")
-        assert transfer.boosted == boost
-        assert 0.85 < plotted_share(transfer) < 1.15
+        timeline = memory.timeline_for(trainer.pid)
+        print(wanted, boost, *timeline.legs, f"plotted {plotted_share(timeline):.3f}")
+        assert timeline.boosted == boost
+        assert 0.85 < plotted_share(timeline) < 1.15
 
     def await_a_training_step():
         before = trainer.order("steps")["steps"]
@@ -68,7 +69,7 @@ async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytor
 
     with training(ballast_gib=4) as trainer:
         async with selecting(trainer.pid, Config()) as pilot:
-            journal = pilot.app.journal
+            memory = pilot.app.memory
             for boost in (False, True):
                 await act("f", boost, "checkpointed")
                 await act("r", boost, "running")
@@ -92,11 +93,11 @@ async def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone
             ):
                 await asyncio.to_thread(by_another_tool, job.pid, *steps)
                 await until(pilot, f"{wanted}, by another tool")
-                await until(pilot, lambda: not app.journal.running)
-                transfer = app.journal.transfer_for(job.pid)
-                print(*transfer.legs, f"plotted {plotted_share(transfer):.3f}")
-                assert transfer.legs[0].step in steps
-                assert 0.7 < plotted_share(transfer) < 1.15
+                await until(pilot, lambda: not app.memory.running)
+                timeline = app.memory.timeline_for(job.pid)
+                print(*timeline.legs, f"plotted {plotted_share(timeline):.3f}")
+                assert timeline.legs[0].step in steps
+                assert 0.7 < plotted_share(timeline) < 1.15
         assert job.order("verify")
 
 
@@ -177,12 +178,12 @@ def test_run_puts_boost_in_a_programs_children():
 def test_boost_reaches_a_confined_process_of_another_user(namespaces):
     confined = f"""
 import ctypes, subprocess
-from ckpttui.demo import workload
+from ckpttui.workloads import pattern
 ctypes.CDLL("libcuda.so.1")
 subprocess.run(["mount", "-t", "tmpfs", "none", "{ROOT / "ckpttui"}"], check=True)
 {filtering(HARMLESS_RULES)}
 {becoming(54321)}
-workload.main()
+pattern.main()
 """
     apart = ["unshare", "--pid", "--mount-proc", "--kill-child"]
     with workload(1, wrapper=[*apart, sys.executable, "-c", confined]) as job:

@@ -1,0 +1,85 @@
+"""Prepare and release: host memory for a later freeze. Neither takes a step of the driver's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from ckpttui.control import checks, room
+from ckpttui.control.helper_session import HelperSession
+from ckpttui.control.reporting import Reporter
+from ckpttui.driver import Driver
+from ckpttui.errors import CkpttuiError, DriverError, HelperUnavailable
+from ckpttui.helper.status import Option
+from ckpttui.host.system import Host
+from ckpttui.model import Goal, Process, Snapshot, State
+from ckpttui.model.events import (
+    Check,
+    Event,
+    Finished,
+    Notice,
+    Outcome,
+    Plan,
+    Request,
+    Standing,
+    Task,
+    Verdict,
+)
+
+
+def check(request: Request, members: list[Process], snapshot: Snapshot) -> Iterator[Check]:
+    """Pure. Nothing can go wrong with a release."""
+    if request.goal is Goal.RELEASE:
+        return
+    for member in members:
+        pid, obstacle = member.pid, member.traits and member.traits.helper_obstacle
+        if member.state is State.CHECKPOINTED:
+            yield checks.refuse(
+                "state", f"{pid} is frozen, so it has its image", "Thaw it first", pid
+            )
+        elif obstacle:
+            yield checks.refuse(
+                "boost", f"The helper cannot attach to {pid}: {obstacle}", None, pid
+            )
+        else:
+            yield Check("boost", Verdict.PASS, f"{pid} will hold the helper and an image", pid=pid)
+    yield from room.in_host_memory(members, snapshot)
+
+
+def run(
+    request: Request, plan: Plan, snapshot: Snapshot, host: Host, emit: Callable[[Event], None]
+) -> Finished:
+    standings = tuple(Standing(each.pid, each.state, each.state) for each in plan.members)
+    reporter, driver = Reporter(host, emit, lambda *_: None), Driver(request.route)
+    preparing = request.goal is Goal.PREPARE
+    for member in plan.members:
+        assert member.target, "the plan admits no member without a service thread"
+        if not (preparing or member.helper.boosted or member.helper.spare_bytes):
+            continue
+        try:
+            with closing(HelperSession(member.target, driver)) as helper:
+                if preparing:
+                    helper.boost(snapshot.driver_version, request.keep_image)
+                    if request.guard:
+                        helper.switch_guard(on=True)
+                    stage(member, helper, reporter, snapshot)
+                else:
+                    helper.stop_keeping_the_image()
+                    release(member.pid, helper, emit)
+        except (CkpttuiError, OSError) as error:
+            attaching = f"The helper cannot attach to {member.pid}: "
+            words = attaching * isinstance(error, HelperUnavailable) + str(error)
+            return Finished(Outcome.FAILED, standings, words)
+    return Finished(Outcome.DONE, standings)
+
+
+def stage(member: Process, helper: HelperSession, reporter: Reporter, snapshot: Snapshot) -> None:
+    footprint = member.gpu_bytes or 0
+    if Option.PREPARE in helper.options and member.helper.spare_bytes < footprint:
+        with reporter.step(member, Task.PREPARE, snapshot, helper, {}):
+            helper.prepare(footprint)
+
+
+def release(pid: int, helper: HelperSession, emit: Callable[[Event], None]) -> None:
+    try:
+        helper.release()
+    except (DriverError, OSError) as error:
+        emit(Notice(f"The image prepared for {pid} was not released: {error}"))

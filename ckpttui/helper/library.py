@@ -1,0 +1,57 @@
+"""The compiled library, and the settings that it gets."""
+
+import math
+import os
+from pathlib import Path
+
+from ckpttui.errors import HelperUnavailable
+from ckpttui.helper.status import Option
+from ckpttui.host import cgroups
+from ckpttui.model import driver_branch
+
+PATH = Path(__file__).with_name("libckpttui-helper.so")
+# For the benchmark, which measures some of the speed-ups alone.
+SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
+_BRANCHES_WITH_KNOWN_IOCTLS = {580}
+
+
+def require() -> Path:
+    if not PATH.exists():
+        raise HelperUnavailable(
+            "it was not compiled when ckpttui was installed. Install gcc, then reinstall ckpttui"
+        )
+    return PATH
+
+
+def can_wait_for_room(driver_version: str | None) -> bool:
+    return driver_branch(driver_version) in _BRANCHES_WITH_KNOWN_IOCTLS
+
+
+def boost_options(driver_version: str | None) -> Option:
+    patience = Option.WAIT_FOR_ROOM if can_wait_for_room(driver_version) else Option.NONE
+    chosen = os.environ.get(SPEEDUPS_VARIABLE, "")
+    speedups = Option.ALL_SPEEDUPS & int(chosen) if chosen.isdecimal() else Option.ALL_SPEEDUPS
+    return speedups | patience
+
+
+def cpu_limit(pid: int) -> int:
+    """0 for none. The library minds the affinity itself."""
+    quota = cgroups.cpu_quota(pid)
+    return 0 if quota is None else max(1, math.floor(quota))
+
+
+def preload_environment(options: Option) -> dict[str, str]:
+    """This environment, changed so that a program and its children start with the helper."""
+    path = str(require())
+    if ":" in path or " " in path:
+        raise HelperUnavailable(
+            f"LD_PRELOAD cannot name {path!r}. Install ckpttui at a path with no space or colon"
+        )
+    theirs = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    # Theirs stay first, as a sanitizer's runtime must.
+    preloads = [each for each in theirs if not Path(each).name.startswith("libckpttui-")] + [path]
+    return dict(os.environ) | {
+        "LD_PRELOAD": ":".join(preloads),
+        "CKPTTUI_BOOST_OPTIONS": str(int(options)),
+        "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
+    }

@@ -1,0 +1,157 @@
+"""The stored form of a transition, as history keeps it and `export` writes it."""
+
+import csv
+import io
+import stat
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckpttui.errors import BadFile
+from ckpttui.model import Goal
+from ckpttui.model.events import Finished, Notice, Outcome, Sample, StepFinished, StepStarted
+from ckpttui.support.text import MIB, size
+
+FORMAT, VERSION = "ckpttui-recording", 1
+MAX_BYTES = 32 * MIB
+SHIPPED = Path(__file__).with_name("recordings")
+_MAX_SECONDS, _MAX_COUNT, _MAX_EPOCH = 1e8, 1 << 60, 1e11
+
+RecordedEvent = Notice | StepStarted | Sample | StepFinished | Finished
+
+
+class Member(Struct, frozen=True):
+    pid: int
+    user: str | None = None
+    command: str | None = None
+
+
+class Settings(Struct, frozen=True):
+    """What a transfer's speed depends on."""
+
+    ckpttui: str
+    driver: str | None
+    route: str
+    kernel: str
+    cpus: int | None
+    thp: str | None
+    gpus: tuple[str, ...]
+    hostname: str | None = None
+
+
+class Summary(Struct, frozen=True):
+    format: str
+    version: int
+    id: str
+    began_at: float  # since the epoch
+    goal: Goal
+    outcome: Outcome
+    seconds: float
+    bytes: int | None
+    boosted: bool
+    simulated: bool
+    members: tuple[Member, ...]
+    settings: Settings
+    operator: str | None = None
+    note: str | None = None
+
+
+class Recording(Summary, frozen=True):
+    events: tuple[RecordedEvent, ...] = ()  # their times count from the first step
+
+
+S = TypeVar("S", bound=Summary)
+
+
+class _Label(Struct):
+    format: object = None
+    version: object = None
+
+
+def load(path: Path) -> Recording:
+    recording = _decode(path, Recording)
+    if not all(map(_is_plausible, recording.events)):
+        raise BadFile(f"{path} is damaged: it holds impossible figures. Export it again")
+    return recording
+
+
+def load_summary(path: Path) -> Summary:
+    return _decode(path, Summary)
+
+
+def encode(recording: Recording) -> bytes:
+    return msgspec.json.encode(recording) + b"\n"
+
+
+def anonymous(recording: Recording) -> Recording:
+    """Without command lines and names, also where a message might quote them."""
+    events = (
+        replace(event, error=event.error and "left out") if isinstance(event, Finished) else event
+        for event in recording.events
+        if not isinstance(event, Notice)
+    )
+    return replace(
+        recording,
+        members=tuple(Member(member.pid) for member in recording.members),
+        settings=replace(recording.settings, hostname=None),
+        operator=None,
+        note=None,
+        events=tuple(events),
+    )
+
+
+def samples_as_csv(recording: Recording) -> str:
+    """A gap is an empty cell."""
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    columns = "time_s,interval_s,pid,step,phase,to_host_bytes,to_gpu_bytes,staged_bytes,source"
+    writer.writerow(columns.split(","))
+    step = ""
+    for event in recording.events:
+        if isinstance(event, StepStarted):
+            step = event.step
+        elif isinstance(event, Sample):
+            source = "simulated" if recording.simulated else event.source
+            counts = (event.to_host, event.to_gpu, event.staged)
+            writer.writerow(
+                (event.at, event.seconds, event.pid, step, event.phase, *counts, source)
+            )
+    return output.getvalue()
+
+
+def _decode(path: Path, kind: type[S]) -> S:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadFile(f"{path} is not a file. Name one that `ckpttui export` wrote")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
+        if len(data) > MAX_BYTES - 3:
+            raise BadFile(f"{path} is larger than {size(MAX_BYTES)}, which no recording is")
+        label = msgspec.json.decode(data, type=_Label)
+        if label.format != FORMAT or not isinstance(label.version, int):
+            raise BadFile(f"{path} is not a recording. Name one that `ckpttui export` wrote")
+        if label.version > VERSION:
+            raise BadFile(f"{path} has format version {label.version}. Upgrade ckpttui to read it")
+        found = msgspec.json.decode(data, type=kind)
+    except OSError as error:
+        raise BadFile(f"Cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise BadFile(f"{path} is damaged or not a recording ({error}). Export it again") from None
+    if not (0 <= found.began_at < _MAX_EPOCH and _is_plausible(found)):
+        raise BadFile(f"{path} is damaged: it holds impossible figures. Export it again")
+    return found
+
+
+def _is_plausible(value: object, name: str = "") -> bool:
+    if isinstance(value, Struct):
+        fields = (each for each in value.__struct_fields__ if each != "events")
+        return all(_is_plausible(getattr(value, field), field) for field in fields)
+    if isinstance(value, tuple):
+        return all(map(_is_plausible, value))
+    if isinstance(value, int | float):
+        timed = name == "at" or name.endswith("seconds")
+        return 0 <= value < (_MAX_SECONDS if timed else _MAX_COUNT)
+    return True

@@ -1,0 +1,205 @@
+"""One transition so far, folded from its events: what the plot, the bar and the history show."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ckpttui.measure.estimate import copy_seconds
+from ckpttui.measure.phases import first_phase
+from ckpttui.model.events import (
+    Check,
+    Event,
+    Finished,
+    Notice,
+    Phase,
+    Plan,
+    Sample,
+    Source,
+    StepFinished,
+    StepStarted,
+    Task,
+    Verdict,
+)
+from ckpttui.support import text
+from ckpttui.support.py310 import Self
+
+# NVML counts packet headers too.
+_WIRE_OVERHEAD = 1.085
+
+
+class StepProgress(NamedTuple):
+    phase: Phase
+    fraction: float | None  # of this phase's bytes
+    seconds_left: float | None  # of the whole step
+    lacking_bytes: int | None = None
+
+    def __str__(self) -> str:
+        if self.phase is Phase.WAIT:
+            return f"waiting for {text.size(self.lacking_bytes)} more on the GPU"
+        done = "" if self.fraction is None else f" {self.fraction:.0%}"
+        left = "" if self.seconds_left is None else f", {self.seconds_left:.1f} s left"
+        return f"{self.phase}{done}{left}"
+
+
+@dataclass
+class Leg:
+    """One step of one process."""
+
+    started: StepStarted
+    samples: list[Sample] = field(default_factory=list)
+    finished: StepFinished | None = None
+    phase_seconds: dict[Phase, float] = field(default_factory=dict)
+    staged_bytes: int = 0
+    copied_bytes: float = 0
+
+    @property
+    def step(self) -> Task:
+        return self.started.step
+
+    @property
+    def copies(self) -> bool:
+        return self.step in (Task.CHECKPOINT, Task.RESTORE)
+
+    @property
+    def ended_at(self) -> float:
+        if self.finished:
+            return self.finished.at
+        return self.samples[-1].at if self.samples else self.started.at
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.started.at
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        """Over the whole step. Unknown unless it was seen from start to end, and succeeded."""
+        whole = self.finished and not self.finished.error and not self.started.observed
+        if not (whole and self.copies and self.started.image_bytes and self.seconds > 0):
+            return None
+        return self.started.image_bytes / self.seconds
+
+    def moved(self, sample: Sample) -> int | None:
+        return sample.to_gpu if self.step is Task.RESTORE else sample.to_host
+
+    def add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        self.phase_seconds[sample.phase] = self.phase_seconds.get(sample.phase, 0) + sample.seconds
+        self.staged_bytes += sample.staged or 0
+        if sample.phase is Phase.COPY:
+            overhead = 1 if sample.source is Source.BOOST else _WIRE_OVERHEAD
+            self.copied_bytes += (self.moved(sample) or 0) / overhead
+
+    def phases(self) -> dict[Phase, float]:
+        """Seconds in each phase: as sampled, sharpened by boost's own clock where it was there."""
+        inside = self.finished.inside if self.finished else None
+        if not inside or not inside.copied_bytes:
+            return self.phase_seconds
+        phases = self.phase_seconds | {Phase.COPY: inside.copy_seconds}
+        if self.step is Task.CHECKPOINT:
+            phases[Phase.STAGE] = inside.mmap_seconds
+        phases[Phase.RELEASE] = 0
+        phases[Phase.RELEASE] = max(0, self.seconds - sum(phases.values()))
+        return phases
+
+    def progress(self) -> StepProgress:
+        last = self.samples[-1] if self.samples else None
+        phase = last.phase if last else first_phase(self.step)
+        size = self.started.image_bytes
+        done = {Phase.STAGE: self.staged_bytes, Phase.COPY: self.copied_bytes}.get(phase)
+        if not size or not done:
+            return StepProgress(phase, None, None, last.lacking_bytes if last else None)
+        left = max(0, size - done) * self.phase_seconds[phase] / done
+        if phase is Phase.STAGE:
+            left += copy_seconds(size, self.started.boosted, self.started.link_bytes_per_second)
+        return StepProgress(phase, min(1.0, done / size), left)
+
+    def __str__(self) -> str:
+        at_least = "≥" if self.started.observed else ""
+        line = f"{self.step} {at_least}{text.duration(self.seconds)}"
+        if self.finished and self.finished.error:
+            return f"{line} failed"
+        return f"{line} ({text.rate(self.bytes_per_second)})" if self.bytes_per_second else line
+
+
+@dataclass
+class Timeline:
+    plan: Plan | None = None
+    legs: list[Leg] = field(default_factory=list)
+    finished: Finished | None = None
+    late_checks: list[Check] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> Self:
+        timeline = cls()
+        for event in events:
+            timeline.apply(event)
+        return timeline
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Plan():
+                self.plan = event
+            case Notice(check=Check() as check):
+                self.late_checks.append(check)
+            case StepStarted():
+                self.legs.append(Leg(event))
+            case Sample() if self.legs:
+                self.legs[-1].add(event)
+            case StepFinished() if self.legs:
+                self.legs[-1].finished = event
+            case Finished():
+                self.finished = event
+
+    def frozen_copy(self) -> Self:
+        """For another thread to read, while events go on arriving here."""
+        legs = [
+            replace(leg, samples=list(leg.samples), phase_seconds=dict(leg.phase_seconds))
+            for leg in self.legs
+        ]
+        return replace(self, legs=legs)
+
+    @property
+    def current(self) -> Leg | None:
+        unfinished = self.legs and not self.legs[-1].finished and not self.finished
+        return self.legs[-1] if unfinished else None
+
+    @property
+    def seconds(self) -> float:
+        return self.legs[-1].ended_at - self.legs[0].started.at if self.legs else 0.0
+
+    @property
+    def pids(self) -> list[int]:
+        return list(dict.fromkeys(leg.started.pid for leg in self.legs))
+
+    @property
+    def boosted(self) -> bool:
+        return any(leg.started.boosted for leg in self.legs)
+
+    def reasons(self) -> list[str]:
+        """Why it was refused, or why it failed."""
+        error = [self.finished.error] if self.finished and self.finished.error else []
+        return [check.text for check in (self.plan.refusals if self.plan else ())] + error
+
+    def warnings(self, name: str) -> list[str]:
+        """What the check of this name warned of, in the plan or later."""
+        checks = (*(self.plan.checks if self.plan else ()), *self.late_checks)
+        return [each.text for each in checks if each.name == name and each.verdict is Verdict.WARN]
+
+    def results(self) -> list[str]:
+        """A line for each member: where it is now, and what it took."""
+        lines = []
+        for standing in self.finished.standings if self.finished else ():
+            legs = [leg for leg in self.legs if leg.started.pid == standing.pid]
+            line = f"{standing.pid} {standing.state or 'in an unknown state'}"
+            copies = [leg for leg in legs if leg.bytes_per_second]
+            if standing.problem:
+                line += f": {standing.problem}"
+            elif standing.state is standing.before:
+                line += ", as before"
+            elif copies:
+                size, seconds = copies[-1].started.image_bytes or 0, sum(x.seconds for x in legs)
+                speed = text.rate(size / seconds) + (", boosted" * copies[-1].started.boosted)
+                about = "about " * copies[-1].started.estimated
+                line += f": {about}{text.size(size)} in {text.duration(seconds)} ({speed})"
+            lines.append(line)
+        return lines

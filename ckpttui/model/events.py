@@ -1,0 +1,194 @@
+"""A request, and the events that tell of it. Times are seconds on `time.monotonic`."""
+
+from msgspec import Struct
+
+from ckpttui.model import Goal, Process, ProcessId, Route, Selection, State, Step
+from ckpttui.support.py310 import StrEnum
+
+DEFAULT_LOCK_TIMEOUT = 10.0
+MAX_NOTE_LENGTH = 200
+
+
+class Request(Struct, frozen=True):
+    goal: Goal
+    pids: tuple[int, ...]  # for a swap: the one to freeze, then the one to thaw
+    # The processes that the operator was looking at, so that a reused pid is refused.
+    seen: tuple[ProcessId, ...] = ()
+    tree: bool = False
+    guard: bool = True
+    boost: bool = True
+    keep_image: bool = False
+    trace: bool = False
+    lock_timeout: float = DEFAULT_LOCK_TIMEOUT
+    wait: bool = False
+    force: bool = False
+    dry_run: bool = False
+    note: str | None = None
+    device_map: tuple[tuple[str, str], ...] = ()
+    route: Route = Route.AUTO
+    allow_traced: bool = False  # CRIU traces the target, and wakes only its service thread
+    wait_timeout: float | None = None  # how long it may stay queued
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.pids, self.tree)
+
+    @property
+    def cancel_command(self) -> str:
+        return f"ckpttui thaw --cancel {'--tree ' * self.tree}{' '.join(map(str, self.pids))}"
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    WARN = "warn"
+    REFUSE = "refuse"
+
+
+class Check(Struct, frozen=True):
+    name: str
+    verdict: Verdict
+    message: str
+    remedy: str | None = None
+    pid: int | None = None
+    forceable: bool = False  # a matter of risk, not something that cannot work
+
+    @property
+    def text(self) -> str:
+        return f"{self.message}. {self.remedy}" if self.remedy else self.message
+
+
+class Move(Struct, frozen=True):
+    pid: int
+    step: Step
+
+
+class Plan(Struct, frozen=True, tag=True):
+    members: tuple[Process, ...]
+    moves: tuple[Move, ...]
+    checks: tuple[Check, ...]
+    gpu_pairs: tuple[tuple[str, str], ...] = ()
+    simulated: bool = False
+
+    @property
+    def refusals(self) -> tuple[Check, ...]:
+        return tuple(check for check in self.checks if check.verdict is Verdict.REFUSE)
+
+
+class Notice(Struct, frozen=True, tag=True, omit_defaults=True):
+    text: str
+    queued: bool = False  # the request waits from now until the next plan
+    check: Check | None = None  # a warning that the plan could not foresee
+
+
+class Task(StrEnum):
+    """A driver step, or boost's staging of the image before the lock."""
+
+    PREPARE = "prepare"
+    LOCK = "lock"
+    CHECKPOINT = "checkpoint"
+    RESTORE = "restore"
+    UNLOCK = "unlock"
+
+
+class StepStarted(Struct, frozen=True, tag=True):
+    pid: int
+    step: Task
+    at: float
+    image_bytes: int | None = None
+    link_bytes_per_second: float | None = None
+    boosted: bool = False
+    # Noticed rather than started here, so it began a little before `at`.
+    observed: bool = False
+    estimated: bool = False  # `image_bytes` is, after another tool's freeze
+
+
+class Phase(StrEnum):
+    STAGE = "stage"  # the image is mapped and zeroed
+    REBUILD = "rebuild"  # the context is made again
+    WAIT = "wait"  # a boosted restore waits for room on the GPU
+    COPY = "copy"
+    RELEASE = "release"  # GPU memory, or the image, is given back
+
+
+class Source(StrEnum):
+    """Where a sample's byte counts come from."""
+
+    COUNTERS = "PCIe counters"
+    THROUGHPUT = "PCIe throughput"
+    BOOST = "exact, from boost"
+    NONE = "no PCIe figures"
+
+
+class Sample(Struct, frozen=True, tag=True):
+    """The bytes of the `seconds` that end at `at`. `None` is a gap, never a zero."""
+
+    pid: int
+    at: float
+    seconds: float
+    to_host: int | None
+    to_gpu: int | None
+    staged: int | None  # growth of RssAnon, which is not transfer
+    phase: Phase
+    source: Source = Source.COUNTERS
+    lacking_bytes: int | None = None  # while it waits: the GPU memory still to come free
+
+
+class Ioctl(Struct, frozen=True):
+    kind: str  # RM_CONTROL, RM_ALLOC, another NV_ESC, or UVM
+    detail: str  # the class or number, where the kind has several
+    calls: int
+    seconds: float
+
+
+class Inside(Struct, frozen=True):
+    """What boost saw of one step from inside the process. Times are durations."""
+
+    mmap_seconds: float
+    copy_seconds: float  # from the first piece to the last
+    memcpy_seconds: float  # the part of that spent copying, not waiting for the link
+    munmap_seconds: float
+    copied_bytes: int
+    ioctls: tuple[Ioctl, ...] = ()
+
+
+class Figures(Struct, frozen=True):
+    """What /proc shows of a process between two steps."""
+
+    nvidia_fds: int | None
+    nvidia_vmas: int | None
+    rss_anon_bytes: int | None
+
+
+class StepFinished(Struct, frozen=True, tag=True):
+    pid: int
+    step: Task
+    at: float
+    error: str | None = None
+    inside: Inside | None = None
+    before: Figures | None = None
+    after: Figures | None = None
+
+
+class Outcome(StrEnum):
+    DONE = "done"
+    FAILED = "failed"
+    REFUSED = "refused"
+
+
+class Standing(Struct, frozen=True):
+    """Where one member was and where it is, by the driver's own answer."""
+
+    pid: int
+    before: State | None
+    state: State | None
+    problem: str | None = None
+
+
+class Finished(Struct, frozen=True, tag=True):
+    outcome: Outcome
+    standings: tuple[Standing, ...] = ()
+    error: str | None = None
+    history_id: str | None = None
+
+
+Event = Plan | Notice | StepStarted | Sample | StepFinished | Finished

@@ -1,0 +1,155 @@
+"""One CUDA process, with its facts grouped by where they come from."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckpttui.model.gpu import Share, total_bytes
+from ckpttui.model.identity import ProcessId, ServiceThread, Target
+from ckpttui.model.records import Freezer, Pending, Record, Span
+from ckpttui.model.states import Alarm, State, Step
+from ckpttui.support.text import clip
+
+
+class Limit(Struct, frozen=True):
+    """One bound on host memory. Processes under the same bound share its name."""
+
+    name: str
+    room_bytes: int
+    soft: bool = False  # beyond it a process is slowed down, not killed
+
+
+class Traits(Struct, frozen=True):
+    """Costlier facts, read only for the processes that a request names."""
+
+    tracer_pid: int = 0
+    cgroup_frozen: bool = False
+    thp_disabled: bool = False
+    limits: tuple[Limit, ...] = ()
+    limits_hidden: bool = False  # some of its cgroups cannot be seen from here
+    world_size: int | None = None
+    uvm_mappings: int = 0
+    helper_obstacle: str | None = None
+
+
+class Usage(Struct, frozen=True):
+    """From /proc."""
+
+    nvidia_fds: int | None = None
+    nvidia_vmas: int | None = None
+    rss_anon_bytes: int | None = None
+    cpu_ticks: int = 0
+    ipc_files: frozenset[str] = frozenset()
+    uses_nccl: bool = False
+    dies_unguarded: bool = False  # it is known to query the GPU even while idle
+
+
+class HelperState(Struct, frozen=True):
+    """From the helper's status page."""
+
+    guarded: bool | None = None
+    guard_obstacle: str | None = None  # why the helper that it holds cannot guard it
+    boosted: bool = False
+    spare_bytes: int = 0  # host memory that boost holds for its next freeze
+    waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
+
+
+class LedgerEntry(Struct, frozen=True):
+    """From the ledger, as far as its record still holds."""
+
+    record: Record | None = None
+    frozen_at: float | None = None  # the record's time, corrected if the clock was set since
+    in_transition: bool = False
+    pending: Pending | None = None
+
+
+class ImagePlace(Struct, frozen=True):
+    """Where the GPU state is while the process is frozen, and where it goes back to."""
+
+    footprint: tuple[Share, ...] = ()  # what it held on each GPU, if that is known
+    bound_bytes: int | None = None  # the most that the image can be; 0 if there is none
+    span: Span | None = None  # its addresses in the process, where the helper has seen them
+
+
+class Activity(Struct, frozen=True):
+    """From comparing two looks, which only a screen takes."""
+
+    cpu_percent: float | None = None
+    gpu_percent: int | None = None
+    gpu_idle_seconds: float | None = None  # at least: it counts from when watching began
+
+
+class Process(Struct, frozen=True):
+    id: ProcessId
+    user: str
+    command: str
+    ancestors: tuple[int, ...] = ()
+    container: str | None = None
+    # From the driver, and what follows from its answer.
+    service: ServiceThread | None = None
+    state: State | None = None
+    problem: str | None = None  # why the state is unknown
+    alarm: Alarm | None = None
+    has_no_gpu: bool = False  # its cuInit failed or never came, and a lock would kill it
+    waiting: bool | None = None  # it is not running, and a call of its own is held
+    waiting_seconds: float | None = None
+    # From NVML or, where that does not say, from its environment.
+    shares: tuple[Share, ...] | None = None
+    visible_gpus: tuple[str, ...] = ()  # set where only these can be the ones that it uses
+    usage: Usage = Usage()
+    helper: HelperState = HelperState()
+    ledger: LedgerEntry = LedgerEntry()
+    image: ImagePlace = ImagePlace()
+    activity: Activity = Activity()
+    traits: Traits | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.id.pid
+
+    @property
+    def label(self) -> str:
+        return f"{self.pid} ({clip(self.command, 30)})"
+
+    @property
+    def target(self) -> Target | None:
+        return Target(self.id, self.service) if self.service else None
+
+    @property
+    def gpu_bytes(self) -> int | None:
+        return total_bytes(self.shares)
+
+    @property
+    def gpu_uuids(self) -> tuple[str, ...]:
+        """The GPUs that it uses or, when frozen, used."""
+        return tuple(share.gpu_uuid for share in self.shares or self.image.footprint)
+
+    @property
+    def image_bytes(self) -> int | None:
+        """What a transfer would move."""
+        if self.state is not State.CHECKPOINTED:
+            return self.gpu_bytes
+        return total_bytes(self.image.footprint or None) or self.image.bound_bytes
+
+    @property
+    def image_is_estimate(self) -> bool:
+        recorded = total_bytes(self.image.footprint)
+        return self.state is State.CHECKPOINTED and not recorded and self.image.bound_bytes != 0
+
+    @property
+    def step(self) -> Step | None:
+        """The step that some ckpttui is running on it now."""
+        return self.ledger.record.step if self.ledger.record and self.ledger.in_transition else None
+
+    @property
+    def freezer(self) -> Freezer | None:
+        """Who froze it, unless that was another tool."""
+        freezer = (
+            self.ledger.record.freezer
+            if self.ledger.record and self.state is State.CHECKPOINTED
+            else None
+        )
+        return (
+            replace(freezer, at=self.ledger.frozen_at)
+            if freezer and self.ledger.frozen_at
+            else freezer
+        )

@@ -1,0 +1,70 @@
+"""What a host looks like at one moment."""
+
+from msgspec import Struct
+
+from ckpttui.model.gpu import Gpu
+from ckpttui.model.process import (
+    Process,
+)
+from ckpttui.model.records import Death
+from ckpttui.model.states import State
+
+
+class Gap(Struct, frozen=True):
+    """A process that could not be read or, with no pid, the list of processes itself."""
+
+    pid: int | None
+    cause: str
+    remedy: str
+    slow: bool = False
+    ancestors: tuple[int, ...] | None = None
+
+    @property
+    def message(self) -> str:
+        what = f"process {self.pid}" if self.pid else "the list of processes"
+        return f"Could not read {what}: {self.cause}"
+
+
+class Snapshot(Struct, frozen=True):
+    taken_at: float
+    hostname: str
+    machine: str = "x86_64"
+    driver_version: str | None = None
+    simulated: bool = False
+    memory_total_bytes: int | None = None
+    memory_available_bytes: int | None = None
+    thp: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    processes: tuple[Process, ...] = ()
+    # Pids that a request names and that exist, but do not use CUDA.
+    bystanders: frozenset[int] = frozenset()
+    # Pids that a request names and that are threads, each with its process.
+    thread_owners: dict[int, int] = {}
+    deaths: tuple[Death, ...] = ()  # among the pids that a request names
+    warnings: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    ledger_problem: str | None = None
+    nvml_failed: bool = False  # it did not start, for another reason than that there is no driver
+    # The names of the programs in the GPUs' `other_shares`, by pid.
+    holder_names: dict[int, str] = {}
+    uptime: float | None = None  # unlike `taken_at`, it never steps
+
+    def process(self, pid: int) -> Process | None:
+        return next((process for process in self.processes if process.pid == pid), None)
+
+    def gpu(self, uuid: str) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
+
+    def gpus_of(self, process: Process) -> tuple[Gpu, ...]:
+        """The GPUs that a process is on; where nobody knows, all that it may be on."""
+        uuids = process.gpu_uuids or process.visible_gpus
+        return tuple(gpu for gpu in self.gpus if gpu.uuid in uuids) or self.gpus
+
+    def gpu_indexes(self, process: Process) -> tuple[int, ...] | None:
+        if process.gpu_uuids or (len(self.gpus) == 1 and process.state is State.CHECKPOINTED):
+            return tuple(gpu.index for gpu in self.gpus_of(process))
+        return None if process.shares is None or process.state is State.CHECKPOINTED else ()
+
+    def link_of(self, process: Process) -> float | None:
+        rates = (gpu.link_bytes_per_second for gpu in self.gpus_of(process))
+        return max(filter(None, rates), default=None)

@@ -1,0 +1,1 @@
+"""Sees the host: snapshots of it, and steps that others take."""

@@ -1,0 +1,74 @@
+"""Gathers what the inspector shows of one process."""
+
+from typing import NamedTuple
+
+import psutil
+
+from ckpttui.driver.peer import NO_PERMISSION, request_and_answer_fds
+from ckpttui.errors import CkpttuiError, ProcessGone
+from ckpttui.history.store import History
+from ckpttui.host import procfs
+from ckpttui.host.deadline import Deadlines, Overdue
+from ckpttui.host.system import Host
+from ckpttui.measure.timeline import Leg, Timeline
+from ckpttui.model import Process, ServiceThread
+
+_DEADLINE = 5.0
+_TRANSITIONS_SHOWN = 2
+_CLOCK_SLACK = 2.0  # a start time is known only to the second of boot
+
+
+class Inspection(NamedTuple):
+    service: ServiceThread | None
+    pipes: list[tuple[str, int, str]]
+    fds: dict[int, str]
+    vmas: list[procfs.Mapping]
+    legs: list[Leg]
+
+
+def inspect(process: Process, host: Host, earlier: Inspection | None = None) -> Inspection:
+    """With an `earlier` look, the history is read again only if the process has changed."""
+    try:
+        return Deadlines().call(process.id, _DEADLINE, lambda: _inspect(process, host, earlier))
+    except Overdue:
+        raise CkpttuiError("/proc is slow to answer for it") from None
+    except PermissionError:
+        raise CkpttuiError(NO_PERMISSION) from None
+    except (*procfs.GONE, psutil.NoSuchProcess):
+        raise ProcessGone from None
+    except (OSError, psutil.Error) as error:
+        raise CkpttuiError(f"could not read it ({error}). Try again") from None
+
+
+def _inspect(process: Process, host: Host, earlier: Inspection | None) -> Inspection:
+    pid, prefix = process.pid, host.device_prefix
+    if not procfs.is_alive(process.id):
+        raise ProcessGone
+    files = procfs.open_files(pid)
+    service = procfs.service_thread(pid, process.service.tid) if process.service else None
+    numbers = request_and_answer_fds(process.service.name) if process.service else ()
+    fds = {fd: path for fd, path in sorted(files.items()) if path.startswith(prefix)}
+    unchanged = earlier and earlier.fds == fds and earlier.service == service
+    return Inspection(
+        service,
+        [
+            (role, fd, files.get(fd, "closed"))
+            for role, fd in zip(("request", "answer"), numbers, strict=False)
+        ],
+        fds,
+        [each for each in procfs.mappings(pid) if each.path.startswith(prefix)],
+        earlier.legs if earlier and unchanged else _last_legs(pid, History(host)),
+    )
+
+
+def _last_legs(pid: int, history: History) -> list[Leg]:
+    born = psutil.Process(pid).create_time() - _CLOCK_SLACK
+    own = [
+        summary
+        for summary in history.summaries()[0]
+        if summary.began_at > born and any(member.pid == pid for member in summary.members)
+    ]
+    timelines = (
+        Timeline.of(history.load(each.id).events) for each in own[:_TRANSITIONS_SHOWN][::-1]
+    )
+    return [leg for timeline in timelines for leg in timeline.legs if leg.started.pid == pid]

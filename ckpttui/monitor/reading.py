@@ -1,0 +1,157 @@
+"""What /proc, the ledger and the helper's page say of one process, without asking it anything."""
+
+import os
+import time
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from ckpttui.driver.dialects import DIALECTS, branch_of
+from ckpttui.errors import DriverError
+from ckpttui.helper.attach import obstacle
+from ckpttui.helper.report import with_helper
+from ckpttui.host import cgroups, clock, procfs, system
+from ckpttui.host.discovery import Threads
+from ckpttui.host.holdings import Holdings, read_holdings, read_traits
+from ckpttui.model import (
+    ImagePlace,
+    LedgerEntry,
+    Process,
+    ProcessId,
+    Record,
+    Selection,
+    ServiceThread,
+    Usage,
+)
+
+_HOLDINGS_MAX_AGE = 30.0
+# Somebody else's query keeps a service thread busy for a moment, which is not worth showing.
+_BUSY_MOMENT, _BUSY_MOMENT_IF_SELECTED = 0.02, 0.5
+
+
+class ProcessReader:
+    def __init__(self, process: ProcessId, host: system.Host) -> None:
+        self._id, self._host = process, host
+        self.last: Process | None = None
+        self.holdings = Holdings()
+        self.read_at = 0.0  # of the holdings
+        self._signs_when_read: Hashable = None
+        # It changes when the process is locked or unlocked, which nothing else in /proc shows.
+        self.sign_of_a_lock: Hashable = None
+        self.record_outdated = False
+
+    def read(
+        self,
+        stat: procfs.Stat,
+        threads: Threads,
+        record: Record | None,
+        selection: Selection | None,
+    ) -> Process:
+        pid, status = self._id.pid, procfs.status(self._id.pid)
+        process = self.last = self.last or self._introduce(stat, status)
+        if selection:
+            process = self.last = replace(process, ancestors=procfs.ancestors(pid))
+        selected = selection is not None and selection.covers(process)
+        service = _settled_service_thread(pid, threads.service_tid, selected, process.service)
+        entry = self._ledger_entry(record, service)
+
+        if threads.event_tid and (channel := procfs.wait_channel(pid, threads.event_tid)):
+            self.sign_of_a_lock = "futex" in channel
+        fd_count = os.stat(f"{procfs.ROOT}/{pid}/fd").st_size
+        busy = service and service.busy
+        signs = (stat.virtual_bytes, fd_count, self.sign_of_a_lock, entry.record, busy)
+        if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
+            self.read_holdings()
+            self._signs_when_read = signs
+            process = replace(process, command=procfs.command(pid))
+        holdings = self.holdings
+
+        usage = Usage(
+            nvidia_fds=holdings.nvidia_fds,
+            nvidia_vmas=holdings.nvidia_vmas,
+            rss_anon_bytes=status.number("RssAnon"),
+            cpu_ticks=stat.work.cpu_ticks,
+            ipc_files=holdings.ipc_files,
+            uses_nccl=threads.use_nccl,
+            dies_unguarded=holdings.has_xla,
+        )
+        process = replace(process, service=service, usage=usage, ledger=entry)
+        process = self.last = replace(process, image=self._image(process, threads, status))
+        process = with_helper(process, holdings.helper_fd)
+        if selected and process.target:
+            traits = read_traits(pid, threads, holdings)
+            reason = None if holdings.helper_fd else obstacle(process.target)
+            process = replace(process, traits=replace(traits, helper_obstacle=reason))
+        return process
+
+    def read_holdings(self) -> Holdings:
+        self.holdings = read_holdings(self._id.pid, self._host.device_prefix)
+        self.read_at = time.monotonic()
+        return self.holdings
+
+    def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
+        return Process(
+            id=self._id,
+            user=system.user_name(int(status.words("Uid")[0])),
+            command=stat.name,
+            ancestors=procfs.ancestors(self._id.pid),
+            container=cgroups.container_id(self._id.pid),
+        )
+
+    def _ledger_entry(self, record: Record | None, service: ServiceThread | None) -> LedgerEntry:
+        if record is None or record.process != self._id:
+            return LedgerEntry()
+        in_transition = bool(record.runner and _may_be_alive(record.runner))
+        pending = None
+        if record.pending and _may_be_alive(record.pending.runner):
+            since = clock.on_todays_clock(record.pending.since, record)
+            pending = replace(record.pending, since=since)
+        if record.work and service and not in_transition:
+            # If another tool has thawed it since, both the name and the size are out of date.
+            now = procfs.stat(self._id.pid, service.tid).work
+            self.record_outdated = now.transferred_since(record.work)
+            if self.record_outdated:
+                return LedgerEntry(pending=pending)
+        frozen_at = clock.on_todays_clock(record.freezer.at, record) if record.freezer else None
+        return LedgerEntry(record, frozen_at, in_transition, pending)
+
+    def _image(self, process: Process, threads: Threads, status: procfs.Status) -> ImagePlace:
+        record = process.ledger.record
+        current = record and (process.ledger.in_transition or record.work)
+        footprint = record.footprint if record and current else ()
+        if _has_no_context(process, threads):
+            return ImagePlace(footprint, bound_bytes=0)
+        # The image is one mapping, wholly populated, so neither of these can be smaller than it.
+        private = (status.number("RssAnon") or 0) + (status.number("VmSwap") or 0)
+        largest = max((span.size for span in self.holdings.private_memory or ()), default=None)
+        return ImagePlace(footprint, None if largest is None else min(largest, private or largest))
+
+
+def _has_no_context(process: Process, threads: Threads) -> bool:
+    """Only a context gives an image. In the known libcudas it comes with the event thread."""
+    if threads.event_tid or not process.target:
+        return False
+    try:
+        return branch_of(process.target) in DIALECTS
+    except (DriverError, PermissionError):
+        return False
+
+
+def _may_be_alive(runner: ProcessId) -> bool:
+    try:
+        return procfs.is_alive(runner)
+    except PermissionError:  # hidepid shows that the pid exists, and nothing more
+        return True
+
+
+def _settled_service_thread(
+    pid: int, tid: int | None, selected: bool, before: ServiceThread | None
+) -> ServiceThread | None:
+    if tid is None:
+        return None
+    was_busy = before is not None and before.busy
+    moment = _BUSY_MOMENT_IF_SELECTED if selected else 0 if was_busy else _BUSY_MOMENT
+    until = time.monotonic() + moment
+    while (thread := procfs.service_thread(pid, tid)).busy and time.monotonic() < until:
+        time.sleep(0.002)
+    return thread

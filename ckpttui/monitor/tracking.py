@@ -1,0 +1,140 @@
+"""Follows one process from look to look, so that costly reads and questions are rare."""
+
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ckpttui.driver import Driver
+from ckpttui.errors import DriverError, ProcessGone
+from ckpttui.host import procfs
+from ckpttui.host.deadline import Deadlines
+from ckpttui.host.held_calls import driver_holds_a_call
+from ckpttui.host.holdings import shows_failed_restore
+from ckpttui.host.system import Host
+from ckpttui.host.visibility import visible_gpus
+from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State
+from ckpttui.monitor.reading import ProcessReader
+
+T = TypeVar("T")
+
+BUSY = "its service thread is busy with a step"
+STOPPED = "it is stopped, so it cannot be asked"
+UNREACHABLE = "it is alive, but could not be asked. Try again, and look at `ulimit -n`"
+NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
+
+READ_DEADLINE = 1.0
+_ASK_DEADLINE = 1.0
+_ASK_AGAIN_AFTER_FAILURE = 5.0
+
+
+class Tracker:
+    """Adds to what `reader` finds in /proc: the driver's answer, and what follows from it."""
+
+    def __init__(
+        self, process: ProcessId, host: Host, driver: Driver, deadlines: Deadlines
+    ) -> None:
+        self.id = process
+        self.reader = ProcessReader(process, host)
+        self._host, self._driver, self._deadlines = host, driver, deadlines
+        self._state: State | None = None
+        self._problem: str | None = None
+        self._signs_when_asked: Hashable = None
+        self._asked_at = 0.0
+        self._ask_again_at: float | None = None
+        self._waiting_seen_at: float | None = None
+        self._gpu_uuids: tuple[str, ...] = ()
+
+    def with_state(self, process: Process, afresh: bool) -> Process:
+        """Asks the driver only if /proc shows a reason to, since a question disturbs the target."""
+        if (target := process.target) is None:
+            return self._with_waiting(replace(process, problem=NO_SERVICE_THREAD))
+        if target.service.busy:
+            self._signs_when_asked = None
+            return self._with_waiting(replace(process, problem=BUSY))
+        signs = (
+            target.service.tid,
+            process.usage.nvidia_fds,
+            self.reader.sign_of_a_lock,
+            process.ledger.record,
+        )
+        retry = self._ask_again_at is not None and time.monotonic() > self._ask_again_at
+        if afresh or retry or signs != self._signs_when_asked:
+            if target.service.stopped:
+                return self._with_waiting(replace(process, problem=STOPPED))
+            self._signs_when_asked, self._asked_at = signs, time.monotonic()
+            try:
+                self._state = self._driver.state(target, _ASK_DEADLINE)
+                self._problem = self._ask_again_at = None
+            except ProcessGone:
+                # Dropping a living process would split its group, so /proc has the last word.
+                if not procfs.is_alive(process.id) or not procfs.stat(process.pid).virtual_bytes:
+                    raise
+                self._state, self._problem, self._signs_when_asked = None, UNREACHABLE, None
+            except DriverError as error:
+                self._state, self._problem = None, str(error)
+                self._ask_again_at = time.monotonic() + _ASK_AGAIN_AFTER_FAILURE
+        process = replace(process, state=self._state, problem=self._problem)
+        return self._with_waiting(replace(process, alarm=self._alarm(process)))
+
+    def with_gpus(self, process: Process, gpus: tuple[Gpu, ...]) -> Process:
+        """Once NVML's figures are in: whether it has a GPU at all, and which it is likely on."""
+        if self._has_no_gpu(process):
+            return replace(process, has_no_gpu=True)
+        self._gpu_uuids = process.gpu_uuids or self._gpu_uuids
+        if process.gpu_uuids:
+            return process
+        if self._gpu_uuids and process.state not in (State.RUNNING, State.LOCKED):
+            past = tuple(Share(process.pid, uuid, None) for uuid in self._gpu_uuids)
+            return replace(process, image=replace(process.image, footprint=past))
+        # An earlier thaw may have moved it with a device map, which its environment cannot show.
+        if process.traits and len(gpus) > 1 and not self.reader.record_outdated:
+            read = partial(visible_gpus, process.pid, gpus, self._host.device_prefix)
+            return replace(process, visible_gpus=self._if_in_time(read) or ())
+        return process
+
+    def _with_waiting(self, process: Process) -> Process:
+        """The driver itself holds the calls of an unguarded process, and a few of a guarded one."""
+        held = None
+        if process.state is State.RUNNING:
+            held = False
+        elif process.waiting:
+            return process
+        elif process.state:
+            code = self.reader.holdings.code
+            held = self._if_in_time(partial(driver_holds_a_call, process.pid, code))
+        if not held:
+            self._waiting_seen_at = None
+            waiting = False if process.helper.guarded else held
+            return replace(process, waiting=waiting, waiting_seconds=None)
+        # /proc does not say since when, so this is a lower bound.
+        self._waiting_seen_at = self._waiting_seen_at or time.monotonic()
+        seconds = time.monotonic() - self._waiting_seen_at
+        return replace(process, waiting=True, waiting_seconds=seconds)
+
+    def _has_no_gpu(self, process: Process) -> bool:
+        if process.state is not State.RUNNING or process.shares:
+            return False
+        reader = self.reader
+        # A thaw may have come between the look at its mappings and the driver's answer.
+        if reader.holdings.cuda_is_initialised is False and reader.read_at < self._asked_at:
+            self._if_in_time(reader.read_holdings)
+        return reader.holdings.cuda_is_initialised is False
+
+    def _alarm(self, process: Process) -> Alarm | None:
+        if process.ledger.in_transition:
+            return None
+        if process.state is State.CHECKPOINTED and process.usage.nvidia_fds:
+            # The count may date from before a checkpoint that has ended since.
+            holdings = self._if_in_time(self.reader.read_holdings)
+            if holdings and shows_failed_restore(holdings, process.ledger.record):
+                return Alarm.STRANDED
+        return Alarm.LEFT_LOCKED if process.state is State.LOCKED else None
+
+    def _if_in_time(self, read: Callable[[], T]) -> T | None:
+        with suppress(OSError):
+            return self._deadlines.call(self.id.pid, READ_DEADLINE, read)
+        return None

@@ -1,0 +1,150 @@
+"""What programs see, through `--json` and the Python API. Fields are added, never removed."""
+
+from dataclasses import dataclass
+
+from ckpttui.measure.timeline import Leg, Timeline
+from ckpttui.model import Gpu, Process, Snapshot, State
+from ckpttui.model.events import Finished
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    """One CUDA process. `None` means unknown."""
+
+    pid: int
+    user: str
+    command: str
+    state: str | None
+    problem: str | None
+    step: str | None
+    alarm: str | None
+    service_tid: int | None
+    service_name: str | None
+    service_busy: bool | None
+    nvidia_fds: int | None
+    nvidia_vmas: int | None
+    rss_anon_bytes: int | None
+    gpu_bytes: int | None
+    gpus: tuple[int, ...] | None
+    frozen_bytes: int | None
+    frozen_bytes_estimated: bool
+    frozen_by: str | None
+    frozen_at: float | None
+    frozen_seconds: float | None
+    note: str | None
+    boosted: bool
+    prepared_bytes: int
+    container: str | None
+    queued_goal: str | None = None  # the five are None while no request is queued for it
+    queued_by: str | None = None
+    queued_at: float | None = None
+    queued_seconds: float | None = None
+    queued_reason: str | None = None
+    guarded: bool | None = None
+    waiting: bool | None = None
+    waiting_seconds: float | None = None  # also None while it is not waiting
+
+
+@dataclass(frozen=True)
+class StepResult:
+    pid: int
+    step: str
+    seconds: float
+    bytes: int | None
+    boosted: bool
+    phases: dict[str, float]  # seconds
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished transition. `states` holds the driver's answer for each process."""
+
+    states: dict[int, str | None]
+    steps: tuple[StepResult, ...]
+    seconds: float
+    history_id: str | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a running step is. `fraction` is of the current phase."""
+
+    pid: int
+    step: str
+    phase: str | None
+    fraction: float | None
+    seconds_left: float | None
+
+
+def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
+    service, freezer, pending = process.service, process.freezer, process.ledger.pending
+    frozen = process.state is State.CHECKPOINTED
+    return ProcessInfo(
+        pid=process.pid,
+        user=process.user,
+        command=process.command,
+        state=_plain(process.state),
+        problem=process.problem,
+        step=_plain(process.step),
+        alarm=_plain(process.alarm),
+        service_tid=service.tid if service else None,
+        service_name=service.name if service else None,
+        service_busy=service.busy if service else None,
+        nvidia_fds=process.usage.nvidia_fds,
+        nvidia_vmas=process.usage.nvidia_vmas,
+        rss_anon_bytes=process.usage.rss_anon_bytes,
+        gpu_bytes=process.gpu_bytes,
+        gpus=snapshot.gpu_indexes(process),
+        frozen_bytes=process.image_bytes if frozen else 0 if process.state else None,
+        frozen_bytes_estimated=process.image_is_estimate,
+        frozen_by=freezer.operator if freezer else None,
+        frozen_at=freezer.at if freezer else None,
+        frozen_seconds=max(0.0, snapshot.taken_at - freezer.at) if freezer else None,
+        note=freezer.note if freezer else None,
+        boosted=process.helper.boosted,
+        prepared_bytes=process.helper.spare_bytes,
+        container=process.container,
+        queued_goal=_plain(pending.goal) if pending else None,
+        queued_by=pending.operator if pending else None,
+        queued_at=pending.since if pending else None,
+        queued_seconds=max(0.0, snapshot.taken_at - pending.since) if pending else None,
+        queued_reason=pending.reason if pending else None,
+        guarded=process.helper.guarded,
+        waiting=process.waiting,
+        waiting_seconds=process.waiting_seconds,
+    )
+
+
+def gpu_json(gpu: Gpu) -> dict[str, object]:
+    keys = "index uuid name total_bytes used_bytes free_bytes link_generation link_width problem"
+    return {key: getattr(gpu, key) for key in keys.split()}
+
+
+def result(timeline: Timeline, finished: Finished) -> Result:
+    steps = (
+        StepResult(
+            leg.started.pid,
+            leg.step.value,
+            leg.seconds,
+            leg.started.image_bytes,
+            leg.started.boosted,
+            {phase.value: seconds for phase, seconds in leg.phases().items()},
+            leg.finished.error if leg.finished else None,
+        )
+        for leg in timeline.legs
+    )
+    states = {standing.pid: _plain(standing.state) for standing in finished.standings}
+    return Result(states, tuple(steps), timeline.seconds, finished.history_id)
+
+
+def progress(leg: Leg) -> Progress:
+    now = leg.progress()
+    phase = now.phase.value if leg.samples else None
+    return Progress(leg.started.pid, leg.step.value, phase, now.fraction, now.seconds_left)
+
+
+def _plain(word: str | None) -> str | None:
+    return None if word is None else str(word)

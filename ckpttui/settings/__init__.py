@@ -1,0 +1,1 @@
+"""What a user can set: the config, themes and columns."""

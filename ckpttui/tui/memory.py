@@ -1,0 +1,152 @@
+"""What the screen remembers between snapshots: the log, the transfers, the figures before."""
+
+import time
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ckpttui.history.diagnosis import diagnose
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model import Death, Pending, Process, ProcessId, Snapshot, State
+from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan
+from ckpttui.support.py310 import StrEnum
+
+_KEPT_LINES, _KEPT_TIMELINES = 200, 16
+
+
+class Tone(StrEnum):
+    """Named after the palette's roles."""
+
+    QUIET = "muted"
+    NEWS = "text"
+    WARNING = "locked"
+    FAILURE = "danger"
+
+
+class Entry(NamedTuple):
+    at: float
+    words: str
+    tone: Tone
+
+
+class ScreenMemory:
+    def __init__(self) -> None:
+        self.entries: deque[Entry] = deque(maxlen=_KEPT_LINES)
+        self.before: dict[ProcessId, Process] = {}
+        self.running: dict[Hashable, Timeline] = {}
+        self._finished: deque[Timeline] = deque(maxlen=_KEPT_TIMELINES)
+        self._at_rest: dict[ProcessId, Process] | None = None
+        self._waiting: set[ProcessId] = set()
+        self._told: dict[int, State | None] = {}  # states that the log has from a transition
+        self._queued: dict[ProcessId, Pending] = {}
+
+    def say(self, words: str, tone: Tone = Tone.NEWS) -> None:
+        if (
+            not self.entries
+            or self.entries[-1].words != words
+            or time.time() > self.entries[-1].at + 5
+        ):
+            self.entries.append(Entry(time.time(), words, tone))
+
+    def own_pids(self) -> frozenset[int]:
+        plans = (timeline.plan for timeline in self.running.values())
+        return frozenset(member.pid for plan in plans if plan for member in plan.members)
+
+    def timeline_for(self, pid: int | None) -> Timeline | None:
+        """What moves now comes first, and among equals the selected process's own."""
+        for timelines in (list(self.running.values()), list(self._finished)):
+            plotted = [each for each in reversed(timelines) if each.legs]
+            if plotted:
+                return next((each for each in plotted if pid in each.pids), plotted[0])
+        return None
+
+    def apply(self, source: Hashable, event: Event) -> None:
+        timeline = self.running.setdefault(source, Timeline())
+        timeline.apply(event)
+        if isinstance(event, Plan) and not event.refusals:
+            copying = {move.pid for move in event.moves if move.step.moves_bytes}
+            self.before |= {each.id: each for each in event.members if each.pid in copying}
+        elif isinstance(event, Notice):
+            self.say(event.text, Tone.WARNING)
+        elif isinstance(event, Finished):
+            del self.running[source]
+            if timeline.legs:
+                self._finished.append(timeline)
+            self._conclude(timeline, event)
+
+    def compare(self, snapshot: Snapshot) -> None:
+        now = {process.id: process for process in snapshot.processes}
+        known = now if self._at_rest is None else self._at_rest
+        for process in (known[each] for each in known.keys() - now.keys()):
+            self._note_departure(process)
+            self.before.pop(process.id, None)
+            self._told.pop(process.pid, None)
+        self._compare_queues(now)
+        waiting = {
+            key for key, each in now.items() if each.waiting and not each.ledger.in_transition
+        }
+        for key in waiting - self._waiting:
+            self.say(f"{now[key].label} is waiting: it has work for the GPU", Tone.WARNING)
+        self._waiting = waiting | {key for key in self._waiting & now.keys() if now[key].waiting}
+        self._at_rest = {}
+        for key, process in now.items():
+            earlier = known.get(key)
+            if earlier is None:
+                self.say(f"{process.label} appeared", Tone.QUIET)
+            elif process.state is None or process.ledger.in_transition:
+                if earlier.state and process.service and process.service.busy:
+                    self.before[key] = earlier
+                process = earlier
+            elif earlier.state and earlier.state is not process.state:
+                self._note_change(earlier, process)
+            self._at_rest[key] = process
+
+    def _note_departure(self, process: Process) -> None:
+        # One that a transition has just thawed may have exited before the next look.
+        if self._told.get(process.pid, process.state) is State.CHECKPOINTED:
+            cause = Death(process.pid, process.helper.guarded).likely_cause
+            self.say(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
+        else:
+            self.say(f"{process.label} has gone", Tone.QUIET)
+
+    def _compare_queues(self, now: dict[ProcessId, Process]) -> None:
+        earlier = self._queued
+        self._queued = {
+            key: each.ledger.pending for key, each in now.items() if each.ledger.pending
+        }
+        for key, pending in self._queued.items():
+            if key not in earlier or earlier[key].runner != pending.runner:
+                queued = f"{key.pid} {pending.goal} queued by {pending.operator}"
+                self.say(f"{queued}. {pending.reason}", Tone.WARNING)
+        for key in (earlier.keys() & now.keys()) - self._queued.keys():
+            self.say(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
+
+    def _note_change(self, earlier: Process, process: Process) -> None:
+        if State.CHECKPOINTED in (earlier.state, process.state):
+            self.before[process.id] = earlier
+        told = self._told.pop(process.pid, None) is process.state
+        if not told and process.pid not in self.own_pids():
+            # Queueing a request rewrites the record too, but takes no step, so `work` stays.
+            works = [
+                each.ledger.record.work if each.ledger.record else None
+                for each in (earlier, process)
+            ]
+            queued_only = earlier.ledger.pending and works[0] == works[1]
+            record = (
+                None
+                if queued_only or process.ledger.record == earlier.ledger.record
+                else process.ledger.record
+            )
+            self.say(
+                f"{process.pid} {process.state}, by {record.operator if record else 'another tool'}"
+            )
+
+    def _conclude(self, timeline: Timeline, finished: Finished) -> None:
+        if finished.outcome is not Outcome.REFUSED:
+            self._told |= {each.pid: each.state for each in finished.standings}
+            for result in timeline.results():
+                self.say(result)
+        for reason in timeline.reasons():
+            self.say(f"{finished.outcome.capitalize()}: {reason}", Tone.FAILURE)
+        if diagnosis := diagnose(timeline):
+            self.say(diagnosis, Tone.QUIET)

@@ -1,0 +1,1 @@
+"""Small real CUDA programs, for the benchmark and the tour."""

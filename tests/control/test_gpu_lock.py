@@ -1,0 +1,112 @@
+"""The lock that makes restores take turns: in a rollback, broken, and held by a stranger."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from helpers import cli, start_cli, state
+from waits import frozen_jobs, queue
+
+from ckpttui.control import turns
+from ckpttui.control.locks import LockHeld, Locks
+from ckpttui.control.runner import run
+from ckpttui.model import Goal
+from ckpttui.model.events import Notice, Outcome, Request, StepStarted
+
+
+def lock_path(rig):
+    return rig.host.ledger.directory / f"ckpttui-{rig.simulation.gpus[0].uuid}.lock"
+
+
+@contextmanager
+def squatting(rig):
+    """Another program holds the lock, until the block ends or its input is closed."""
+    lock_path(rig).touch(0o444)
+    pipe = subprocess.PIPE
+    with subprocess.Popen(["flock", lock_path(rig), "cat"], stdin=pipe, stdout=pipe) as squatter:
+        os.write(squatter.stdin.fileno(), b"locked\n")
+        squatter.stdout.readline()
+        yield squatter
+
+
+def failing_freeze(rig, size):
+    """A request that checkpoints the job, fails on another, and so has to restore the job."""
+    job, other = sorted((rig.start(size), rig.start(size)), key=lambda each: each.pid)
+    other.order("fail", step="checkpoint", code=2)
+    return Request(Goal.FREEZE, (job.pid, other.pid)), job, other
+
+
+def test_a_rollback_and_a_thaw_cannot_both_take_the_last_room(make_rig):
+    rig = make_rig(mib=96)
+    (rival,) = frozen_jobs(rig, 40)
+    request, job, _ = failing_freeze(rig, 36)
+    clients = []
+
+    def race(event):
+        if isinstance(event, StepStarted) and event.step == "restore":
+            clients.append(start_cli("thaw", rival.pid))
+            assert "Another restore" in clients[0].stderr.readline()
+
+    assert run(request, rig.host, race).outcome is Outcome.FAILED
+    assert clients[0].wait() == 3 and state(job.pid) == "running" and job.order("verify")
+
+
+@pytest.mark.parametrize("lets_go", [True, False])
+def test_a_rollback_waits_for_the_lock_but_not_for_ever(rig, monkeypatch, lets_go):
+    monkeypatch.setattr(turns, "PATIENCE", 60 if lets_go else 0.3)
+    request, job, other = failing_freeze(rig, 8)
+    notices = []
+
+    def listen(event):
+        if isinstance(event, Notice) and f"held by {squatter.pid} (flock" in event.text:
+            notices.append(event.text)
+            if lets_go:
+                squatter.stdin.close()
+
+    with squatting(rig) as squatter:
+        run(request, rig.host, listen)
+    assert notices and state(other.pid) == "running"
+    assert state(job.pid) == ("running" if lets_go else "checkpointed")
+
+
+def test_a_squatter_is_named_and_can_be_outwaited_or_passed(rig):
+    refused, forced, patient = frozen_jobs(rig, 8, 8, 8)
+    with squatting(rig) as squatter:
+        waiter = queue("thaw", patient.pid, "--wait")
+        assert f"held by {squatter.pid} (flock" in rig.seen(patient).ledger.pending.reason
+        forcer = start_cli("thaw", forced.pid, "--force")
+        errors = cli("thaw", refused.pid, code=3).stderr
+        assert f"held by {squatter.pid} (flock" in errors and "--force" in errors
+        assert forcer.wait() == 0 and "Overridden" in forcer.stderr.read()
+        assert state(patient.pid) == state(refused.pid) == "checkpointed"
+    assert waiter.wait() == 0 and patient.order("verify") and forced.order("verify")
+
+
+@pytest.mark.parametrize("damage", ["symlink", "fifo", "directory", "private", "no directory"])
+def test_an_unusable_lock_is_reported_and_restores_still_take_turns(rig, tmp_path, damage):
+    (job,) = frozen_jobs(rig, 8)
+    path, uuid = lock_path(rig), rig.simulation.gpus[0].uuid
+    {
+        "symlink": lambda: path.symlink_to(tmp_path / "victim"),
+        "fifo": lambda: os.mkfifo(path),
+        "directory": path.mkdir,
+        "private": lambda: path.touch(0o600),
+        "no directory": lambda: path.parent.rename(path.parent.with_name("elsewhere")),
+    }[damage]()
+    with Locks(path.parent) as first, Locks(path.parent) as second:
+        assert first.take_gpus([uuid])
+        with pytest.raises(LockHeld) as held:
+            second.take_gpus([uuid])
+    assert held.value.holder == os.getpid()
+    assert f"lock {path} is unusable" in cli("thaw", job.pid).stderr
+    assert job.order("verify") and not (tmp_path / "victim").exists()
+
+
+def test_whoever_waits_for_one_gpu_holds_no_other(tmp_path):
+    with Locks(tmp_path) as first, Locks(tmp_path) as second:
+        first.take_gpus(["a"])
+        second.take_gpus(["b"])
+        with pytest.raises(LockHeld):
+            first.take_gpus(["b"])
+        assert second.take_gpus(["a", "b"]) == []

@@ -1,0 +1,114 @@
+"""Against NVIDIA's own libraries. With no GPU their cuInit fails, but the service thread answers.
+
+`scripts/fetch-libcuda` puts them in place.
+"""
+
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from helpers import ROOT, cli, count, eventually, lacking, state
+
+from ckpttui.driver import Driver
+from ckpttui.driver.dialects import branch_of
+from ckpttui.errors import DriverError
+from ckpttui.helper.attach import attach
+from ckpttui.helper.status import GuardState, Option
+from ckpttui.host.discovery import target_of
+from ckpttui.model import Route, Step
+from ckpttui.workloads.child import Child
+
+BRANCHES = [575, 590, 595]
+PROGRAM = """
+import ctypes, json, os, sys
+libcuda = ctypes.CDLL(json.loads(input()))
+print(json.dumps({"pid": os.getpid(), "init": libcuda.cuInit(0)}), flush=True)
+for line in sys.stdin:
+    print(getattr(libcuda, json.loads(line)["do"])(0), flush=True)
+"""
+
+
+def library(branch):
+    path = ROOT / f".libcuda/{branch}/cuda-compat/libcuda.so.1"
+    if not path.exists():
+        lacking("NVIDIA's libraries are missing: run scripts/fetch-libcuda")
+    return path
+
+
+@pytest.fixture
+def start():
+    def start(path):
+        job = cleanup.enter_context(Child([sys.executable, "-c", PROGRAM], str(path)))
+        if job.greeting["init"] == 0:
+            pytest.skip("these tests are for a host where cuInit fails")
+        return job
+
+    with ExitStack() as cleanup:
+        yield start
+
+
+@pytest.mark.parametrize("theirs", BRANCHES)
+@pytest.mark.parametrize("ours", BRANCHES)
+def test_no_route_wedges_or_leaks_whichever_library_the_host_has(start, monkeypatch, theirs, ours):
+    job = start(library(theirs))
+    fds = count(job.pid, "fd")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library(ours).parent))
+    for route in Route:
+        understood = route is not Route.API or (theirs == 575) == (ours == 575)
+        done = cli("--get-state", "--pid", job.pid, "--driver", route, code=int(not understood))
+        assert done.stdout == "running\n" if understood else f"libcuda {theirs}" in done.stderr
+    assert state(job.pid) == "running"
+    eventually(lambda: count(job.pid, "fd") == fds)
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_it_is_found_and_known_to_have_no_gpu(start, branch):
+    job = start(library(branch))
+    assert branch_of(target_of(job.pid)) == branch
+    assert "no GPU" in cli("freeze", job.pid, "--force", code=3).stderr
+    assert str(job.pid) not in cli("list").stdout
+
+
+def test_a_copy_without_a_version_in_its_name_is_recognised(start, tmp_path):
+    job = start(shutil.copy(library(575), tmp_path / "libcuda.so.1"))
+    assert branch_of(target_of(job.pid)) == 575 and state(job.pid) == "running"
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_clients_at_once_get_their_own_answers(start, branch):
+    target, driver = target_of(start(library(branch)).pid), Driver(Route.AUTO)
+
+    def ask(step):
+        try:
+            return driver.perform(target, step, 1) if step else driver.state(target, 30)
+        except DriverError as error:
+            return error.code
+
+    with ThreadPoolExecutor(3) as pool:
+        assert (
+            list(pool.map(ask, [None, Step.LOCK, Step.UNLOCK] * 30)) == ["running", 801, 401] * 30
+        )
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_the_guard_recognises_every_entry_point_and_follows_the_messages(
+    start, helper_built, branch
+):
+    job = start(library(branch))
+    target, unguarded = target_of(job.pid), job.order("cuCtxGetFlags")
+    with attach(target) as page:
+        page.write(options=Option.GUARD)
+        state(job.pid)
+        armed = page.read_guard()
+        assert (armed.state, armed.gate) == (GuardState.ON, 0)
+        with pytest.raises(DriverError, match="801"):
+            Driver(Route.AUTO).perform(target, Step.LOCK, 1)
+        # Only a call that went through the gate moves this clock.
+        eventually(
+            lambda: (
+                job.order("cuCtxGetFlags") == unguarded
+                and page.read_guard().last_work_at > armed.last_work_at
+            )
+        )

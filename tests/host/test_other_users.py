@@ -1,0 +1,204 @@
+"""Other users, containers and cgroups. These need root to set up."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import traceback
+import uuid
+from contextlib import suppress
+
+import msgspec
+import pytest
+from confinement import becoming
+from helpers import ROOT, boosted, cli, eventually, listed
+
+from ckpttui.control.locks import Locks
+from ckpttui.control.runner import run
+from ckpttui.helper.status import StatusPage
+from ckpttui.host import cgroups
+from ckpttui.model import Goal
+from ckpttui.model.events import Request
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.support.text import MIB
+
+pytestmark = pytest.mark.usefixtures("root")
+OWNER, STRANGER = 54321, 54322  # neither has a name
+DROP_PRIVILEGES = f"""
+import os, pathlib
+from ckpttui.demo import context, gpu, standin
+loaded = context.Libcuda(gpu.Simulation(pathlib.Path(os.environ["CKPTTUI_SIMULATION"])))
+context.Libcuda = lambda _: loaded
+{becoming(OWNER)}
+standin.main()
+"""
+
+
+def start_as_owner(rig):
+    return rig.start(title="theirs", wrapper=[sys.executable, "-c", DROP_PRIVILEGES])
+
+
+def as_user(uid, function, before=lambda: None):
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            before()
+            os.setgroups([])
+            os.setgid(uid)
+            os.setuid(uid)
+            ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # dumpable again, so that it owns its /proc
+            os.write(writer, msgspec.json.encode(function()))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as answer:
+        result = json.load(answer)
+    os.waitpid(pid, 0)
+    return result
+
+
+def look(rig):
+    return Monitor(rig.simulation.host()).snapshot()
+
+
+def act(rig, goal, job, **options):
+    return run(Request(goal, (job.pid,), **options), rig.simulation.host(), lambda _: None).outcome
+
+
+def test_root_and_the_owner_see_each_others_records_and_a_strangers_is_ignored(rig):
+    job = start_as_owner(rig)
+    assert listed(job.pid)["user"] == str(OWNER)
+    cli("freeze", job.pid, "--note", "by root")
+    assert as_user(OWNER, lambda: look(rig).process(job.pid).freezer.note) == "by root"
+    assert (
+        as_user(OWNER, lambda: [act(rig, Goal.THAW, job), act(rig, Goal.FREEZE, job, note="mine")])
+        == ["done"] * 2
+    )
+    assert (listed(job.pid)["frozen_by"], listed(job.pid)["note"]) == (str(OWNER), "mine")
+
+    record = rig.seen(job).ledger.record
+    forged = msgspec.structs.replace(
+        record, written_at=2e9, freezer=msgspec.structs.replace(record.freezer, note="forged")
+    )
+    as_user(STRANGER, lambda: rig.simulation.host().ledger.write(forged))
+    assert any(b"forged" in path.read_bytes() for path in rig.host.ledger.directory.iterdir())
+    assert listed(job.pid)["note"] == "mine"
+
+
+def test_operators_exclude_each_other_across_accounts_but_strangers_cannot(rig):
+    job = start_as_owner(rig)
+    with Locks(rig.host.ledger.directory) as locks:
+        assert locks.take_process(job.pid)
+        assert as_user(OWNER, lambda: act(rig, Goal.FREEZE, job)) == "refused"
+    assert as_user(STRANGER, lambda: os.access(f"/proc/{job.pid}/fd", os.R_OK)) is False
+
+
+def test_another_users_process_is_listed_with_what_is_unknown_left_null(rig):
+    job = rig.start()
+    snapshot = as_user(STRANGER, lambda: look(rig))
+    (found,) = snapshot["processes"]
+    assert (found["state"], found["usage"]["nvidia_fds"], found["shares"][0]["bytes"]) == (
+        None,
+        None,
+        8 * MIB,
+    )
+    assert "sudo" in found["problem"] and "sudo" in snapshot["warnings"][0]
+    assert as_user(STRANGER, lambda: act(rig, Goal.FREEZE, job, force=True)) == "refused"
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_under_hidepid_the_hidden_memory_is_accounted_for(rig, namespaces, level):
+    hidden, own = rig.start(), start_as_owner(rig)
+    slots = rig.simulation.live_slots()
+
+    def hide():
+        assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(
+            ["mount", "-t", "proc", "-o", f"hidepid={level}", "proc", "/proc"], check=True
+        )
+        rig.simulation.live_slots = lambda: slots  # NVML sees through hidepid
+
+    snapshot = as_user(OWNER, lambda: look(rig), before=hide)
+    assert [(each["id"]["pid"], each["state"]) for each in snapshot["processes"]] == [
+        (own.pid, "running")
+    ]
+    assert (
+        f"({hidden.pid}: 8 MiB)" in snapshot["warnings"][0] and "hidepid" in snapshot["warnings"][0]
+    )
+
+
+def test_boost_reaches_another_users_process(rig, helper_built):
+    job = start_as_owner(rig)
+    assert boosted("freeze", job.pid, "--boost")
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_a_container_that_cannot_see_ckpttui_is_frozen_with_boost(rig, namespaces, helper_built):
+    job = rig.start(wrapper=["unshare", "--mount", "--pid", "--fork", "--kill-child"])
+    inside = ["nsenter", "-t", str(job.pid), "-m", "-p"]
+    subprocess.run([*inside, "mount", "-t", "proc", "proc", "/proc"], check=True)
+    subprocess.run([*inside, "mount", "-t", "tmpfs", "none", ROOT / "ckpttui/helper"], check=True)
+    assert boosted("freeze", job.pid, "--boost")
+    assert listed(job.pid)["boosted"]
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+@pytest.fixture
+def cgroup(rig):
+    """Puts a stand-in two levels down in new cgroups below ours, named as Docker names them."""
+    made = []
+
+    def enter(job, controller, v2_file):
+        for name in (controller, ""):
+            for own in list(cgroups._lineage(os.getpid(), name))[:1]:
+                outer = own / f"ckpttui-test-{uuid.uuid4().hex[:8]}"
+                inner = outer / f"docker-{'ab12' * 16}.scope"
+                with suppress(OSError):
+                    for directory in (outer, inner):
+                        directory.mkdir()
+                        made.append((job, directory))
+                    if name or (outer / v2_file).exists():
+                        (inner / "cgroup.procs").write_text(str(job.pid))
+                        return outer, bool(name)
+        pytest.skip(f"cannot make a {controller} cgroup here")
+
+    yield enter
+    for job, directory in reversed(made):
+        job.close()
+        directory.rmdir()
+
+
+def test_a_limit_above_the_target_is_seen_and_so_is_its_container(rig, cgroup):
+    job = rig.start(64)
+    outer, v1 = cgroup(job, "memory", "memory.max")
+    (outer / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(48 * MIB))
+    assert str(outer) in cli("freeze", job.pid, code=3).stderr
+    assert listed(job.pid)["container"] == "ab12ab12ab12"
+
+
+@pytest.mark.parametrize("controller", ["freezer", "unified"])
+def test_a_paused_container_is_refused(rig, cgroup, controller):
+    job = rig.start()
+    outer, v1 = cgroup(job, controller, "cgroup.freeze")
+    switch, on, off = ("freezer.state", "FROZEN", "THAWED") if v1 else ("cgroup.freeze", "1", "0")
+    (outer / switch).write_text(on)
+    try:
+        assert "frozen cgroup" in cli("freeze", job.pid, "--force", code=3).stderr
+    finally:
+        (outer / switch).write_text(off)
+    eventually(lambda: listed(job.pid)["state"] == "running")
+
+
+def test_boost_is_told_the_cpu_quota(rig, cgroup, helper_built):
+    job = rig.start()
+    outer, v1 = cgroup(job, "cpu", "cpu.max")
+    (outer / ("cpu.cfs_quota_us" if v1 else "cpu.max")).write_text("150000")
+    cli("freeze", job.pid, "--boost")
+    with StatusPage.find(job.pid) as page:
+        assert page.read().cpu_limit == 1

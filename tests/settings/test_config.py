@@ -1,0 +1,108 @@
+import re
+
+import pytest
+from helpers import ROOT, cli
+
+from ckpttui.errors import BadSettings
+from ckpttui.settings import columns, config
+from ckpttui.settings.config import KEYS, Config, load_config
+from ckpttui.settings.themes import ROLES, load_palettes, rgb
+from ckpttui.support import paths
+from ckpttui.tui.commands import COMMANDS
+
+SAMPLE = """version = 1
+theme = "light"
+refresh = "500ms"
+columns = ["pid", "gpu_mem"]
+boost = true
+lock_timeout = 30
+
+[keys]
+freeze = "f5"
+"""
+MEANT = Config("light", 0.5, ("pid", "gpu_mem"), KEYS | {"freeze": "f5"}, True, 30)
+
+
+def save(name, data):
+    path = paths.config_directory() / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SAMPLE,
+        SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        SAMPLE.encode("utf-16"),
+        SAMPLE.upper(),
+        SAMPLE.replace("1", '"1"').replace("30", '"30"'),
+        SAMPLE.replace("_", "-").replace("true", '"yes"').replace(" = ", "\xa0= "),
+        ("# für später\n" + SAMPLE).encode("latin-1"),
+    ],
+)
+def test_a_config_as_people_save_it(data):
+    save("config.toml", data)
+    assert load_config() == MEANT
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("version = 1", "version = 2", "line 1: version: this ckpttui reads version 1"),
+        ('"light"', '"ligth"', "line 2: theme: there is no theme 'ligth'. Did you mean light?"),
+        ('"light"', "light", "line 2"),
+        ("refresh", "Refersh", "line 3: refersh: no such key. Did you mean refresh?"),
+        ('"500ms"', '"1ms"', "line 3: refresh: 1ms is too short"),
+        ("gpu_mem", "vram", "line 4: columns: there is no column 'vram'"),
+        ("true", "2", "line 5: boost: 2 is neither"),
+        ("30", "0", "line 6: lock_timeout: 0 is out of range"),
+        ("30", "nan", "line 6: lock_timeout: 'nan' is not a duration"),
+        ('"f5"', '"r"', "line 9: freeze: r is the key for thaw"),
+        ('"f5"', '"hyper+f"', "line 9: freeze: 'hyper+f' is not a key"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named_with_its_line(old, new, words):
+    with pytest.raises(BadSettings, match=re.escape(words)):
+        load_config(save("config.toml", SAMPLE.replace(old, new)))
+
+
+def test_a_bad_config_is_a_usage_error_and_can_be_stepped_around(rig):
+    save("config.toml", "bost = true")
+    job = rig.start()
+    assert "line 1: bost" in cli("freeze", job.pid, code=2).stderr
+    assert job.order("report")["steps"] == []
+    cli("--config", "/dev/null", "freeze", job.pid)
+
+
+def test_the_documented_config_is_the_default_and_names_every_choice():
+    page = (ROOT / "docs/config.md").read_text()
+    assert load_config(save("config.toml", re.search(r"```toml\n(.*?)```", page, re.S)[1])) == (
+        Config()
+    )
+    assert [name for name in (*KEYS, *config.COLUMNS, *ROLES) if f"`{name}`" not in page] == []
+    assert tuple(columns.COLUMNS) == config.COLUMNS and set(COMMANDS) == set(KEYS)
+
+
+def test_a_users_theme_is_completed_and_a_bad_one_is_reported_and_skipped():
+    save("themes/Mine.TOML", b'\xef\xbb\xbfAccent = "#FF00AA"\r\n')
+    save("themes/broken.toml", '\ntext = "reddish"')
+    palettes, problems = load_palettes()
+    assert (palettes["mine"].accent, palettes["mine"].text) == ("#ff00aa", palettes["dark"].text)
+    assert "broken" not in palettes and "broken.toml, line 2: text" in problems[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("dark", 4.5), ("light", 4.5), ("colorblind", 4.5), ("projector", 7)]
+)
+def test_every_colour_can_be_read_on_its_background(name, least):
+    def luminance(colour):
+        shares = (value / 255 for value in rgb(colour))
+        linear = (x / 12.92 if x <= 0.04045 else ((x + 0.055) / 1.055) ** 2.4 for x in shares)
+        return sum(map(float.__mul__, linear, (0.2126, 0.7152, 0.0722))) + 0.05
+
+    palette = load_palettes()[0][name]
+    for role in ROLES[ROLES.index("text") :]:
+        darker, lighter = sorted(map(luminance, (getattr(palette, role), palette.background)))
+        assert lighter / darker >= least, role

@@ -1,0 +1,200 @@
+"""The real program, in a real terminal."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+from helpers import command, eventually, lacking, state
+
+from ckpttui.support import log
+from ckpttui.support.text import GIB
+
+
+class Tmux:
+    def __init__(self, directory):
+        self._socket = f"{directory}/socket"
+
+    def __call__(self, *arguments, check=True):
+        line = ["tmux", "-u", "-f", os.devnull, "-S", self._socket, *arguments]
+        return subprocess.run(line, capture_output=True, encoding="utf-8", check=check).stdout
+
+    def start(self, *arguments):
+        return self.run(f"exec {shlex.join(command(*arguments))}")
+
+    def run(self, line):
+        self("new-session", "-d", "-x100", "-y30", line)
+        return psutil.Process(int(self("display-message", "-p", "#{pane_pid}")))
+
+    def press(self, key, until):
+        self("send-keys", key)
+        self.wait_for(until)
+
+    def wait_for(self, words):
+        eventually(lambda: words in self("capture-pane", "-p"))
+
+
+@pytest.fixture
+def tmux(monkeypatch):
+    if not shutil.which("tmux"):
+        lacking("needs tmux")
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    with tempfile.TemporaryDirectory() as directory:  # tmp_path is too long for a socket
+        terminal = Tmux(directory)
+        yield terminal
+        terminal("kill-server", check=False)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def demo_about_to_freeze(tmux, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    app = tmux.start("--demo")
+    tmux.wait_for("checkpointed")
+    tmux.press("f", until="Takes about")
+    return app
+
+
+def end(tmux, app, ending):
+    if ending == "kill":
+        app.kill()
+    elif ending == "quit":
+        tmux("send-keys", "q")
+    else:
+        tmux("kill-server")
+
+
+@pytest.mark.parametrize("ending", ["quit", "hang-up", "kill"])
+def test_the_demo_works_in_under_2_gib_and_leaves_nothing(
+    tmux, demo_about_to_freeze, ending, tmp_path
+):
+    app = demo_about_to_freeze
+    tmux.press("Enter", until="│copy")
+    family = [app, *app.children(recursive=True)]
+    assert sum(each.memory_info().rss for each in family) < 2 * GIB
+    tmux.wait_for("checkpointed: 320 MiB in")
+    assert "SIMULATED" in tmux("capture-pane", "-p") and list(tmp_path.glob("ckpttui-demo-*"))
+    end(tmux, app, ending)
+    eventually(lambda: all(map(has_ended, family)))
+    assert not list(tmp_path.glob("ckpttui-demo-*"))
+
+
+@pytest.mark.parametrize("ending", ["hang-up", "kill"])
+def test_a_demo_that_ends_in_a_transfer_leaves_nothing(
+    tmux, demo_about_to_freeze, ending, tmp_path
+):
+    app = demo_about_to_freeze
+    tmux.press("Enter", until="checkpointing")
+    family = [app, *app.children(recursive=True)]
+    end(tmux, app, ending)
+    eventually(lambda: all(map(has_ended, family)))
+    assert not list(tmp_path.glob("ckpttui-demo-*"))
+
+
+def test_a_freeze_ends_although_its_terminal_hangs_up(tmux, rig):
+    job = rig.start()
+    app = tmux.start()
+    tmux.wait_for("running")
+    tmux.press("f", until="Takes about")
+    job.order("kernel", seconds=3)
+    tmux.press("Enter", until="locking")
+    tmux("kill-server")
+    eventually(lambda: has_ended(app) and state(job.pid) == "checkpointed")
+
+
+def test_no_color_and_ascii(tmux, rig, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    rig.start()
+    tmux.start("--ascii")
+    tmux.wait_for("* running")
+    shown = tmux("capture-pane", "-p", "-e")
+    assert shown.isascii() and not re.search(r"[\[;]([34][0-8]|9[0-7]|10[0-7])[;m]", shown)
+
+
+def test_a_host_with_no_driver_is_told_what_to_do(tmux):
+    if os.path.exists("/dev/nvidiactl"):
+        pytest.skip("this host has a driver")
+    tmux.start()
+    tmux.wait_for("ckpttui --demo")
+    assert "SIMULATED" not in tmux("capture-pane", "-p")
+
+
+@pytest.mark.parametrize("locale", ["C", "POSIX"])
+def test_the_c_locale_draws_ascii(tmux, rig, locale):
+    rig.start(title="café")
+    tmux.run(f"LC_ALL={locale} {shlex.join(command())}")
+    tmux.wait_for("running")
+    assert tmux("capture-pane", "-p").isascii()
+
+
+def test_no_input_ends_the_screen_or_makes_it_deaf(tmux, rig):
+    rig.start()
+    tmux.start()
+    tmux.wait_for("running")
+    tmux("send-keys", "/")
+    for number, nonsense in enumerate(
+        (
+            b"\xe9",
+            b"\xff\xfe\x80",
+            b"\xf0\x9f",
+            b"\xed\xa0\x80",
+            b"\x1b[99999999u",
+            b"\x1b[<;;M",
+            b"\x1b[<1;-;-M",
+            b"\x1b[48;0;0;0;0t\x1b[<35;1;1M",
+        )
+    ):
+        tmux("send-keys", "-H", *nonsense.hex(" ").split())
+        tmux("send-keys", "-H", *f"word{number}".encode().hex(" ").split())
+        tmux.wait_for(f"word{number}")
+    tmux("send-keys", "-H", *b"\x1b[48;3;3;30;30t".hex(" ").split())  # a false size of 3 by 3
+    tmux("send-keys", "Enter")
+    tmux.press("?", until="Keys")
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_the_screen_needs_no_stderr(tmux, rig, redirection):
+    rig.start()
+    tmux.run(f"{shlex.join(command())} {redirection}; echo exit=$?; read _")
+    tmux.wait_for("running")
+    tmux.press("q", until="exit=0")
+
+
+def test_an_unexpected_error_on_screen_goes_to_the_log(tmux, rig):
+    rig.start()
+    with_a_bug = (
+        "from ckpttui import cli; from ckpttui.tui.main_screen import MainScreen; "
+        "MainScreen.action_tree = lambda _: 1 / 0; cli.main()"
+    )
+    tmux.run(f"{shlex.join([sys.executable, '-c', with_a_bug])}; echo exit=$?; read _")
+    tmux.wait_for("running")
+    tmux.press("t", until="exit=1")
+    shown = tmux("capture-pane", "-p", "-J", "-S-")
+    assert str(log.path()) in shown and "Traceback" not in shown
+    assert "ZeroDivisionError" in log.path().read_text()
+
+
+def test_a_screenshot_is_never_written_through_a_symlink(tmux, rig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    precious, now = tmp_path / "precious", time.time()
+    precious.write_text("mine")
+    for second in range(130):
+        name = time.strftime("ckpttui-%Y%m%d-%H%M%S.svg", time.localtime(now + second))
+        (tmp_path / name).symlink_to(precious)
+    rig.start()
+    tmux.start()
+    tmux.wait_for("running")
+    tmux.press("S", until="Saved ckpttui-")
+    assert precious.read_text() == "mine" and "<svg" in next(tmp_path.glob("*-2.svg")).read_text()
