@@ -45,6 +45,8 @@ class ProcessInfo:
     guarded: bool | None = None
     waiting: bool | None = None
     waiting_seconds: float | None = None  # also None while it is not waiting
+    image_ram_bytes: int | None = None
+    image_disk_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         guarded=process.helper.guarded,
         waiting=process.waiting,
         waiting_seconds=process.waiting_seconds,
+        image_ram_bytes=process.image_ram_bytes,
+        image_disk_bytes=process.image_disk_bytes,
     )
 
 

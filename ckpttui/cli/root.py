@@ -16,6 +16,7 @@ _MODULES = {
     "list": "listing",
     **dict.fromkeys(("freeze", "thaw", "swap", "lock", "checkpoint", "restore"), "actions"),
     **dict.fromkeys(("unlock", "prepare", "release"), "actions"),
+    **dict.fromkeys(("save", "load"), "saved"),
     "run": "preload",
     "image": "image",
     **dict.fromkeys(("history", "export", "replay"), "history"),

@@ -28,6 +28,7 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         with StatusPage(process.pid, status_fd) as page:
             status, guard = page.read(), page.read_guard()
         waited = _seconds_since(guard.waiting_since, process.pid) if guard.gate else None
+        unused_for = _seconds_since(guard.last_work_at, process.pid)
     except (HelperUnavailable, PermissionError, *procfs.GONE):
         return process
     helper = HelperState(
@@ -36,6 +37,7 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         boosted=status.speeds_up,
         spare_bytes=status.spare_bytes,
         waiting_bytes=status.waiting_bytes,
+        seconds_since_work=unused_for if guard.state == GuardState.ON else None,
     )
     image = process.image
     if status.image_bytes:

@@ -28,6 +28,10 @@ class Request(Struct, frozen=True):
     route: Route = Route.AUTO
     allow_traced: bool = False  # CRIU traces the target, and wakes only its service thread
     wait_timeout: float | None = None  # how long it may stay queued
+    disk: str | None = None  # the directory that the images go to
+    spill: str | None = None  # the directory for those that do not fit in host memory
+    saved_in: str | None = None  # the directory of a save or a load
+    stop: bool = False  # after a save, the processes end instead of running on
 
     @property
     def selection(self) -> Selection:
@@ -81,13 +85,16 @@ class Notice(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Task(StrEnum):
-    """A driver step, or boost's staging of the image before the lock."""
+    """A driver step, or other work that a transition reports like one."""
 
-    PREPARE = "prepare"
+    PREPARE = "prepare"  # boost stages the image before the lock
     LOCK = "lock"
     CHECKPOINT = "checkpoint"
     RESTORE = "restore"
     UNLOCK = "unlock"
+    SPILL = "spill"  # a frozen process's image moves from host memory to a file
+    DUMP = "dump"  # CRIU writes the whole process to files
+    LOAD = "load"  # CRIU makes the process from them again
 
 
 class StepStarted(Struct, frozen=True, tag=True):

@@ -51,6 +51,7 @@ class HelperState(Struct, frozen=True):
     boosted: bool = False
     spare_bytes: int = 0  # host memory that boost holds for its next freeze
     waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
+    seconds_since_work: float | None = None  # since the guard last saw a call that gives work
 
 
 class LedgerEntry(Struct, frozen=True):
@@ -68,6 +69,10 @@ class ImagePlace(Struct, frozen=True):
     footprint: tuple[Share, ...] = ()  # what it held on each GPU, if that is known
     bound_bytes: int | None = None  # the most that the image can be; 0 if there is none
     span: Span | None = None  # its addresses in the process, where the helper has seen them
+    # What it really takes up, which is less than its size where it holds zeros.
+    ram_bytes: int | None = None
+    disk_bytes: int | None = None
+    directory: str | None = None  # of its file, if it is on disk
 
 
 class Activity(Struct, frozen=True):
@@ -84,6 +89,8 @@ class Process(Struct, frozen=True):
     command: str
     ancestors: tuple[int, ...] = ()
     container: str | None = None
+    title: str | None = None  # what its owner calls it, such as "job 8812" or "notebook a.ipynb"
+    started_at: float | None = None  # since the epoch
     # From the driver, and what follows from its answer.
     service: ServiceThread | None = None
     state: State | None = None
@@ -129,6 +136,17 @@ class Process(Struct, frozen=True):
         if self.state is not State.CHECKPOINTED:
             return self.gpu_bytes
         return total_bytes(self.image.footprint or None) or self.image.bound_bytes
+
+    @property
+    def image_ram_bytes(self) -> int | None:
+        """The host memory that its image takes. Without the helper, that is all of its size."""
+        if self.state is not State.CHECKPOINTED:
+            return 0 if self.state else None
+        return self.image_bytes if self.image.ram_bytes is None else self.image.ram_bytes
+
+    @property
+    def image_disk_bytes(self) -> int | None:
+        return self.image.disk_bytes or 0 if self.state else None
 
     @property
     def image_is_estimate(self) -> bool:

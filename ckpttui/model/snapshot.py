@@ -33,6 +33,7 @@ class Snapshot(Struct, frozen=True):
     simulated: bool = False
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
+    cpu_percent: float | None = None  # of all cores; only a screen measures it
     thp: str | None = None
     gpus: tuple[Gpu, ...] = ()
     processes: tuple[Process, ...] = ()

@@ -63,6 +63,8 @@ class Goal(StrEnum):
     UNLOCK = "unlock"
     PREPARE = "prepare"
     RELEASE = "release"
+    SAVE = "save"
+    LOAD = "load"
 
     @property
     def step(self) -> Step | None:

@@ -1,0 +1,1 @@
+"""Saves a whole process to files through CRIU, and loads it again."""
