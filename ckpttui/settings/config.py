@@ -8,39 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT
+from ckpttui.settings.keys import KEYS
 from ckpttui.settings.tomlfile import TomlFile, normal, suggest
 from ckpttui.support import paths, text
 
-COLUMNS = (
-    *("pid", "user", "state", "gpu", "gpu_mem", "gpu_util", "idle", "cpu", "rss_anon", "fds"),
-    *("vmas", "service", "container", "frozen", "command"),
-)
-KEYS = {
-    "freeze": "f",
-    "thaw": "r",
-    "swap": "s",
-    "lock": "L",
-    "checkpoint": "C",
-    "restore": "R",
-    "unlock": "U",
-    "prepare": "p",
-    "release": "P",
-    "signal": "k",
-    "image": "i",
-    "inspect": "enter",
-    "history": "h",
-    "log": "e",
-    "mark": "space",
-    "filter": "/",
-    "tree": "t",
-    "sort_next": ">",
-    "sort_previous": "<",
-    "sort_reverse": "I",
-    "theme": "T",
-    "screenshot": "S",
-    "help": "?",
-    "quit": "q",
-}
 _NAMED_KEY = re.compile(r"((ctrl|shift)\+)?([a-z]|f[0-9]{1,2}|enter|space|tab|delete|insert)")
 _SHORTEST_REFRESH = 0.1
 _LONGEST = 86400
@@ -55,6 +26,7 @@ class Config:
     boost: bool = True
     lock_timeout: float = DEFAULT_LOCK_TIMEOUT
     guard: bool = True
+    spill_directory: str | None = None  # absolute; for images that do not fit in host memory
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -103,7 +75,18 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on")
 
 
+def _directory(value: object) -> str:
+    path = os.path.expanduser(value) if isinstance(value, str) and "\0" not in value else ""
+    if not os.path.isabs(path):
+        raise ValueError(
+            f'{value!r} is not an absolute path. Write it like "/scratch" or "~/images"'
+        )
+    return path
+
+
 def _columns(value: object) -> tuple[str, ...]:
+    from ckpttui.settings.columns import COLUMNS
+
     if not isinstance(value, list) or not value:
         raise ValueError('it must be a list, such as ["pid", "state", "command"]')
     names = [normal(str(name)).replace(" ", "_") for name in value]
@@ -136,4 +119,5 @@ _READERS: dict[str, Callable[[object], object]] = {
     "boost": _switch,
     "guard": _switch,
     "lock_timeout": positive_seconds,
+    "spill_directory": _directory,
 }

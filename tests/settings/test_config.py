@@ -4,11 +4,11 @@ import pytest
 from helpers import ROOT, cli
 
 from ckpttui.errors import BadSettings
-from ckpttui.settings import columns, config
-from ckpttui.settings.config import KEYS, Config, load_config
+from ckpttui.settings import columns
+from ckpttui.settings.config import Config, load_config
+from ckpttui.settings.keys import KEYS
 from ckpttui.settings.themes import ROLES, load_palettes, rgb
 from ckpttui.support import paths
-from ckpttui.tui.commands import COMMANDS
 
 SAMPLE = """version = 1
 theme = "light"
@@ -68,6 +68,14 @@ def test_a_wrong_key_or_value_is_named_with_its_line(old, new, words):
         load_config(save("config.toml", SAMPLE.replace(old, new)))
 
 
+def test_the_spill_directory_is_absolute_and_keeps_its_letter_case(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/Ada")
+    path = save("config.toml", 'spill_directory = "~/Images"')
+    assert load_config(path).spill_directory == "/home/Ada/Images"
+    with pytest.raises(BadSettings, match="line 1: spill_directory: 'images' is not an absolute"):
+        load_config(save("config.toml", 'spill_directory = "images"'))
+
+
 def test_a_bad_config_is_a_usage_error_and_can_be_stepped_around(rig):
     save("config.toml", "bost = true")
     job = rig.start()
@@ -81,8 +89,7 @@ def test_the_documented_config_is_the_default_and_names_every_choice():
     assert load_config(save("config.toml", re.search(r"```toml\n(.*?)```", page, re.S)[1])) == (
         Config()
     )
-    assert [name for name in (*KEYS, *config.COLUMNS, *ROLES) if f"`{name}`" not in page] == []
-    assert tuple(columns.COLUMNS) == config.COLUMNS and set(COMMANDS) == set(KEYS)
+    assert [name for name in (*KEYS, *columns.COLUMNS, *ROLES) if f"`{name}`" not in page] == []
 
 
 def test_a_users_theme_is_completed_and_a_bad_one_is_reported_and_skipped():

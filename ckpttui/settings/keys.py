@@ -1,0 +1,28 @@
+"""The main screen's actions and their default keys. The config's `[keys]` rebinds them."""
+
+KEYS = {
+    "freeze": "f",
+    "thaw": "r",
+    "swap": "s",
+    "lock": "L",
+    "checkpoint": "C",
+    "restore": "R",
+    "unlock": "U",
+    "prepare": "p",
+    "release": "P",
+    "signal": "k",
+    "image": "i",
+    "inspect": "enter",
+    "history": "h",
+    "log": "e",
+    "mark": "space",
+    "filter": "/",
+    "tree": "t",
+    "sort_next": ">",
+    "sort_previous": "<",
+    "sort_reverse": "I",
+    "theme": "T",
+    "screenshot": "S",
+    "help": "?",
+    "quit": "q",
+}
