@@ -9,6 +9,7 @@ import struct
 import threading
 import time
 import zlib
+from contextlib import suppress
 
 from ckpttui.demo.gpu import Simulation, Slot
 from ckpttui.demo.imitation import Libcuda
@@ -48,8 +49,9 @@ _FDS_AND_VMAS = {
 
 class Context:
     def __init__(
-        self, simulation: Simulation, gpu_index: int, size: int, blank: bool, progress: CudaUse
+        self, simulation: Simulation, gpu_index: int, size: int, filled: float, progress: CudaUse
     ) -> None:
+        """`filled` is the share of its memory that holds data. The rest is zeros."""
         self.libcuda = Libcuda(simulation)
         self.state = State.RUNNING
         self.pid = int(os.readlink("/proc/self"))  # as the host knows it, even in a PID namespace
@@ -58,6 +60,7 @@ class Context:
         self._size = size if progress is CudaUse.CONTEXT else 0
         self._kernel_ends_at = 0.0
         self._slot = Slot(self.pid, procfs.identify(self.pid).started, gpu_index)
+        self._publishing = threading.Lock()
         # Shared, so that it does not count as RssAnon, as GPU memory does not.
         self.memory = mmap.mmap(-1, size)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
@@ -71,10 +74,7 @@ class Context:
         if self._size:
             threading.Thread(target=self._handle_events, daemon=True).start()
         self._open_devices()
-        noise = os.urandom(MIB)
-        for offset in range(0, 0 if blank else self._size, MIB):
-            self.memory[offset : offset + MIB] = offset.to_bytes(8, "big") + noise[8:]
-        self._checksum = zlib.crc32(self.memory)
+        self._checksum = self._fill(int(self._size * filled))
 
     def appear(self) -> None:
         self._publish(held_bytes=self._size, listed=bool(self._size))
@@ -83,10 +83,11 @@ class Context:
         self.launch()
         return zlib.crc32(self.memory) == self._checksum
 
-    def launch(self) -> None:
-        """Like any work for the GPU, it waits while the process is locked."""
+    def launch(self, percent: int = 1) -> None:
+        """Work that NVML shows as this utilisation. It waits while the process is locked."""
         self.libcuda.call("cuLaunchKernel")
         self._unlocked.wait()  # a stand-in with no compiled library has only this to wait on
+        self._publish(percent=percent, worked_at=time.time_ns() // 1000)
 
     def start_kernel(self, seconds: float) -> None:
         self._kernel_ends_at = time.monotonic() + seconds
@@ -105,6 +106,17 @@ class Context:
             self.state = step.after
             self.libcuda.tell("state", list(State).index(self.state))
         return result
+
+    def _fill(self, count: int) -> int:
+        """Returns the checksum. The zeros are left untouched, so that they take no RAM."""
+        noise, zeros, checksum = os.urandom(MIB), bytes(MIB), 0
+        for offset in range(0, len(self.memory), MIB):
+            piece = zeros[: len(self.memory) - offset]
+            if offset < count:
+                piece = offset.to_bytes(8, "big") + noise[8 : len(piece)]
+                self.memory[offset : offset + MIB] = piece
+            checksum = zlib.crc32(piece, checksum)
+        return checksum
 
     def _lock(self, timeout: float) -> int:
         if self._progress is CudaUse.INIT_FAILED:
@@ -199,8 +211,9 @@ class Context:
             os.close(self._fds.pop())
 
     def _publish(self, **changes: int) -> None:
-        self._slot = self._slot._replace(**changes)
-        self._simulation.write(self._slot)
+        with self._publishing, suppress(FileNotFoundError):  # the demo may just have ended
+            self._slot = self._slot._replace(**changes)
+            self._simulation.write(self._slot)
 
     def _handle_events(self) -> None:
         """Like the driver's, it waits in poll while running, and on a futex otherwise."""

@@ -1,10 +1,13 @@
-"""Starts programs to freeze: a real workload, a stand-in, or the demo's three stand-ins."""
+"""Starts programs to freeze: one stand-in, or the demo's host full of them."""
 
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ckpttui.demo.gpu import Simulation
 from ckpttui.driver.pipes import PipeDriver
@@ -14,8 +17,27 @@ from ckpttui.support.spawn import python_module
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 
-# With one image in flight, and the interpreters, this stays well under 2 GiB.
-_DEMO = (("train.py", 320 * MIB), ("serve.py", 192 * MIB), ("notebook", 64 * MIB))
+
+class _Job(NamedTuple):
+    title: str
+    gpu: int
+    mib: int
+    zeros: float  # the share of its memory that it has never written to
+    percent: int = 0
+    bursts: tuple[float, float] | None = None
+    frozen: bool = False  # as another tool would do it, leaving no record
+
+
+_DEMO_GPUS, _DEMO_GPU_BYTES = 3, 512 * MIB
+# With every image in RAM, one more in flight, and the interpreters, this stays under 1.5 GiB.
+_DEMO_JOBS = (
+    _Job("train.py --lr 3e-4", gpu=0, mib=320, zeros=0.5, percent=96),
+    # Once frozen, it starts waiting when its next request comes.
+    _Job("serve.py --port 8000", gpu=1, mib=192, zeros=0.75, percent=60, bursts=(3, 7)),
+    _Job("eval.ipynb", gpu=1, mib=256, zeros=0.75),
+    _Job("embed.py --shard 3", gpu=2, mib=96, zeros=0.5, percent=35),
+    _Job("notebook", gpu=0, mib=64, zeros=0.5, frozen=True),
+)
 
 
 def simulated_gpu(index: int, total_bytes: int, link_width: int | None = 1) -> Gpu:
@@ -38,18 +60,23 @@ def start_stand_in(
     *,
     gpu: int = 0,
     counter: bool = False,
+    zeros: float = 0,
     tidy: bool = False,
     progress: str = "context",
     wrapper: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Child:
-    """With `tidy`, it removes the simulation if its parent dies without doing so."""
+    """`zeros` is the share of its memory that is zero.
+
+    With `tidy`, it removes the simulation if its parent dies without doing so.
+    """
     spec = {
         "directory": str(simulation.directory),
         "title": title,
         "size": size,
         "gpu": gpu,
         "counter": counter,
+        "zeros": zeros,
         "tidy": tidy,
         "progress": progress,
     }
@@ -57,9 +84,11 @@ def start_stand_in(
 
 
 @contextmanager
-def empty_simulation() -> Iterator[Simulation]:
+def empty_simulation(gpus: int = 1, gpu_bytes: int = GIB) -> Iterator[Simulation]:
     directory = Path(tempfile.mkdtemp(prefix="ckpttui-demo-")).resolve()
-    simulation = Simulation.create(directory, (simulated_gpu(0, GIB),))
+    simulation = Simulation.create(
+        directory, tuple(simulated_gpu(n, gpu_bytes) for n in range(gpus))
+    )
     try:
         yield simulation
     finally:
@@ -68,11 +97,24 @@ def empty_simulation() -> Iterator[Simulation]:
 
 @contextmanager
 def demo() -> Iterator[Simulation]:
-    with empty_simulation() as simulation, ExitStack() as cleanup:
-        for title, size in _DEMO:
-            child = start_stand_in(simulation, f"stand-in {title}", size, tidy=True)
+    with empty_simulation(_DEMO_GPUS, _DEMO_GPU_BYTES) as simulation, ExitStack() as cleanup:
+
+        def start(job: _Job) -> None:
+            child = start_stand_in(
+                simulation,
+                f"stand-in {job.title}",
+                job.mib * MIB,
+                gpu=job.gpu,
+                zeros=job.zeros,
+                tidy=True,
+                environment=os.environ | {"CUDA_VISIBLE_DEVICES": simulation.gpus[job.gpu].uuid},
+            )
             cleanup.enter_context(child)
-        # The last one is frozen as another tool would do it, leaving no record.
-        for step in (Step.LOCK, Step.CHECKPOINT):
-            PipeDriver().perform(target_of(child.pid), step, lock_timeout=1.0)
+            child.order("work", percent=job.percent, bursts=job.bursts)
+            if job.frozen:
+                for step in (Step.LOCK, Step.CHECKPOINT):
+                    PipeDriver().perform(target_of(child.pid), step, lock_timeout=1.0)
+
+        with ThreadPoolExecutor(len(_DEMO_JOBS)) as pool:
+            list(pool.map(start, _DEMO_JOBS))
         yield simulation

@@ -20,7 +20,8 @@ from ckpttui.host.system import Host
 from ckpttui.model import Gpu, ProcessId
 from ckpttui.support.py310 import Self
 
-_SLOT = struct.Struct("=7Q")
+_SLOT = struct.Struct("=9Q")
+_UTILIZATION_WINDOW = 0.5  # the seconds that the whole GPU's figure covers
 _THROUGHPUT_WINDOW = 0.02
 
 
@@ -34,6 +35,8 @@ class Slot(NamedTuple):
     listed: int = 0
     sent_bytes: int = 0
     received_bytes: int = 0
+    percent: int = 0  # the utilisation of its latest work
+    worked_at: int = 0  # microseconds since the epoch, as NVML stamps its samples
 
 
 class _Machine(msgspec.Struct):
@@ -149,6 +152,25 @@ class SimulatedNvml:
             if slot.listed and slot.gpu_index == gpu.index
         ]
 
+    def nvmlDeviceGetProcessUtilization(self, gpu: Gpu, since: int) -> list[SimpleNamespace]:
+        """Like NVML, it leaves out an idle process, and fails when that leaves none."""
+        if not (working := self._working(gpu, since)):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return [
+            SimpleNamespace(pid=slot.pid, timeStamp=slot.worked_at, smUtil=slot.percent)
+            for slot in working
+        ]
+
+    def nvmlDeviceGetUtilizationRates(self, gpu: Gpu) -> SimpleNamespace:
+        return SimpleNamespace(gpu=self._utilization(gpu))
+
+    def nvmlDeviceGetTemperature(self, gpu: Gpu, sensor: int) -> int:
+        return 31 + gpu.index + self._utilization(gpu) // 3
+
+    def nvmlDeviceGetPowerUsage(self, gpu: Gpu) -> int:
+        """In milliwatts."""
+        return 70_000 + 4_000 * self._utilization(gpu)
+
     def nvmlDeviceGetFieldValues(self, gpu: Gpu, fields: list[int]) -> list[SimpleNamespace]:
         sent, received = self._traffic(gpu)
         counts = {
@@ -164,6 +186,14 @@ class SimulatedNvml:
         before = self._traffic(gpu)[direction]
         time.sleep(_THROUGHPUT_WINDOW)
         return int((self._traffic(gpu)[direction] - before) / _THROUGHPUT_WINDOW / 1024)
+
+    def _working(self, gpu: Gpu, since: float) -> list[Slot]:
+        slots = self._simulation.slots()
+        return [slot for slot in slots if slot.gpu_index == gpu.index and slot.worked_at > since]
+
+    def _utilization(self, gpu: Gpu) -> int:
+        since = (time.time() - _UTILIZATION_WINDOW) * 1e6
+        return min(100, sum(slot.percent for slot in self._working(gpu, since)))
 
     def _traffic(self, gpu: Gpu) -> tuple[int, int]:
         slots = [slot for slot in self._simulation.slots() if slot.gpu_index == gpu.index]

@@ -50,6 +50,15 @@ class Libcuda:
             return 0
         return int(getattr(self._library, name)(*_ARGUMENTS.get(name, ())))
 
+    def start_call(self, name: str) -> None:
+        """On a new thread. It is in `results` once it has returned."""
+
+        def once() -> None:
+            result = self.call(name)
+            self.results[name][result] += 1
+
+        threading.Thread(target=once, daemon=True).start()
+
     def keep_calling(self, names: list[str], interval: float) -> None:
         """On a new thread, counting the results."""
 

@@ -16,6 +16,7 @@ from typing import Any
 from ckpttui.demo.context import Context, CudaUse
 from ckpttui.demo.gpu import Simulation
 from ckpttui.demo.service import Service
+from ckpttui.demo.work import Work
 from ckpttui.driver.dialects import DIALECTS, Dialect
 from ckpttui.host.system import STAND_IN_THREAD_NAME, name_this_thread
 from ckpttui.model import Step, driver_branch
@@ -44,7 +45,7 @@ def _counter(context: Context, start: int) -> Callable[[], int]:
     return increment
 
 
-def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
+def _obey(order: dict[str, Any], context: Context, service: Service, work: Work) -> object:
     match order:
         case {"do": "verify"}:
             return context.is_intact()
@@ -52,10 +53,14 @@ def _obey(order: dict[str, Any], context: Context, service: Service) -> object:
             return {"state": context.state, "queries": service.queries, "steps": service.steps}
         case {"do": "kernel", "seconds": seconds}:
             context.start_kernel(seconds)
+        case {"do": "work", "percent": percent}:
+            work.start(percent, order.get("bursts"))
         case {"do": "call", "name": name}:
             return context.libcuda.call(name)
         case {"do": "keep calling", "names": names, "interval": interval}:
             context.libcuda.keep_calling(names, interval)
+        case {"do": "time events"}:
+            context.libcuda.start_call("cuEventElapsedTime")
         case {"do": "results"}:
             return context.libcuda.results
         case {"do": "fail", "step": step, "code": code}:
@@ -73,7 +78,9 @@ def main() -> None:
     simulation = Simulation(Path(spec["directory"]))
     _retitle(spec["title"])
     progress = CudaUse(spec["progress"])
-    context = Context(simulation, spec["gpu"], spec["size"], spec["counter"], progress)
+    filled = 0 if spec["counter"] else 1 - spec.get("zeros", 0)
+    context = Context(simulation, spec["gpu"], spec["size"], filled, progress)
+    work = Work(context)
     branch = driver_branch(simulation.driver_version) or 0
     service = Service(context, DIALECTS.get(branch, Dialect.CHANNELS))
     greeting: dict[str, int] = {"pid": context.pid}
@@ -88,7 +95,7 @@ def main() -> None:
     try:
         print(json.dumps(greeting), flush=True)
         for line in sys.stdin:
-            print(json.dumps(_obey(json.loads(line), context, service)), flush=True)
+            print(json.dumps(_obey(json.loads(line), context, service, work)), flush=True)
     finally:
         if spec["tidy"]:
             simulation.remove()
