@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import lacking
 from hypothesis import settings
 
 from ckpttui.demo import fleet
@@ -16,8 +15,42 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.support.text import MIB
 
+GPU_TESTS = Path(__file__).parent / "gpu"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a skipped test, unless it needs a GPU"
+    )
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped((yield), item)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector)
+
+
+def fail_if_skipped(report, node):
+    needs_gpu = node.get_closest_marker("gpu") or node.path.is_relative_to(GPU_TESTS)
+    if report.skipped and node.config.getoption("--no-skips") and not needs_gpu:
+        reason = vars(report).pop("wasxfail", None) or report.longrepr
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may be skipped: {reason}"
+    return report
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """No workers where GPU tests may run: each needs the card to itself."""
+    if os.path.exists("/dev/nvidiactl") and config.getoption("markexpr") != "not gpu":
+        return 0
+    return min(len(os.sched_getaffinity(0)) + 1, 8)  # one more, since tests often wait
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +114,7 @@ def may_ptrace():
 @pytest.fixture
 def helper_built(may_ptrace):
     if not library.PATH.exists():
-        lacking("boost was not compiled: install gcc")
+        pytest.skip("boost was not compiled: install gcc")
     if os.uname().machine != "x86_64":
         pytest.skip("attaching needs x86-64")
 
@@ -102,7 +135,7 @@ def namespaces(root):
 def compile_c(tmp_path_factory):
     def build(source, name, *flags):
         if not shutil.which("cc"):
-            lacking("no C compiler")
+            pytest.skip("no C compiler")
         output = tmp_path_factory.mktemp("native") / name
         source = Path(__file__).parent / "native" / source
         subprocess.run(["cc", "-Wall", "-Werror", "-o", output, source, *flags], check=True)
@@ -120,7 +153,7 @@ def released_tree(tmp_path_factory):
         capture_output=True,
     )
     if archive.returncode:
-        lacking("needs the repository's history")
+        pytest.skip("needs the repository's history")
     tree = tmp_path_factory.mktemp("released")
     subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
     return tree

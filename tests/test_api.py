@@ -1,3 +1,4 @@
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,15 +7,52 @@ from helpers import ROOT, by_another_tool, eventually, state
 
 import ckpttui
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+PAGE = (ROOT / "docs/api.md").read_text()
+# The page's examples, by the heading above each.
+EXAMPLES = dict(re.findall(r"^## ([^\n]+)\n+```python\n(.*?)```", PAGE, re.S | re.M))
+CYCLE = ["lock", "checkpoint", "restore", "unlock"]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_the_documented_examples_run(paced_rig, example, capsys):
-    job = paced_rig.start(32)
-    exec(example, {"pid": job.pid, "ckpttui": ckpttui})
-    assert capsys.readouterr().out
-    assert state(job.pid) == "running" and job.order("verify")
+@pytest.fixture
+def run_example(capsys):
+    def run(heading, pid):
+        exec(EXAMPLES[heading], names := {"pid": pid, "ckpttui": ckpttui})
+        return capsys.readouterr().out.splitlines(), names
+
+    return run
+
+
+def test_every_documented_example_has_a_test():
+    assert list(EXAMPLES) == ["List", "Borrow a GPU", "Follow progress, handle errors"]
+    assert PAGE.count("```python") == len(EXAMPLES)
+
+
+def test_the_example_that_lists(rig, run_example):
+    running, frozen = rig.start(32), rig.start()
+    by_another_tool(frozen.pid, "lock", "checkpoint")
+    lines, _ = run_example("List", running.pid)
+    assert set(lines) == {f"{running.pid} running {32 << 20}", f"{frozen.pid} checkpointed 0"}
+
+
+def test_the_example_that_borrows_a_gpu(rig, run_example):
+    job = rig.start()
+    lines, names = run_example("Borrow a GPU", job.pid)
+    result = names["result"]
+    assert result.states == {job.pid: "checkpointed"} and result.seconds > 0
+    assert lines == [f"The GPU came free in {result.seconds:.1f} s"]
+    assert job.order("report")["steps"] == CYCLE and job.order("verify")
+
+
+def test_the_example_that_follows_progress(paced_rig, run_example):
+    job = paced_rig.start(64)
+    lines, _ = run_example("Follow progress, handle errors", job.pid)
+    shown = [re.fullmatch(r"(\w+, \w+): ([0-9]+)%", line).groups() for line in lines]
+    for copy in ("checkpoint, copy", "restore, copy"):
+        percentages = [int(figure) for phase, figure in shown if phase == copy]
+        assert percentages == sorted(percentages) and 50 < percentages[-1] <= 100
+    assert job.order("report")["steps"] == CYCLE and job.order("verify")
+    (line,), _ = run_example("Follow progress, handle errors", os.getpid())
+    assert line.startswith("Nothing was touched:") and str(os.getpid()) in line
 
 
 def test_frozen_thaws_however_the_block_ends(rig):

@@ -4,15 +4,16 @@ import csv
 import io
 import stat
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ckpttui.errors import BadFile
 from ckpttui.model import Goal
 from ckpttui.model.events import Finished, Notice, Outcome, Sample, StepFinished, StepStarted
+from ckpttui.support import files
 from ckpttui.support.text import MIB, size
 
 FORMAT, VERSION = "ckpttui-recording", 1
@@ -20,11 +21,12 @@ MAX_BYTES = 32 * MIB
 SHIPPED = Path(__file__).with_name("recordings")
 _MAX_SECONDS, _MAX_COUNT, _MAX_EPOCH = 1e8, 1 << 60, 1e11
 
+Count = Annotated[int, Meta(ge=0, lt=_MAX_COUNT)]
 RecordedEvent = Notice | StepStarted | Sample | StepFinished | Finished
 
 
 class Member(Struct, frozen=True):
-    pid: int
+    pid: Count
     user: str | None = None
     command: str | None = None
 
@@ -36,7 +38,7 @@ class Settings(Struct, frozen=True):
     driver: str | None
     route: str
     kernel: str
-    cpus: int | None
+    cpus: Count | None
     thp: str | None
     gpus: tuple[str, ...]
     hostname: str | None = None
@@ -44,13 +46,13 @@ class Settings(Struct, frozen=True):
 
 class Summary(Struct, frozen=True):
     format: str
-    version: int
+    version: Count
     id: str
-    began_at: float  # since the epoch
+    began_at: Annotated[float, Meta(ge=0, lt=_MAX_EPOCH)]  # since the epoch
     goal: Goal
     outcome: Outcome
-    seconds: float
-    bytes: int | None
+    seconds: Annotated[float, Meta(ge=0, lt=_MAX_SECONDS)]
+    bytes: Count | None
     boosted: bool
     simulated: bool
     members: tuple[Member, ...]
@@ -73,8 +75,12 @@ class _Label(Struct):
 
 def load(path: Path) -> Recording:
     recording = _decode(path, Recording)
-    if not all(map(_is_plausible, recording.events)):
-        raise BadFile(f"{path} is damaged: it holds impossible figures. Export it again")
+    for number, event in enumerate(recording.events):
+        if key := _impossible_field(event):
+            where = f"`{key}` in event {number}"
+            raise BadFile(
+                f"{path} is damaged: it holds impossible figures ({where}). Export it again"
+            )
     return recording
 
 
@@ -127,31 +133,34 @@ def _decode(path: Path, kind: type[S]) -> S:
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadFile(f"{path} is not a file. Name one that `ckpttui export` wrote")
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
-        if len(data) > MAX_BYTES - 3:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise BadFile(f"{path} is larger than {size(MAX_BYTES)}, which no recording is")
-        label = msgspec.json.decode(data, type=_Label)
+        document = files.decode(data)
+        label = msgspec.json.decode(document, type=_Label)
         if label.format != FORMAT or not isinstance(label.version, int):
             raise BadFile(f"{path} is not a recording. Name one that `ckpttui export` wrote")
         if label.version > VERSION:
             raise BadFile(f"{path} has format version {label.version}. Upgrade ckpttui to read it")
-        found = msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(document, type=kind)
     except OSError as error:
         raise BadFile(f"Cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadFile(f"{path} is damaged or not a recording ({error}). Export it again") from None
-    if not (0 <= found.began_at < _MAX_EPOCH and _is_plausible(found)):
-        raise BadFile(f"{path} is damaged: it holds impossible figures. Export it again")
-    return found
 
 
-def _is_plausible(value: object, name: str = "") -> bool:
-    if isinstance(value, Struct):
-        fields = (each for each in value.__struct_fields__ if each != "events")
-        return all(_is_plausible(getattr(value, field), field) for field in fields)
-    if isinstance(value, tuple):
-        return all(map(_is_plausible, value))
+def _impossible_field(value: object, name: str = "") -> str | None:
+    """The name of a figure that is out of range.
+
+    The event types cannot declare these limits: live events use them too, with the clock's times.
+    """
     if isinstance(value, int | float):
         timed = name == "at" or name.endswith("seconds")
-        return 0 <= value < (_MAX_SECONDS if timed else _MAX_COUNT)
-    return True
+        return None if 0 <= value < (_MAX_SECONDS if timed else _MAX_COUNT) else name
+    if isinstance(value, Struct):
+        found = (_impossible_field(getattr(value, each), each) for each in value.__struct_fields__)
+    elif isinstance(value, tuple):
+        found = (_impossible_field(each, name) for each in value)
+    else:
+        return None
+    return next(filter(None, found), None)

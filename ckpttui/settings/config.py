@@ -1,15 +1,19 @@
-"""The optional config file. See docs/config.md."""
+"""The optional config file. See docs/config.md.
+
+To add a setting, add a field to `Config`. To add a table, add a field whose type is a frozen
+dataclass with a default for each of its own fields.
+"""
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT
+from ckpttui.settings import tomlfile
 from ckpttui.settings.keys import KEYS
-from ckpttui.settings.tomlfile import TomlFile, normal, suggest
+from ckpttui.settings.tomlfile import BadKey, normal, normal_keys, suggest
 from ckpttui.support import paths, text
 
 _NAMED_KEY = re.compile(r"((ctrl|shift)\+)?([a-z]|f[0-9]{1,2}|enter|space|tab|delete|insert)")
@@ -17,36 +21,8 @@ _SHORTEST_REFRESH = 0.1
 _LONGEST = 86400
 
 
-@dataclass(frozen=True)
-class Config:
-    theme: str = "dark"
-    refresh: float = 2.0
-    columns: tuple[str, ...] | None = None  # by default, those that fit
-    keys: dict[str, str] = field(default_factory=lambda: dict(KEYS))
-    boost: bool = True
-    lock_timeout: float = DEFAULT_LOCK_TIMEOUT
-    guard: bool = True
-    spill_directory: str | None = None  # absolute; for images that do not fit in host memory
-
-
-def load_config(path: Path | None = None) -> Config:
-    if path is None:
-        path = paths.config_directory() / "config.toml"
-        if not os.path.exists(path):
-            return Config()
-    file = TomlFile(path)
-    file.require_known(file.values, [*_READERS, "keys"])
-    settings: dict[str, Any] = {"keys": _keys(file, file.values.pop("keys", {}))}
-    for key, value in file.values.items():
-        try:
-            settings[key] = _READERS[key](value)
-        except ValueError as error:
-            raise file.error(key, str(error)) from None
-    return Config(**settings)
-
-
 def positive_seconds(value: object) -> float:
-    """A lock always carries a timeout, so 0, the driver's "for ever", is no duration."""
+    """Refuses 0, which the driver takes to mean a lock that waits for ever."""
     seconds = text.parse_duration(str(value))
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f"{value} is out of range; use more than 0 and at most 24h")
@@ -78,9 +54,9 @@ def _switch(value: object) -> bool:
 def _directory(value: object) -> str:
     path = os.path.expanduser(value) if isinstance(value, str) and "\0" not in value else ""
     if not os.path.isabs(path):
-        raise ValueError(
-            f'{value!r} is not an absolute path. Write it like "/scratch" or "~/images"'
-        )
+        raise ValueError(f'{value!r} is not an absolute path. Write it like "/big" or "~/images"')
+    if "\ufffd" in path:
+        raise ValueError("part of this path cannot be read. Save the file as UTF-8")
     return path
 
 
@@ -95,29 +71,44 @@ def _columns(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _keys(file: TomlFile, table: object) -> dict[str, str]:
-    if not isinstance(table, dict):
-        raise file.error("keys", 'it must be a table: [keys], then freeze = "z"')
-    file.require_known(table, KEYS)
-    keys = dict(KEYS)
-    for action, value in table.items():
-        key = str(value).strip()
-        single = len(key) == 1 and key.isascii() and key.isprintable()
-        if not single and not _NAMED_KEY.fullmatch(key.lower()):
-            raise file.error(action, f"{value!r} is not a key. Write it like z, Z, f5 or ctrl+z")
-        keys[action] = key if single else key.lower()
-    for action in table:
-        if others := [other for other in keys if other != action and keys[other] == keys[action]]:
-            raise file.error(action, f"{keys[action]} is the key for {others[0]}. Rebind that too")
+def _keys(table: object) -> dict[str, str]:
+    chosen = {action: _key(action, value) for action, value in normal_keys(table, KEYS).items()}
+    keys = KEYS | chosen
+    for action, key in chosen.items():
+        if others := [other for other in keys if other != action and keys[other] == key]:
+            raise BadKey(f"{key} is the key for {others[0]}. Rebind that too", action)
     return keys
 
 
-_READERS: dict[str, Callable[[object], object]] = {
-    "theme": _theme,
-    "refresh": _refresh,
-    "columns": _columns,
-    "boost": _switch,
-    "guard": _switch,
-    "lock_timeout": positive_seconds,
-    "spill_directory": _directory,
-}
+def _key(action: str, value: object) -> str:
+    key = str(value).strip()
+    if len(key) == 1 and key.isascii() and key.isprintable():
+        return key
+    if not _NAMED_KEY.fullmatch(key.lower()):
+        raise BadKey(f"{value!r} is not a key. Write it like z, Z, f5 or ctrl+z", action)
+    return key.lower()
+
+
+Seconds = Annotated[float, positive_seconds]
+Switch = Annotated[bool, _switch]
+
+
+@dataclass(frozen=True)
+class Config:
+    theme: Annotated[str, _theme] = "dark"
+    refresh: Annotated[float, _refresh] = 2.0
+    columns: Annotated[tuple[str, ...] | None, _columns] = None  # by default, those that fit
+    keys: Annotated[dict[str, str], _keys] = field(default_factory=KEYS.copy)
+    boost: Switch = True
+    lock_timeout: Seconds = DEFAULT_LOCK_TIMEOUT
+    guard: Switch = True
+    # Where the images go that do not fit in host memory.
+    spill_directory: Annotated[str | None, _directory] = None
+
+
+def load_config(path: Path | None = None) -> Config:
+    if path is None:
+        path = paths.config_directory() / "config.toml"
+        if not os.path.exists(path):
+            return Config()
+    return Config(**tomlfile.read(path, Config))

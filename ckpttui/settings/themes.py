@@ -4,9 +4,10 @@ import os
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Annotated
 
 from ckpttui.errors import BadSettings
-from ckpttui.settings.tomlfile import TomlFile
+from ckpttui.settings import tomlfile
 from ckpttui.support import paths
 
 # A wheel has them inside the package, a checkout beside it.
@@ -14,30 +15,46 @@ _PACKAGE = Path(__file__).parents[1]
 _BUILT_IN = _PACKAGE / "themes" if (_PACKAGE / "themes").is_dir() else _PACKAGE.parent / "themes"
 
 
+def _colour(value: object) -> str:
+    colour = str(value).strip().lower()
+    if not re.fullmatch(r"#[0-9a-f]{6}", colour):
+        raise ValueError(f'{colour!r} is not a colour. Write it like "#76b900"')
+    return colour
+
+
+Colour = Annotated[str, _colour]
+
+
 @dataclass(frozen=True)
-class Palette:
+class Colours:
+    """What a theme file sets."""
+
+    background: Colour
+    panel: Colour
+    selection: Colour
+    border: Colour
+    text: Colour
+    muted: Colour
+    accent: Colour
+    running: Colour
+    locked: Colour
+    frozen: Colour
+    danger: Colour
+    to_host: Colour
+    to_gpu: Colour
+    staging: Colour
+
+
+@dataclass(frozen=True)
+class Palette(Colours):
     name: str
-    background: str
-    panel: str
-    selection: str
-    border: str
-    text: str
-    muted: str
-    accent: str
-    running: str
-    locked: str
-    frozen: str
-    danger: str
-    to_host: str
-    to_gpu: str
-    staging: str
 
     @property
     def dark(self) -> bool:
         return sum(rgb(self.background)) < sum(rgb(self.text))
 
 
-ROLES = [field.name for field in fields(Palette) if field.name != "name"]
+ROLES = [field.name for field in fields(Colours)]
 
 
 def rgb(colour: str) -> tuple[int, int, int]:
@@ -54,21 +71,11 @@ def theme_files() -> dict[str, Path]:
 
 def load_palettes() -> tuple[dict[str, Palette], list[str]]:
     """The themes, and what was wrong with those that were skipped."""
-    dark = _colours(_BUILT_IN / "dark.toml")
-    palettes, problems = {"dark": Palette("dark", **dark)}, []
+    dark = tomlfile.read(_BUILT_IN / "dark.toml", Colours)
+    palettes, problems = {"dark": Palette(name="dark", **dark)}, []
     for name, path in theme_files().items():
         try:
-            palettes[name] = Palette(name, **(dark | _colours(path)))
+            palettes[name] = Palette(name=name, **(dark | tomlfile.read(path, Colours)))
         except BadSettings as error:
             problems.append(f"Theme skipped: {error}")
     return palettes, problems
-
-
-def _colours(path: Path) -> dict[str, str]:
-    file = TomlFile(path)
-    file.require_known(file.values, ROLES)
-    colours = {role: str(value).strip().lower() for role, value in file.values.items()}
-    for role, colour in colours.items():
-        if not re.fullmatch(r"#[0-9a-f]{6}", colour):
-            raise file.error(role, f'{colour!r} is not a colour. Write it like "#76b900"')
-    return colours

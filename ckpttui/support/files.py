@@ -1,6 +1,6 @@
-"""Writing files whose names ckpttui chooses, in directories that others may write to.
+"""Reading and writing small files.
 
-A symlink that somebody has put in the place of one is never followed.
+Others may be able to write to the directory, so a write never follows a symlink.
 """
 
 import itertools
@@ -42,3 +42,10 @@ def _create(path: Path, data: bytes) -> None:
     except OSError:
         path.unlink()
         raise
+
+
+def decode(data: bytes) -> str:
+    """The text of a file that a person may have saved: UTF-8, or what its BOM says."""
+    import json
+
+    return data.decode(json.detect_encoding(data), errors="replace")

@@ -7,7 +7,8 @@ if sys.version_info >= (3, 11):
     from typing import Self
 else:
     from enum import Enum
-    from typing import Self
+
+    from typing_extensions import Self
 
     class StrEnum(str, Enum):
         def __str__(self) -> str:

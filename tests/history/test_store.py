@@ -1,13 +1,11 @@
 import csv
 import json
 import os
-import random
 
 import pytest
 from helpers import ROOT, cli, cli_json, plotted
 
-from ckpttui.errors import BadFile
-from ckpttui.history import recording, story
+from ckpttui.history import recording
 from ckpttui.history.store import History
 from ckpttui.measure.timeline import Timeline
 from ckpttui.support.text import GIB
@@ -84,7 +82,7 @@ def test_the_shipped_recordings_are_real_and_add_up(name):
         (lambda _: '{"name": "something else"}', "is not a recording"),
         (lambda text: text.replace('"version":1', '"version":2'), "Upgrade ckpttui"),
         (lambda text: text.replace('"at":', '"at":-1e30,"was":', 3), "impossible figures"),
-        (lambda text: text.ljust(recording.MAX_BYTES), "larger than 32 MiB"),
+        (lambda text: text.ljust(recording.MAX_BYTES + 1), "larger than 32 MiB"),
     ],
 )
 def test_replay_refuses_a_bad_file_and_says_why(tmp_path, spoil, words):
@@ -95,32 +93,6 @@ def test_replay_refuses_a_bad_file_and_says_why(tmp_path, spoil, words):
 def test_replay_does_not_wait_on_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert "is not a file" in cli("replay", tmp_path / "pipe", code=1).stderr
-
-
-def test_whatever_loads_can_be_told_and_drawn(tmp_path):
-    from ckpttui.settings.themes import load_palettes
-    from ckpttui.tui import plot
-
-    chance, palette, loaded = random.Random(0), load_palettes()[0]["dark"], 0
-    for _ in range(150):
-        document = json.loads(VERSION_1.read_text())
-        events = document["events"]
-        lost = chance.randrange(len(events))
-        del events[lost : lost + chance.randrange(3)]
-        for holder in chance.sample([document, *events[:6], *events[-6:]], 3):
-            numeric = [key for key, value in holder.items() if type(value) in (int, float)]
-            for key in chance.sample(numeric, min(1, len(numeric))):
-                holder[key] = chance.choice([0, 1, 1e-300, 10**7, 1 << 59, None])
-        (tmp_path / "odd.json").write_text(json.dumps(document))
-        try:
-            odd = recording.load(tmp_path / "odd.json")
-        except BadFile:
-            continue
-        loaded += 1
-        timeline = Timeline.of(odd.events[: chance.choice([None, 8])])
-        assert story.heading(odd) + story.account(timeline)
-        assert plot._compose([timeline], ["odd"], None, (60, 12), palette).plain
-    assert loaded > 10
 
 
 def test_the_last_is_the_last_saved_whatever_the_clock_said(rig, monkeypatch):

@@ -1,11 +1,12 @@
 import re
+from dataclasses import dataclass
 
 import pytest
 from helpers import ROOT, cli
 
 from ckpttui.errors import BadSettings
-from ckpttui.settings import columns
-from ckpttui.settings.config import Config, load_config
+from ckpttui.settings import columns, tomlfile
+from ckpttui.settings.config import Config, Seconds, load_config
 from ckpttui.settings.keys import KEYS
 from ckpttui.settings.themes import ROLES, load_palettes, rgb
 from ckpttui.support import paths
@@ -37,6 +38,8 @@ def save(name, data):
         SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.upper(),
+        b"\xfe\xff" + SAMPLE.encode("utf-16-be"),
+        SAMPLE.replace("\n", "\r") + "\x1a",
         SAMPLE.replace("1", '"1"').replace("30", '"30"'),
         SAMPLE.replace("_", "-").replace("true", '"yes"').replace(" = ", "\xa0= "),
         ("# für später\n" + SAMPLE).encode("latin-1"),
@@ -61,6 +64,10 @@ def test_a_config_as_people_save_it(data):
         ("30", "nan", "line 6: lock_timeout: 'nan' is not a duration"),
         ('"f5"', '"r"', "line 9: freeze: r is the key for thaw"),
         ('"f5"', '"hyper+f"', "line 9: freeze: 'hyper+f' is not a key"),
+        ('freeze = "f5"', 'theme = "r"', "line 9: theme: r is the key for thaw"),
+        ("boost = true", "boost = true\nBoost = true", "line 5: boost: it is set twice"),
+        ('[keys]\nfreeze = "f5"', "keys = 1", "line 8: keys: it must be a table"),
+        pytest.param("30", "9" * 5000, "config.toml", id="endless number"),
     ],
 )
 def test_a_wrong_key_or_value_is_named_with_its_line(old, new, words):
@@ -74,6 +81,25 @@ def test_the_spill_directory_is_absolute_and_keeps_its_letter_case(monkeypatch):
     assert load_config(path).spill_directory == "/home/Ada/Images"
     with pytest.raises(BadSettings, match="line 1: spill_directory: 'images' is not an absolute"):
         load_config(save("config.toml", 'spill_directory = "images"'))
+    with pytest.raises(BadSettings, match="Save the file as UTF-8"):
+        load_config(save("config.toml", 'spill_directory = "/für"'.encode("latin-1")))
+
+
+def test_a_dataclass_field_is_a_table_whose_values_are_checked():
+    @dataclass(frozen=True)
+    class Table:
+        idle: Seconds = 1
+        match: str = ""
+
+    @dataclass(frozen=True)
+    class Settings:
+        match: int = 0
+        table: Table = Table()
+
+    path = save("any.toml", '[Table]\nIDLE = "2m"\nmatch = "lora = True # x"')
+    assert tomlfile.read(path, Settings) == {"table": Table(120, "lora = True # x")}
+    with pytest.raises(BadSettings, match="line 3: match: Expected `str`, got `int`"):
+        tomlfile.read(save("any.toml", "match = 1\n[table]\nmatch = 1"), Settings)
 
 
 def test_a_bad_config_is_a_usage_error_and_can_be_stepped_around(rig):
