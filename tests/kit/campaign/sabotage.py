@@ -1,0 +1,116 @@
+"""Runs inside ckpttui's worker: makes a fault strike there, and tells what the worker does."""
+
+import builtins
+import errno
+import fcntl
+import io
+import mmap
+import os
+import signal
+import threading
+from pathlib import Path
+
+from campaign import orders
+from campaign.simulated import fill
+from ckpttui.control import room, worker
+from ckpttui.control.execution import Execution
+from ckpttui.control.helper_session import HelperSession
+from ckpttui.demo.gpu import Simulation
+from ckpttui.model.events import Notice, Plan, StepFinished, StepStarted
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+
+_CALLS = {
+    (os, "open"): errno.EMFILE,
+    (io, "open"): errno.ENFILE,
+    (builtins, "open"): errno.ENFILE,
+    (os, "listdir"): errno.EMFILE,
+    (os, "read"): errno.ENOMEM,
+    (os, "write"): errno.ENOMEM,
+    (os, "stat"): errno.ENOMEM,
+    (os, "readlink"): errno.ENOMEM,
+    (os, "pread"): errno.EIO,
+    (os, "pwrite"): errno.EIO,
+    (os, "rename"): errno.ENOSPC,
+    (fcntl, "flock"): errno.ENOLCK,
+    (mmap, "mmap"): errno.ENOMEM,
+    (threading.Thread, "start"): errno.EAGAIN,
+}
+SAFEGUARDS = {
+    "room check": (room, "on_gpus"),
+    "rollback": (Execution, "_undo"),
+    "guard": (HelperSession, "switch_guard"),
+}
+
+
+def take_out(safeguard):
+    owner, name = SAFEGUARDS[safeguard]
+    assert hasattr(owner, name)
+    setattr(owner, name, lambda *_, **__: ())
+
+
+class Saboteur:
+    def __init__(self, fault, tell):
+        self._fault, self._tell = fault, tell
+        self._events, self._calls, self._failures = fault.events, fault.calls, fault.failures
+        self._struck = None
+        self._client = os.getppid()
+
+    def install(self):
+        run = worker.run
+
+        def watched_run(request, host, emit, *rest):
+            def watch(event):
+                emit(event)
+                self._see(event)
+
+            finished = run(request, host, watch, *rest)
+            self._tell("ended", finished)
+            return finished
+
+        worker.run = watched_run
+        if self._fault.kind in (orders.KILLED_CLIENT, orders.KILLED_WORKER, orders.FAILING_CALLS):
+            for (owner, name), code in _CALLS.items():
+                setattr(owner, name, self._wrap(getattr(owner, name), name, code))
+
+    def _see(self, event):
+        if isinstance(event, Notice):
+            self._tell("queued" if event.queued else "notice", event.text)
+        elif isinstance(event, Plan | StepStarted | StepFinished):
+            self._events -= 1
+            if isinstance(event, Plan) and event.refusals:
+                self._tell("notice", event.refusals[0].message)
+            # Between the last check and the restore, nothing could save the process.
+            safe = not isinstance(event, StepStarted)
+            if self._fault.kind == orders.ROOM_TAKEN and safe and self._is_due("fill"):
+                fill(Simulation(Path(os.environ[SIMULATION_VARIABLE])), leave=0)
+
+    def _is_due(self, name):
+        """True once at most."""
+        if self._struck or self._events > 0 or self._fault.only not in (None, name):
+            return False
+        self._calls -= 1
+        if self._calls >= 0:
+            return False
+        self._struck = name
+        self._tell("struck", name)
+        return True
+
+    def _wrap(self, real, name, code):
+        def failing(*arguments, **options):
+            if (self._is_due(name) or self._struck == name) and self._failures > 0:
+                self._failures -= 1
+                if name == "start":
+                    raise RuntimeError("can't start new thread")
+                raise OSError(code, os.strerror(code))
+            return real(*arguments, **options)
+
+        def killing(*arguments, **options):
+            result = real(*arguments, **options)
+            if self._is_due(name):
+                if self._fault.kind == orders.KILLED_WORKER:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                elif os.getppid() == self._client:
+                    os.killpg(self._client, self._fault.signal)
+            return result
+
+        return failing if self._fault.kind == orders.FAILING_CALLS else killing
