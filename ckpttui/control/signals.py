@@ -7,6 +7,8 @@ from ckpttui.errors import CkpttuiError, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.model import ProcessId
 
+_SYS_PIDFD_SEND_SIGNAL = 424  # on x86-64 and on Arm
+
 
 def send_signal(process: ProcessId, number: signal.Signals) -> None:
     try:
@@ -15,7 +17,7 @@ def send_signal(process: ProcessId, number: signal.Signals) -> None:
         try:
             if not procfs.is_alive(process):
                 raise ProcessLookupError
-            signal.pidfd_send_signal(directory, number)
+            _pidfd_send_signal(directory, number)
         finally:
             os.close(directory)
     except PermissionError:
@@ -24,3 +26,12 @@ def send_signal(process: ProcessId, number: signal.Signals) -> None:
         raise ProcessGone(f"{process.pid} has exited") from None
     except OSError as error:
         raise CkpttuiError(f"No signal was sent to {process.pid}: {error.strerror}") from None
+
+
+def _pidfd_send_signal(pidfd: int, number: int) -> None:
+    """conda's Python is built without `signal.pidfd_send_signal`."""
+    import ctypes
+
+    arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).syscall(*arguments) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))

@@ -19,6 +19,7 @@ from ckpttui.host import procfs
 from ckpttui.model import Target
 
 _SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
+_MFD_CLOEXEC = 1  # conda's Python leaves it out of `os`
 _CALL_DEADLINE = 5.0
 _LOADER_PATIENCE = 3.0
 _MUTEX, _RECURSIVE = struct.Struct("=5I"), 1  # the start of a pthread_mutex_t, and its kind
@@ -90,7 +91,7 @@ def _load(target: Target) -> None:
             thread.call(function, sigreturn, *arguments, deadline=_CALL_DEADLINE)
 
         name = f"ckpttui-boost-{os.urandom(4).hex()}"
-        call(syscall, _SYS_MEMFD_CREATE, name.encode(), os.MFD_CLOEXEC)
+        call(syscall, _SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC)
         fd = _fill_memfd(pid, name)
         cleanup.callback(call, syscall, _SYS_CLOSE, fd)
         _await_free_loader(memory, mappings)
