@@ -64,7 +64,8 @@ def test_odd_but_possible_figures_are_kept_told_and_drawn(tmp_path):
 
         shown = chance.choice([None, 8])
         timeline = Timeline.of(odd.events[:shown])
-        summary = f"done: {text.size(document['bytes'])} in {text.duration(document['seconds'])}"
+        size = text.size(document["bytes"]) if document["bytes"] else "-"
+        summary = f"done: {size} in {text.duration(document['seconds'])}"
         assert story.heading(odd)[1] == f"{summary}, stock SIMULATED"
         steps = [e["step"] for e in document["events"][:shown] if e["type"] == "StepStarted"]
         told = [line.split()[1] for line in story.account(timeline) if line.startswith("4121 ")]
@@ -72,4 +73,5 @@ def test_odd_but_possible_figures_are_kept_told_and_drawn(tmp_path):
 
         drawn = plot._compose([timeline], ["odd"], None, (60, 12), palette).plain
         assert len(drawn.splitlines()) <= 12 and max(map(len, drawn.splitlines())) <= 60
-        assert "GiB/s" in drawn and "nan" not in drawn and "inf" not in drawn
+        assert ("GPU→host" in drawn) == ("checkpoint" in steps)
+        assert "nan" not in drawn and "inf" not in drawn
