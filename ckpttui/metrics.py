@@ -1,24 +1,32 @@
 """The Prometheus collector. It asks processes for their state, and sends nothing else."""
 
 import threading
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from ckpttui.errors import CkpttuiError
 from ckpttui.host import tally
 from ckpttui.host.system import user_name
 from ckpttui.model import Snapshot, State
+from ckpttui.monitor.idleness import LOOK_INTERVAL
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.schema import process_info
 
+_LONGEST_SCRAPE_INTERVAL = 300.0
 _STATES = (*(state.value for state in State), "unknown")
 # Fields of `ProcessInfo`.
 _PROCESS_GAUGES = {
     "gpu_bytes": "GPU memory that the process holds.",
     "frozen_bytes": "GPU state in host memory; estimated after another tool.",
     "frozen_seconds": "Time since ckpttui froze the process.",
+    "image_ram_bytes": "Host memory that its image takes.",
+    "image_disk_bytes": "Disk space that its image takes.",
+    "idle_seconds": "Time for which it is known to have given the GPU no work.",
     "guarded": "1 if its CUDA calls are safe while it is frozen.",
     "waiting": "1 while it is not running and its work is held.",
     "waiting_seconds": "Time for which its work has been held.",
@@ -31,13 +39,29 @@ class HostCollector(Collector):
     def __init__(self, monitor: Monitor, ledger_directory: Path) -> None:
         self._monitor, self._ledger_directory = monitor, ledger_directory
         self._lock = threading.Lock()
+        self._scraped_at = 0.0
+        self._looking = False
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             snapshot = self._monitor.snapshot()
+            self._scraped_at = time.monotonic()
+            if not self._looking:
+                threading.Thread(target=self._look_between_scrapes, daemon=True).start()
+                self._looking = True
         yield from _host(snapshot)
         yield from _processes(snapshot)
         yield self._transitions()
+
+    def _look_between_scrapes(self) -> None:
+        """Scrapes are further apart than NVML's samples reach, so idle time would never add up."""
+        try:
+            while time.monotonic() < self._scraped_at + _LONGEST_SCRAPE_INTERVAL:
+                time.sleep(LOOK_INTERVAL)
+                with self._lock, suppress(CkpttuiError, OSError):  # the next scrape reports it
+                    self._monitor.snapshot()
+        finally:
+            self._looking = False
 
     def _transitions(self) -> Metric:
         totals: dict[tuple[str, str, str], tuple[int, float]] = {}

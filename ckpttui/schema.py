@@ -47,6 +47,12 @@ class ProcessInfo:
     waiting_seconds: float | None = None  # also None while it is not waiting
     image_ram_bytes: int | None = None
     image_disk_bytes: int | None = None
+    idle_seconds: float | None = None
+    idle_is_lower_bound: bool = False  # its last work was not seen, and may be much longer ago
+    title: str | None = None
+    container_name: str | None = None
+    job: str | None = None
+    started_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,12 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         waiting_seconds=process.waiting_seconds,
         image_ram_bytes=process.image_ram_bytes,
         image_disk_bytes=process.image_disk_bytes,
+        idle_seconds=process.activity.gpu_idle_seconds,
+        idle_is_lower_bound=process.activity.idle_is_lower_bound,
+        title=process.title,
+        container_name=process.container_name,
+        job=process.job,
+        started_at=process.started_at,
     )
 
 

@@ -16,6 +16,12 @@ groups:
         expr: ckpttui_process_alarm{alarm="stranded"}
         annotations:
           summary: "A restore of {{ $labels.pid }} on {{ $labels.instance }} failed half-way"
+      - alert: CudaProcessWaitingTooLong
+        # By the flag rather than by its seconds, which an unguarded process does not keep.
+        expr: ckpttui_process_waiting == 1
+        for: 10m
+        annotations:
+          summary: "It has had work held for ten minutes. On {{ $labels.instance }}: ckpttui thaw {{ $labels.pid }}"
       - alert: CudaThawQueuedTooLong
         expr: ckpttui_process_queued_seconds
         for: 1h

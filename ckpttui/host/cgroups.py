@@ -16,10 +16,10 @@ _NO_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
 _NO_SUCH_SETTING = (errno.ENOENT, errno.ENODEV, errno.EACCES, errno.EPERM, errno.EOPNOTSUPP)
 
 
-def container_id(pid: int) -> str | None:
-    """Docker, containerd, Podman and CRI-O all put the container's 64 hex digits in the path."""
-    ids = re.findall(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])", procfs.read(pid, "cgroup"))
-    return ids[-1][:12] if ids else None
+def container_id(groups: str) -> str | None:
+    """Docker, containerd, Podman and CRI-O all put its 64 hex digits in /proc/PID/cgroup."""
+    ids: list[str] = re.findall(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])", groups)
+    return ids[-1] if ids else None
 
 
 def memory_limits(pid: int) -> Iterator[Limit]:

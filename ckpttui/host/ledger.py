@@ -49,13 +49,13 @@ def default_directory() -> Path:
     return Path("/tmp")
 
 
-def read_shared(path: Path) -> tuple[int, bytes]:
+def read_shared(path: Path, limit: int = _MAX_RECORD_BYTES) -> tuple[int, bytes]:
     """The owner and the start of a file that anybody may have put there."""
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         found = os.fstat(file.fileno())
         if not stat.S_ISREG(found.st_mode):
             raise ValueError("not a file")
-        return found.st_uid, file.read(_MAX_RECORD_BYTES)
+        return found.st_uid, file.read(limit)
 
 
 class Ledger:
@@ -64,7 +64,7 @@ class Ledger:
         self._suffix = os.urandom(8).hex()
 
     @cached_property
-    def _boot(self) -> str:
+    def boot(self) -> str:
         try:
             return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         except (FileNotFoundError, PermissionError):
@@ -72,7 +72,7 @@ class Ledger:
 
     def index(self, pids: Iterable[int] | None = None) -> Index:
         """The files about these pids, or about all. Raises `OSError` if it cannot tell."""
-        names = self._names()
+        names = self.names()
         if pids is not None:
             prefixes = tuple(f"ckpttui-{pid}-" for pid in pids)
             names = [name for name in names if name.startswith(prefixes)]
@@ -113,19 +113,12 @@ class Ledger:
         record = replace(record, uptime=clock.uptime(), booted_at=clock.booted_at())
         # The name stays the same from step to step, so that a reader never misses the record.
         name = f"ckpttui-{process.pid}-{process.started}-{self._suffix}.json"
-        draft = self.directory / f"ckpttui-0-0-{os.urandom(8).hex()}.json"
-        try:
-            with draft.open("xb") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(msgspec.json.encode(_Stored(VERSION, self._boot, record)))
-            draft.rename(self.directory / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        self.publish(name, msgspec.json.encode(_Stored(VERSION, self.boot, record)))
         with suppress(OSError):  # the record is written; the next write can tidy up
             self._sweep(process, name)
 
     def _sweep(self, process: ProcessId, kept: str) -> None:
-        names = [name for name in self._names() if name != kept]
+        names = [name for name in self.names() if name != kept]
         prefix = f"ckpttui-{process.pid}-{process.started}-"
         earlier = [name for name in names if name.startswith(prefix)]
         for other, outdated in _by_process(_some_of(earlier) + _some_of(names)).items():
@@ -135,9 +128,20 @@ class Ledger:
                         with suppress(OSError):
                             (self.directory / name).unlink()
 
-    def _names(self) -> list[str]:
+    def publish(self, name: str, data: bytes) -> None:
+        """Write a file that every user can read, and that none ever sees half-written."""
+        draft = self.directory / f"ckpttui-0-0-{os.urandom(8).hex()}.json"
         try:
-            return [name for name in os.listdir(self.directory) if name.startswith("ckpttui-")]
+            with draft.open("xb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(data)
+            draft.rename(self.directory / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def names(self, prefix: str = "ckpttui-") -> list[str]:
+        try:
+            return [name for name in os.listdir(self.directory) if name.startswith(prefix)]
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -151,7 +155,7 @@ class Ledger:
             stored = msgspec.json.decode(data, type=_Stored)
         except (FileNotFoundError, PermissionError, *_DAMAGED):
             return None
-        believed = author in (0, owner) and stored.version == VERSION and stored.boot == self._boot
+        believed = author in (0, owner) and stored.version == VERSION and stored.boot == self.boot
         return stored.record if believed else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 from msgspec.structs import replace
@@ -16,6 +16,8 @@ from msgspec.structs import replace
 from ckpttui.host import pci
 from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.model import Chip, Gpu, Share
+
+T = TypeVar("T")
 
 KERNEL_MODULE_VERSION = Path("/proc/driver/nvidia/version")
 _START_DEADLINE = 10.0  # without persistence mode, starting NVML wakes every GPU
@@ -51,7 +53,6 @@ class GpuLoad(NamedTuple):
     utilization: int | None = None
     celsius: int | None = None
     watts: float | None = None
-    by_pid: dict[int, int] | None = None  # percent; an idle process is left out
 
 
 def warm_up() -> None:
@@ -104,33 +105,41 @@ class Nvml:
             found.append(gpu)
         return tuple(found)
 
-    def activity(self, index: int, since_microseconds: int) -> GpuLoad:
+    def activity(self, index: int) -> GpuLoad:
         """The figures that only a screen wants. They cost more than all the others."""
 
         def read(handle: Any) -> GpuLoad:
-            rates = self._get(handle, "UtilizationRates")
             milliwatts = self._get(handle, "PowerUsage")
-            return GpuLoad(
-                utilization=rates and rates.gpu,
-                celsius=self._get(handle, "Temperature", pynvml.NVML_TEMPERATURE_GPU),
-                watts=milliwatts and milliwatts / 1000,
-                by_pid=self._process_utilization(handle, since_microseconds),
-            )
+            celsius = self._get(handle, "Temperature", pynvml.NVML_TEMPERATURE_GPU)
+            return GpuLoad(self._utilization(handle), celsius, milliwatts and milliwatts / 1000)
 
-        try:
-            handle = self._known[index][0]
-            return self._deadlines.call((index, "activity"), _CALL_DEADLINE, lambda: read(handle))
-        except (KeyError, OSError, *_FAILURES):
-            return GpuLoad()
+        return self._if_in_time(index, "activity", read) or GpuLoad()
 
-    def _process_utilization(self, handle: Any, since: int) -> dict[int, int] | None:
-        try:
-            samples = self._library.nvmlDeviceGetProcessUtilization(handle, since)
-        except (AttributeError, pynvml.NVMLLibraryMismatchError):
-            return None
-        except pynvml.NVMLError as error:
-            return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
-        return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.smUtil)}
+    def utilization(self, index: int) -> int | None:
+        return self._if_in_time(index, "utilization", self._utilization)
+
+    def process_loads(self, index: int, since: float) -> dict[int, int] | None:
+        """Percent by pid, since that time of day. An idle process may be left out."""
+
+        def read(handle: Any) -> dict[int, int] | None:
+            try:
+                samples = self._library.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
+            except AttributeError:
+                return None
+            except pynvml.NVMLError as error:
+                return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+            return {each.pid: each.smUtil for each in sorted(samples, key=lambda x: x.smUtil)}
+
+        return self._if_in_time(index, "process loads", read)
+
+    def _utilization(self, handle: Any) -> int | None:
+        return getattr(self._get(handle, "UtilizationRates"), "gpu", None)
+
+    def _if_in_time(self, index: int, what: str, read: Callable[[Any], T]) -> T | None:
+        with suppress(KeyError, OSError, *_FAILURES):
+            call = partial(read, self._known[index][0])
+            return self._deadlines.call((index, what), _CALL_DEADLINE, call)
+        return None
 
     def pcie_counters(self, index: int) -> Traffic | None:
         """Bytes so far, modulo 2**32. Raises `Overdue`; `None` where they are unsupported."""

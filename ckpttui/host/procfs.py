@@ -6,6 +6,8 @@ read. Any other `OSError`, such as a lack of fds, says nothing about the process
 
 import os
 import re
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,7 @@ ROOT = "/proc"
 SERVICE_THREAD_NAME = re.compile(r"cuda[0-9a-f]{11}")
 EVENT_THREAD_NAME = "cuda-EvtHandlr"
 MAX_COMMAND_BYTES = 4096
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 GONE = (FileNotFoundError, ProcessLookupError)
 
 
@@ -106,10 +109,23 @@ def command(pid: int) -> str:
     return words or f"[{stat(pid).name}]"
 
 
+def environment(pid: int) -> dict[str, str]:
+    """As it was when the process started. Of two entries with one name, the first counts."""
+    entries = (entry.partition("=") for entry in read(pid, "environ", 1 << 20).split("\0")[::-1])
+    return {name: value for name, equals, value in entries if equals}
+
+
 def environment_variable(pid: int, name: str) -> str | None:
-    entries = "\0" + read(pid, "environ", 1 << 20)
-    _, found, rest = entries.partition(f"\0{name}=")
-    return rest.partition("\0")[0] if found else None
+    return environment(pid).get(name)
+
+
+def cpu_nanoseconds(pid: int, without_tids: Iterable[int]) -> int | None:
+    """The CPU time of a process, less that of some threads. The ticks in `stat` are too coarse."""
+    try:
+        others = sum(int(read(pid, f"task/{tid}/schedstat").split()[0]) for tid in without_tids)
+        return time.clock_gettime_ns(~pid << 3 | 2) - others  # as clock_getcpuclockid(3) numbers it
+    except (OSError, IndexError):
+        return None
 
 
 def thread_names(pid: int) -> dict[int, str]:

@@ -38,6 +38,7 @@ class Usage(Struct, frozen=True):
     nvidia_vmas: int | None = None
     rss_anon_bytes: int | None = None
     cpu_ticks: int = 0
+    own_cpu_nanoseconds: int | None = None  # without the driver's threads, which never quite rest
     ipc_files: frozenset[str] = frozenset()
     uses_nccl: bool = False
     dies_unguarded: bool = False  # it is known to query the GPU even while idle
@@ -76,11 +77,12 @@ class ImagePlace(Struct, frozen=True):
 
 
 class Activity(Struct, frozen=True):
-    """From comparing two looks, which only a screen takes."""
+    """From comparing looks. A snapshot of a selection has none of it."""
 
-    cpu_percent: float | None = None
+    cpu_percent: float | None = None  # only a screen measures it
     gpu_percent: int | None = None
-    gpu_idle_seconds: float | None = None  # at least: it counts from when watching began
+    gpu_idle_seconds: float | None = None  # only time that some source vouches for
+    idle_is_lower_bound: bool = False  # its last work was not seen, and may be much longer ago
 
 
 class Process(Struct, frozen=True):
@@ -88,7 +90,9 @@ class Process(Struct, frozen=True):
     user: str
     command: str
     ancestors: tuple[int, ...] = ()
-    container: str | None = None
+    container: str | None = None  # the start of its id
+    container_name: str | None = None  # under Kubernetes, the pod's
+    job: str | None = None  # Slurm's id
     title: str | None = None  # what its owner calls it, such as "job 8812" or "notebook a.ipynb"
     started_at: float | None = None  # since the epoch
     # From the driver, and what follows from its answer.

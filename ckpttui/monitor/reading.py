@@ -10,7 +10,7 @@ from ckpttui.driver.dialects import DIALECTS, branch_of
 from ckpttui.errors import DriverError
 from ckpttui.helper.attach import obstacle
 from ckpttui.helper.report import with_helper
-from ckpttui.host import cgroups, clock, procfs, system
+from ckpttui.host import clock, procfs, system, titles
 from ckpttui.host.discovery import Threads
 from ckpttui.host.holdings import Holdings, read_holdings, read_traits
 from ckpttui.model import (
@@ -66,11 +66,13 @@ class ProcessReader:
             process = replace(process, command=procfs.command(pid))
         holdings = self.holdings
 
+        driver_tids = filter(None, (threads.service_tid, threads.event_tid))
         usage = Usage(
             nvidia_fds=holdings.nvidia_fds,
             nvidia_vmas=holdings.nvidia_vmas,
             rss_anon_bytes=status.number("RssAnon"),
             cpu_ticks=stat.work.cpu_ticks,
+            own_cpu_nanoseconds=procfs.cpu_nanoseconds(pid, driver_tids),
             ipc_files=holdings.ipc_files,
             uses_nccl=threads.use_nccl,
             dies_unguarded=holdings.has_xla,
@@ -90,12 +92,17 @@ class ProcessReader:
         return self.holdings
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
+        names = titles.names_of(self._id.pid)
         return Process(
             id=self._id,
             user=system.user_name(int(status.words("Uid")[0])),
             command=stat.name,
             ancestors=procfs.ancestors(self._id.pid),
-            container=cgroups.container_id(self._id.pid),
+            container=names.container,
+            container_name=names.container_name,
+            job=names.job,
+            title=names.title,
+            started_at=round(clock.booted_at() + self._id.started / procfs.TICKS_PER_SECOND, 2),
         )
 
     def _ledger_entry(self, record: Record | None, service: ServiceThread | None) -> LedgerEntry:

@@ -17,7 +17,9 @@ from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
 from ckpttui.host.faults import gap_from
 from ckpttui.host.holdings import holder_name
+from ckpttui.host.ledger import Ledger
 from ckpttui.model import Death, Gap, Gpu, Process, ProcessId, Record, Route, Selection, Snapshot
+from ckpttui.monitor.idleness import IdleTracker
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
 from ckpttui.support.text import UNKNOWN
 
@@ -27,7 +29,7 @@ _SCAN_DEADLINE = 3.0
 
 
 class Monitor:
-    """It only looks. Not for use from two threads at once."""
+    """It changes no process. Not for use from two threads at once."""
 
     def __init__(self, host: system.Host, route: Route = Route.AUTO, patient: bool = True) -> None:
         """A screen is not `patient`: it shows what is slow as slow, and looks again."""
@@ -35,8 +37,13 @@ class Monitor:
         self._deadlines = Deadlines()
         self._may_wait = True
         self._discovery = Discovery()
+        self._idleness = IdleTracker(host)
         self._found: dict[int, Threads] = {}
         self._trackers: dict[int, Tracker] = {}
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._host.ledger
 
     def sibling(self, patient: bool = True) -> "Monitor":
         """For another thread."""
@@ -75,7 +82,7 @@ class Monitor:
         if foreign := sum(process.problem == NO_PERMISSION for process in processes):
             warnings.append(f"No permission to ask {foreign} of the processes. Run with sudo.")
         (memory_total, memory_available), machine = system.memory(), os.uname()
-        return Snapshot(
+        snapshot = Snapshot(
             taken_at=time.time(),
             uptime=clock.uptime(),
             hostname=machine.nodename,
@@ -96,6 +103,11 @@ class Monitor:
             nvml_failed=nvml.failed,
             holder_names=self._holder_names(gpus) if selection else {},
         )
+        if selection is None:  # a transition takes many snapshots, and must not wait for this
+            with suppress(OSError):  # then idleness is unknown
+                add_idleness = partial(self._idleness.add_to, snapshot)
+                return self._in_time("idleness", _SCAN_DEADLINE, add_idleness)
+        return snapshot
 
     def deaths(self, pids: set[int] | None = None) -> tuple[Death, ...]:
         """Processes that ckpttui froze and that have gone, among these pids or all."""

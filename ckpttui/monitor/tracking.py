@@ -28,7 +28,7 @@ NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or
 
 READ_DEADLINE = 1.0
 _ASK_DEADLINE = 1.0
-_ASK_AGAIN_AFTER_FAILURE = 5.0
+_ASK_AGAIN_AFTER = 5.0
 
 
 class Tracker:
@@ -44,7 +44,7 @@ class Tracker:
         self._problem: str | None = None
         self._signs_when_asked: Hashable = None
         self._asked_at = 0.0
-        self._ask_again_at: float | None = None
+        self._failed = False
         self._waiting_seen_at: float | None = None
         self._gpu_uuids: tuple[str, ...] = ()
 
@@ -61,14 +61,16 @@ class Tracker:
             self.reader.sign_of_a_lock,
             process.ledger.record,
         )
-        retry = self._ask_again_at is not None and time.monotonic() > self._ask_again_at
-        if afresh or retry or signs != self._signs_when_asked:
+        # Where `wchan` cannot be read, nothing in /proc shows a lock, so only asking finds one.
+        blind = self.reader.sign_of_a_lock is None
+        due = (blind or self._failed) and time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER
+        if afresh or due or signs != self._signs_when_asked:
             if target.service.stopped:
                 return self._with_waiting(replace(process, problem=STOPPED))
             self._signs_when_asked, self._asked_at = signs, time.monotonic()
             try:
                 self._state = self._driver.state(target, _ASK_DEADLINE)
-                self._problem = self._ask_again_at = None
+                self._problem, self._failed = None, False
             except ProcessGone:
                 # Dropping a living process would split its group, so /proc has the last word.
                 if not procfs.is_alive(process.id) or not procfs.stat(process.pid).virtual_bytes:
@@ -76,7 +78,7 @@ class Tracker:
                 self._state, self._problem, self._signs_when_asked = None, UNREACHABLE, None
             except DriverError as error:
                 self._state, self._problem = None, str(error)
-                self._ask_again_at = time.monotonic() + _ASK_AGAIN_AFTER_FAILURE
+                self._failed = True
         process = replace(process, state=self._state, problem=self._problem)
         return self._with_waiting(replace(process, alarm=self._alarm(process)))
 

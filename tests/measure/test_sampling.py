@@ -131,24 +131,6 @@ def test_a_live_transfer_is_sampled_whole(paced_rig):
         assert sum(each.get(key) or 0 for each in events) == pytest.approx(96 * MIB, rel=0.15)
 
 
-def test_idle_time_counts_from_the_last_gpu_work(rig, monkeypatch):
-    loads = {1: 80}
-    monkeypatch.setattr(rig.host.nvml, "_process_utilization", lambda *_: dict(loads))
-    rig.host.nvml.gpus()
-    tracker = ActivityTracker(rig.host.nvml)
-
-    def look(at):
-        both = samples.process(1, cpu_ticks=50 * at), samples.process(2)
-        return tracker.add_to(samples.snapshot(*both, taken_at=1000 + at)).processes
-
-    look(0)
-    look(60)
-    loads.clear()
-    worked, idle = look(100)
-    assert (worked.activity.gpu_idle_seconds, idle.activity.gpu_idle_seconds) == (40, 100)
-    assert (worked.activity.gpu_percent, worked.activity.cpu_percent) == (0, 50)
-
-
 def test_cpu_use_is_not_taken_from_two_looks_in_quick_succession(rig):
     tracker = ActivityTracker(rig.host.nvml)
     looks = (

@@ -257,3 +257,12 @@ def test_hostile_names_stay_text(rig):
     for output in (cli("list").stdout, cli("history").stdout, cli("history", "last").stdout):
         assert "[/x] [rank0]" in output and output.replace("\n", "").isprintable()
     assert listed(job.pid)["command"] == HOSTILE.replace("\udcff", "\ufffd")
+
+
+def test_a_lock_is_noticed_where_wchan_cannot_be_read(rig, monkeypatch):
+    monkeypatch.setattr(procfs, "wait_channel", lambda *_: None)
+    monkeypatch.setattr("ckpttui.monitor.tracking._ASK_AGAIN_AFTER", 0.05)
+    job = rig.start()
+    eventually(lambda: rig.seen(job).state == "running")
+    by_another_tool(job.pid, "lock")
+    eventually(lambda: rig.seen(job).state == "locked", timeout=20)

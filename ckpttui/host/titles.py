@@ -1,0 +1,99 @@
+"""What a process's owner calls it, from its cgroups, its environment and files on the host."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ckpttui.host import cgroups, procfs
+from ckpttui.support.text import clip
+
+DOCKER_CONTAINERS = Path("/var/lib/docker/containers")
+PODMAN_CONTAINERS = Path("/var/lib/containers/storage/overlay-containers/containers.json")
+KUBELET_LOGS = Path("/var/log/containers")
+_MAX_TITLE = 100
+# These start other people's programs, so their names say nothing about one.
+_LAUNCHERS = re.compile(
+    r"(user|ssh|sshd|cron|crond|atd|getty|serial-getty|slurmd|containerd|docker|tmux|"
+    r"[\w.-]*terminal[\w.-]*)(@.*)?"
+)
+_UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError)
+
+
+class Names(NamedTuple):
+    title: str | None
+    container: str | None  # the start of its id
+    container_name: str | None  # under Kubernetes, the pod's
+    job: str | None
+
+
+class _DockerContainer(msgspec.Struct, rename="pascal"):
+    name: str
+
+
+class _PodmanContainer(msgspec.Struct):
+    id: str
+    names: list[str] = []
+
+
+def names_of(pid: int) -> Names:
+    """The title is the most specific name: a notebook may run in a job, and that in a container."""
+    groups, environment = procfs.read(pid, "cgroup"), {}
+    with suppress(PermissionError, *procfs.GONE):
+        environment = procfs.environment(pid)
+    container = cgroups.container_id(groups)
+    job = _slurm_job(groups, environment)
+    pod = _pod(container, environment)
+    container_name = pod or (container and (_docker_name(container) or _podman_name(container)))
+    names = {
+        "notebook": os.path.basename(environment.get("JPY_SESSION_NAME", "")),
+        "job": job,
+        "pod": pod,
+        "container": container_name,
+        "unit": None if container else _systemd_unit(groups),
+    }
+    titles = (clip(f"{kind} {name}", _MAX_TITLE) for kind, name in names.items() if name)
+    return Names(next(titles, None), container and container[:12], container_name, job)
+
+
+def _slurm_job(groups: str, environment: dict[str, str]) -> str | None:
+    if found := re.search(r"slurm.*/job_([0-9]+)\b", groups):
+        return found[1]
+    job = environment.get("SLURM_JOB_ID", "")
+    return job if re.fullmatch(r"[0-9]{1,20}", job) else None
+
+
+def _pod(container: str | None, environment: dict[str, str]) -> str | None:
+    if container:
+        with suppress(*_UNREADABLE):
+            # The kubelet names each log POD_NAMESPACE_CONTAINER-ID.log.
+            for name in os.listdir(KUBELET_LOGS):
+                if name.endswith(f"-{container}.log"):
+                    return name.partition("_")[0]
+    hostname = environment.get("HOSTNAME")
+    # A pod on the host's network has the node's name in place of its own.
+    if "KUBERNETES_SERVICE_HOST" in environment and hostname != os.uname().nodename:
+        return hostname and clip(hostname, _MAX_TITLE)
+    return None
+
+
+def _docker_name(container: str) -> str | None:
+    with suppress(*_UNREADABLE, msgspec.DecodeError):
+        config = (DOCKER_CONTAINERS / container / "config.v2.json").read_bytes()
+        return msgspec.json.decode(config, type=_DockerContainer).name.removeprefix("/")
+    return None
+
+
+def _podman_name(container: str) -> str | None:
+    with suppress(*_UNREADABLE, msgspec.DecodeError):
+        known = msgspec.json.decode(PODMAN_CONTAINERS.read_bytes(), type=list[_PodmanContainer])
+        return next((name for each in known if each.id == container for name in each.names), None)
+    return None
+
+
+def _systemd_unit(groups: str) -> str | None:
+    units: list[str] = re.findall(r"/([^/\n]+)\.service(?=/|$)", groups, re.MULTILINE)
+    return units[-1] if units and not _LAUNCHERS.fullmatch(units[-1]) else None
