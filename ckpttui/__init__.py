@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ckpttui.errors import CkpttuiError, Failed, Refused
 
 if TYPE_CHECKING:
-    from ckpttui.api import freeze, frozen, list_processes, thaw
+    from ckpttui.api import freeze, frozen, list_processes, load, save, thaw
     from ckpttui.schema import ProcessInfo, Progress, Result
 
 __version__ = "0.1.0"
@@ -19,6 +19,8 @@ __all__ = [
     "freeze",
     "frozen",
     "list_processes",
+    "load",
+    "save",
     "thaw",
 ]
 

@@ -1,5 +1,6 @@
 """The Python API. It goes through the same plan, checks and runner as the commands."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -42,10 +43,11 @@ def freeze(
     boost: bool = True,
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
+    disk: str | os.PathLike[str] | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Result:
-    """Move the processes' GPU state to host memory. Raises `Refused` or `Failed`."""
+    """Move the processes' GPU state to host memory, or to `disk`. Raises `Refused` or `Failed`."""
     request = Request(
         Goal.FREEZE,
         arguments.pids(pids),
@@ -54,6 +56,7 @@ def freeze(
         boost=arguments.flag("boost", boost),
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
+        disk=None if disk is None else arguments.directory("disk", disk),
         force=arguments.flag("force", force),
     )
     return _run(request, on_progress, Timeline())
@@ -91,6 +94,7 @@ def frozen(
     boost: bool = True,
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
+    disk: str | os.PathLike[str] | None = None,
     wait_timeout: float | None = None,
     on_progress: OnProgress | None = None,
 ) -> Iterator[Result]:
@@ -104,6 +108,7 @@ def frozen(
         boost=arguments.flag("boost", boost),
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
+        disk=None if disk is None else arguments.directory("disk", disk),
     )
     freezing = Timeline()
     try:
@@ -115,6 +120,48 @@ def frozen(
                 Goal.THAW, (), guard=guard, boost=boost, wait=True, wait_timeout=wait_timeout
             )
             _thaw_survivors(thaw_all, members, on_progress)
+
+
+def save(
+    pid: int,
+    directory: str | os.PathLike[str],
+    *,
+    stop: bool = False,
+    timeout: float = DEFAULT_LOCK_TIMEOUT,
+    note: str | None = None,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Result:
+    """Write the process and its descendants to a new directory. They run on, unless `stop`."""
+    request = Request(
+        Goal.SAVE,
+        arguments.pids((pid,)),
+        tree=True,
+        saved_in=arguments.directory("directory", directory),
+        stop=arguments.flag("stop", stop),
+        lock_timeout=arguments.seconds("timeout", timeout),
+        note=arguments.note(note),
+        force=arguments.flag("force", force),
+    )
+    return _run(request, on_progress, Timeline())
+
+
+def load(
+    directory: str | os.PathLike[str],
+    *,
+    wait: bool = False,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Result:
+    """Bring saved processes back under their old pids; with `wait`, when the GPU has room."""
+    request = Request(
+        Goal.LOAD,
+        (),
+        saved_in=arguments.directory("directory", directory),
+        wait=arguments.flag("wait", wait),
+        force=arguments.flag("force", force),
+    )
+    return _run(request, on_progress, Timeline())
 
 
 def _wait_seconds(value: object) -> float | None:

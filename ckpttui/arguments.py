@@ -1,5 +1,6 @@
 """Checks what a program passes to the API. Each error is `Refused`, and names the argument."""
 
+import os
 import reprlib
 from contextlib import suppress
 from numbers import Integral, Real
@@ -36,6 +37,15 @@ def note(value: object) -> str | None:
     if not isinstance(value, str):
         raise _wrong("note", "a string or None", value)
     return value.encode(errors="replace").decode()  # JSON cannot carry a lone surrogate
+
+
+def directory(name: str, value: object) -> str:
+    """As an absolute path, since the process that uses it has another working directory."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    # A request travels as JSON, which cannot carry a name that is not valid text.
+    if not (isinstance(path, str) and path and os.path.abspath(path).isprintable()):
+        raise _wrong(name, "the path of a directory, in printable characters", value)
+    return os.path.abspath(path)
 
 
 def check_callback(name: str, value: object) -> None:

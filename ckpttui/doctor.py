@@ -18,6 +18,7 @@ from ckpttui.host.system import THP_MODE
 from ckpttui.model import Goal, Gpu, Process, Selection, Snapshot, State, driver_branch
 from ckpttui.model.events import Check, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.saved import criu
 from ckpttui.support import log, text
 from ckpttui.support.py310 import StrEnum
 
@@ -48,6 +49,7 @@ def examine(monitor: Monitor, pid: int | None) -> tuple[Snapshot, list[Finding]]
     for gpu in snapshot.gpus_of(process) if process else snapshot.gpus:
         findings += [_persistence(gpu), _link(gpu), _numa(gpu, process)]
     findings += _process(process, snapshot) if process else [_headroom(snapshot), _boost_library()]
+    findings.append(_criu())
     findings.append(Finding("log", Level.OK, f"errors are kept in full in {log.path()}"))
     return snapshot, findings
 
@@ -150,6 +152,14 @@ def _boost_library() -> Finding:
     except HelperUnavailable as error:
         return Finding("boost", Level.WARN, str(error))
     return Finding("boost", Level.OK, "compiled. Name a pid to see whether it can attach")
+
+
+def _criu() -> Finding:
+    try:
+        found = criu.find()
+    except criu.Unusable as error:
+        return Finding("CRIU", Level.WARN, f"{error}. Only save and load need it", criu.HOW_TO_GET)
+    return Finding("CRIU", Level.OK, f"{found.version} at {found.path}: root can save and load")
 
 
 def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """Runs a request, and shows its events on stderr as they come."""
 
+from msgspec.structs import replace
+
 from ckpttui.cli.common import SIMULATED, StatusLine, tell
 from ckpttui.control.client import WorkerClient
 from ckpttui.measure.timeline import Timeline
+from ckpttui.model import Goal
 from ckpttui.model.events import Event, Notice, Phase, Plan, Request, Verdict
 
 
@@ -16,8 +19,11 @@ def follow(request: Request, quiet: bool = False) -> Timeline:
 def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
     timeline, line = Timeline(), StatusLine()
     stepping = hinted = False
+    ending = "A transition is not cut short"
+    if request.goal is Goal.SAVE:
+        ending = "An unfinished save is undone once its step is over"
     for parting in (
-        "A transition is not cut short. Press Ctrl-C again to stop watching.",
+        f"{ending}. Press Ctrl-C again to stop watching.",
         "It goes on in the background. See `ckpttui list`.",
     ):
         try:
@@ -29,9 +35,8 @@ def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
                     _show(event, request, timeline, line)
                 if queued and not hinted:
                     hinted = True
-                    tell(
-                        f"It outlives this terminal. Cancel with Ctrl-C or {request.cancel_command}"
-                    )
+                    cancel = _cancel_command(request, timeline)
+                    tell(f"It outlives this terminal. Cancel with Ctrl-C or {cancel}")
             break
         except KeyboardInterrupt:
             worker.stop_waiting()
@@ -40,6 +45,12 @@ def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
                 tell(parting)
     line.clear()
     return timeline
+
+
+def _cancel_command(request: Request, timeline: Timeline) -> str:
+    if not request.pids and timeline.plan:  # a load learns its pids from the directory
+        request = replace(request, pids=tuple(member.pid for member in timeline.plan.members))
+    return request.cancel_command
 
 
 def _show(event: Event, request: Request, timeline: Timeline, line: StatusLine) -> None:

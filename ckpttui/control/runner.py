@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from ckpttui.control.plan import make_plan, override
 from ckpttui.control.queueing import Ticket
 from ckpttui.errors import Refused
 from ckpttui.host.system import Host
-from ckpttui.model import Snapshot, State, Step
+from ckpttui.model import Goal, Snapshot, State, Step
 from ckpttui.model.events import Check, Event, Finished, Notice, Outcome, Plan, Request, Standing
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.support import log, text
@@ -37,8 +38,17 @@ def run(
     cancelled: threading.Event | None = None,
 ) -> Finished:
     """`cancelled` ends a wait. Steps that have begun are finished or undone regardless."""
-    with Ticket(host.ledger, request.goal) as ticket:
-        return _Runner(request, host, emit, ticket).run(cancelled or threading.Event())
+    cancellation = cancelled or threading.Event()
+
+    def run_steps(part: Request, emit: Callable[[Event], None], held: Locks | None) -> Finished:
+        with Ticket(host.ledger, part.goal) as ticket:
+            return _Runner(part, host, emit, ticket, held).run(cancellation)
+
+    if request.goal in (Goal.SAVE, Goal.LOAD):
+        from ckpttui.control.saving import SaveOrLoad
+
+        return SaveOrLoad(request, host, emit, cancellation, run_steps).run()
+    return run_steps(request, emit, held=None)
 
 
 def may_wait(request: Request, plan: Plan) -> bool:
@@ -47,10 +57,33 @@ def may_wait(request: Request, plan: Plan) -> bool:
     return obstacles <= _WORTH_WAITING_FOR if request.wait else not obstacles
 
 
+class _FurtherLocks(Locks):
+    """For a part of a longer transition, which holds the locks of some processes throughout."""
+
+    def __init__(self, shared_directory: Path, held: Locks | None) -> None:
+        super().__init__(shared_directory)
+        self._held = held
+
+    def _holds(self, pid: int) -> bool:
+        return self._held is not None and pid in self._held
+
+    def __contains__(self, pid: int) -> bool:
+        return self._holds(pid) or super().__contains__(pid)
+
+    def take_process(self, pid: int) -> bool:
+        return self._holds(pid) or super().take_process(pid)
+
+
 class _Runner:
     def __init__(
-        self, request: Request, host: Host, emit: Callable[[Event], None], ticket: Ticket
+        self,
+        request: Request,
+        host: Host,
+        emit: Callable[[Event], None],
+        ticket: Ticket,
+        held: Locks | None,
     ) -> None:
+        self._held = held
         self._request, self._host, self._emit, self._ticket = request, host, emit, ticket
         self._monitor = Monitor(host, request.route)
         self._turn = turns.Turn()
@@ -81,7 +114,7 @@ class _Runner:
     def _attempt(self) -> Finished | None:
         """None means that the request is queued."""
         self._pause = _WAIT_INTERVAL
-        with Locks(self._host.ledger.directory) as locks:
+        with _FurtherLocks(self._host.ledger.directory, self._held) as locks:
             try:
                 snapshot = self._look(locks)
             except Refused as refusal:

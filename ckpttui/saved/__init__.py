@@ -1,1 +1,1 @@
-"""Saves a whole process to files through CRIU, and loads it again."""
+"""Whole processes on disk: the directory and its manifest, and running CRIU."""

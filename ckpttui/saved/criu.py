@@ -1,0 +1,149 @@
+"""Finds and runs `criu`, and puts its failures into plain words."""
+
+import os
+import re
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpttui.errors import Refused, StepFailed
+from ckpttui.saved.manifest import Surroundings
+from ckpttui.support import log
+
+SHARED_MEMORY = Path("/dev/shm")
+HOW_TO_GET = "Install CRIU 4.2 or later; in a checkout, scripts/fetch-criu gets it"
+_SHARED_ARCHIVE = "shared-memory.tar"
+_HOOK = Path(__file__).with_name("keep-shared-memory")
+_OLDEST = (4, 0)
+# From this kernel on, an older CRIU fails on every socket.
+_NEW_KERNEL, _OLDEST_FOR_NEW_KERNEL = (6, 16), (4, 2)
+_ERROR = re.compile(r"Error \([^)]*\): (.*)")
+_LOG_LINES_KEPT = 40
+_REMEDIES = {
+    r"No space left|quota exceeded|Unable to (splice|write)": "Make room on that disk",
+    r"Address already in use": "Another program has its port. End that one first",
+    r"File exists|do not match expected": "One of its pids was taken meanwhile. Try again",
+    r"bad (size|build-ID|mode)": "That file has changed since the save. Put it back, or save again",
+    r"Can't open file|No such file": "Put that file back as it was at the save, or save again",
+    r"unix": "It is connected to a program outside its tree. Close that connection first",
+    r"Operation not permitted": "CRIU needs root's full powers: in a container, --privileged",
+}
+
+
+class Unusable(Refused):
+    """There is no CRIU here that can be used. The remedy is `HOW_TO_GET`."""
+
+
+class Criu(NamedTuple):
+    path: str
+    version: str
+
+    def dump(
+        self, pid: int, directory: Path, surroundings: Surroundings, shared_names: Iterable[str]
+    ) -> None:
+        """The tree runs on afterwards, however this ends. Raises `StepFailed`."""
+        options = ["--tree", str(pid), "--leave-running", "--link-remap", "--skip-in-flight"]
+        options += ["--ghost-limit", "1G", "--action-script", str(_HOOK)]
+        for stream in surroundings.streams:
+            if stream.key.startswith(b"socket:"):
+                options += ["--external", os.fsdecode(stream.key).replace("socket:", "unix")]
+        with tempfile.NamedTemporaryFile() as names:
+            names.write(b"".join(os.fsencode(f"./{name}\0") for name in shared_names))
+            names.flush()
+            variables = {
+                "CKPTTUI_SHARED_NAMES": names.name,
+                "CKPTTUI_SHARED_ARCHIVE": str(directory / _SHARED_ARCHIVE),
+            }
+            self._run("dump", directory, surroundings, options, variables=variables)
+
+    def restore(
+        self, directory: Path, surroundings: Surroundings, fds: Mapping[bytes, int]
+    ) -> None:
+        """`fds` take the place of the streams with those keys. Raises `StepFailed`."""
+        options = ["--restore-detached"]
+        for key, fd in fds.items():
+            options += ["--inherit-fd", f"fd[{fd}]:{os.fsdecode(key)}"]
+        unpack = ["tar", "--extract", "--skip-old-files", "--numeric-owner", "--file"]
+        unpack += [str(directory / _SHARED_ARCHIVE), "--directory", str(SHARED_MEMORY)]
+        if (done := subprocess.run(unpack, capture_output=True, errors="replace")).returncode:
+            raise StepFailed(f"Its files in {SHARED_MEMORY} cannot be put back: {done.stderr}")
+        self._run("restore", directory, surroundings, options, tuple(fds.values()))
+
+    def _run(
+        self,
+        verb: str,
+        directory: Path,
+        surroundings: Surroundings,
+        options: list[str],
+        fds: Sequence[int] = (),
+        variables: Mapping[str, str] = {},
+    ) -> None:
+        with tempfile.TemporaryDirectory() as work, open(f"{work}/output.log", "wb") as said:
+            command = [self.path, verb, "--images-dir", str(directory), "--work-dir", work]
+            # No plugin is loaded: CRIU's own for CUDA would freeze and thaw behind our back.
+            command += ["--no-default-config", "--libdir", work, "--log-file", "criu.log"]
+            command += ["--file-locks", "--manage-cgroups=ignore", "--network-lock", "skip"]
+            command += ["--tcp-established" if surroundings.talks_to_itself else "--tcp-close"]
+            command += ["--shell-job"] * (not surroundings.leads_session)
+            # In a session of its own, because a signal that ends CRIU half-way can end the tree.
+            code = subprocess.call(
+                [*command, *options],
+                stdin=subprocess.DEVNULL,
+                stdout=said,
+                stderr=said,
+                pass_fds=fds,
+                env={**os.environ, **variables},
+                start_new_session=True,
+                umask=0o077,
+            )
+            if code:
+                texts = (path.read_text(errors="replace") for path in Path(work).glob("*.log"))
+                raise StepFailed(_explain(verb, code, "".join(texts)))
+
+
+def find() -> Criu:
+    """Raises `Unusable` if there is none that works with this kernel."""
+    search_path = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
+    if not (path := shutil.which("criu", path=search_path)):
+        raise Unusable("CRIU is not installed")
+    try:
+        said = subprocess.check_output([path, "--version"], errors="replace", timeout=30)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise Unusable(f"{path} does not run: {error}") from None
+    if not (version := re.search(r"Version: (\d+\.\d+\S*)", said)):
+        raise Unusable(f"{path} does not tell its version")
+    kernel = os.uname().release
+    oldest = _OLDEST_FOR_NEW_KERNEL if _release(kernel) >= _NEW_KERNEL else _OLDEST
+    if _release(version[1]) < oldest:
+        raise Unusable(f"CRIU {version[1]} is too old for ckpttui on Linux {kernel}")
+    return Criu(path, version[1])
+
+
+def saved_tids(directory: Path) -> tuple[int, ...]:
+    return tuple(sorted(int(path.stem[len("core-") :]) for path in directory.glob("core-*.img")))
+
+
+def saved_shared_files(directory: Path) -> list[Path]:
+    with tarfile.open(directory / _SHARED_ARCHIVE) as archive:
+        return [SHARED_MEMORY / name for name in archive.getnames()]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _explain(verb: str, code: int, said: str) -> str:
+    log.write(
+        "\n".join([f"criu {verb} exited with {code}:", *said.splitlines()[-_LOG_LINES_KEPT:]])
+    )
+    errors = _ERROR.findall(said) or [f"It exited with {code}"]
+    rest = f"Its last words are in {log.path()}"
+    for error in errors:
+        for pattern, remedy in _REMEDIES.items():
+            if re.search(pattern, error):
+                return f"CRIU says: {error.rstrip('.')}. {remedy}. {rest}"
+    return f"CRIU says: {errors[0].rstrip('.')}. {rest}"

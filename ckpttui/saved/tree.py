@@ -1,0 +1,108 @@
+"""What a process and its descendants hold, as far as it matters to CRIU."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from ckpttui.host import procfs
+from ckpttui.model import ProcessId
+from ckpttui.saved.criu import SHARED_MEMORY
+from ckpttui.saved.manifest import Stream, Surroundings
+
+_NAMESPACES = ("pid", "mnt", "net", "user")
+_TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
+
+
+class Holder(NamedTuple):
+    """One process of the tree."""
+
+    id: ProcessId
+    paths: frozenset[str]  # of what it has open or mapped
+    shared_names: frozenset[str]  # the files in /dev/shm that it can write to as memory
+    in_container: bool
+
+    @property
+    def terminal(self) -> str | None:
+        return next(filter(_TERMINAL.fullmatch, self.paths), None)
+
+    @property
+    def uses_io_uring(self) -> bool:
+        return "anon_inode:[io_uring]" in self.paths
+
+    def devices(self, prefix: str) -> list[str]:
+        return sorted(path for path in self.paths if path.startswith(prefix))
+
+
+def survey(root: int) -> list[Holder]:
+    """The root comes first. Raises `OSError` if that has gone, or if any cannot be read."""
+    holders = [_holder(root)]
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(root).children(recursive=True):
+            with suppress(*procfs.GONE):
+                holders.append(_holder(child.pid))
+    return holders
+
+
+def resident_bytes(pids: tuple[int, ...]) -> int:
+    """The memory that belongs to no file on disk, which is what CRIU saves."""
+    total = 0
+    for pid in pids:
+        with suppress(*procfs.GONE):
+            status = procfs.status(pid)
+            total += (status.number("RssAnon") or 0) + (status.number("RssShmem") or 0)
+    return total
+
+
+def surroundings(holders: list[Holder]) -> Surroundings:
+    root, ends = holders[0].id.pid, set()
+    for holder in holders:
+        with suppress(psutil.NoSuchProcess):
+            connections = psutil.Process(holder.id.pid).net_connections("tcp")
+            ends |= {(_end(each.laddr), _end(each.raddr)) for each in connections if each.raddr}
+    return Surroundings(
+        leads_session=os.getsid(root) == root,
+        talks_to_itself=any((remote, local) in ends for local, remote in ends),
+        streams=tuple(filter(None, (_stream(root, fd) for fd in range(3)))),
+    )
+
+
+def _end(address: tuple[str, int] | tuple[()]) -> tuple[str, int] | None:
+    # A listener for both protocols sees an IPv4 address in IPv6's form.
+    return (address[0].removeprefix("::ffff:"), address[1]) if address else None
+
+
+def _stream(pid: int, fd: int) -> Stream | None:
+    link = f"{procfs.ROOT}/{pid}/fd/{fd}"
+    try:
+        target, found = os.readlink(os.fsencode(link)), os.stat(link)
+    except FileNotFoundError:
+        return None
+    if target.startswith((b"pipe:", b"socket:")):
+        return Stream(fd, target)
+    # CRIU refuses a file that has grown since the save, unless it is open for appending.
+    flags = int(procfs.Status(procfs.read(pid, f"fdinfo/{fd}")).words("flags")[0], 8)
+    if fd and stat.S_ISREG(found.st_mode) and found.st_nlink and not flags & os.O_APPEND:
+        return Stream(fd, target.removeprefix(b"/"))
+    return None
+
+
+def _holder(pid: int) -> Holder:
+    mappings = procfs.mappings(pid)
+    shared = {each.path for each in mappings if each.permissions == "rw-s"}
+    return Holder(
+        procfs.identify(pid),
+        frozenset([*procfs.open_files(pid).values(), *(each.path for each in mappings)]),
+        frozenset(
+            os.path.relpath(path, SHARED_MEMORY)
+            for path in shared
+            if path.startswith(f"{SHARED_MEMORY}/") and not path.endswith(" (deleted)")
+        ),
+        any(
+            os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/self/ns/{name}")
+            for name in _NAMESPACES
+        ),
+    )
