@@ -7,7 +7,7 @@ from ckpttui.cli import common
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.support import text
 
-_SHOWN = "pid user state gpu gpu_mem rss_anon fds vmas service container frozen command"
+_SHOWN = "pid user state gpu gpu_mem idle rss_anon fds vmas service container title frozen command"
 
 
 @click.command("list")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ckpttui.model import Process, Snapshot, State
 from ckpttui.support import text
+from ckpttui.support.command_line import one_line
 
 NOTHING = "-"
 _STATE_MARKS = {State.RUNNING: "●", State.LOCKED: "◆", State.CHECKPOINTED: "○", State.FAILED: "✗"}
@@ -16,6 +17,9 @@ class Column(NamedTuple):
     # For a figure: what it sorts by. It is set flush right, and sorts largest first.
     amount: Callable[[Process], float | None] | None = None
     widest: int = 24
+    # What any ordinary value fits in, so that the screen's columns hold still. With 0, the
+    # longest value so far decides.
+    width: int = 0
 
 
 def state_words(process: Process) -> str:
@@ -29,8 +33,9 @@ def state_words(process: Process) -> str:
         return "busy"
     if process.ledger.pending and not process.alarm:
         return f"{process.ledger.pending.goal} queued"
-    if process.waiting_seconds is not None and not process.alarm:
-        return f"waiting {text.age(process.waiting_seconds)}"
+    if process.waiting and not process.alarm:
+        seconds = process.waiting_seconds
+        return "waiting" if seconds is None else f"waiting {text.age(seconds)}"
     return process.alarm or process.state or "unknown"
 
 
@@ -52,6 +57,7 @@ def frozen_words(process: Process, snapshot: Snapshot) -> str:
             else ""
         )
     image = "~" * process.image_is_estimate + text.size(process.image_bytes)
+    image += " on disk" * bool(process.image.directory)
     image += ", unguarded" * (process.helper.guarded is False) + ", waiting?" * (
         process.waiting is None
     )
@@ -74,14 +80,27 @@ def _gpu_load(process: Process, _: Snapshot) -> str:
     return NOTHING if process.gpu_bytes == 0 else text.figure(process.activity.gpu_percent)
 
 
+def _minutes(seconds: float) -> str:
+    """No seconds: a figure that changed on every refresh would redraw every row."""
+    return "<1 min" if seconds < 60 else "1 min" if seconds < 120 else text.age(seconds)
+
+
 def _idle(process: Process, _: Snapshot) -> str:
-    if process.activity.gpu_idle_seconds is None and process.gpu_bytes != 0:
+    seconds = process.activity.gpu_idle_seconds
+    if process.gpu_bytes == 0 or process.activity.gpu_percent:
+        return NOTHING
+    if seconds is None:
         return text.UNKNOWN
-    # In minutes: a figure that changed on every refresh would redraw every row.
-    minutes = int((process.activity.gpu_idle_seconds or 0) // 60)
-    if not minutes:
-        return "<1 min" if process.activity.gpu_percent == 0 else NOTHING
-    return "1 min" if minutes == 1 else text.age(minutes * 60)
+    return _minutes(seconds) if seconds >= 60 or process.activity.gpu_percent == 0 else NOTHING
+
+
+def _age(process: Process, snapshot: Snapshot) -> str:
+    started = process.started_at
+    return text.UNKNOWN if started is None else _minutes(snapshot.taken_at - started)
+
+
+def _guard(process: Process, _: Snapshot) -> str:
+    return {True: "yes", False: "no", None: text.UNKNOWN}[process.helper.guarded]
 
 
 def _cpu(process: Process, _: Snapshot) -> str:
@@ -95,29 +114,38 @@ def _cpu(process: Process, _: Snapshot) -> str:
 def _service(process: Process, _: Snapshot) -> str:
     if not (service := process.service):
         return "none"
-    return f"{service.tid} {'stop' if service.stopped else 'busy' if service.busy else 'idle'}"
+    return f"{service.tid} {'stop' if service.stopped else 'busy' if service.busy else 'ready'}"
 
 
 COLUMNS = {
     "pid": Column("PID", lambda p, _: str(p.pid), lambda p: -p.pid),
     "user": Column("USER", lambda p, _: p.user, widest=10),
-    "state": Column("STATE", lambda p, _: state_words(p)),
+    "state": Column("STATE", lambda p, _: state_words(p), width=len("○ waiting 59 min")),
     "gpu": Column("GPU", _gpus, widest=15),
-    "gpu_mem": Column("GPU MEM", _gpu_memory, lambda p: p.gpu_bytes),
-    "gpu_util": Column("GPU%", _gpu_load, lambda p: p.activity.gpu_percent),
-    "idle": Column("IDLE", _idle, lambda p: p.activity.gpu_idle_seconds),
-    "cpu": Column("CPU%", _cpu, lambda p: p.activity.cpu_percent),
+    "gpu_mem": Column("GPU MEM", _gpu_memory, lambda p: p.gpu_bytes, width=9),
+    "gpu_util": Column("GPU%", _gpu_load, lambda p: p.activity.gpu_percent, width=4),
+    "idle": Column("IDLE", _idle, lambda p: p.activity.gpu_idle_seconds, width=7),
+    "cpu": Column("CPU%", _cpu, lambda p: p.activity.cpu_percent, width=5),
+    "age": Column("AGE", _age, lambda p: p.started_at and -p.started_at, width=7),
     "rss_anon": Column(
-        "RSSANON", lambda p, _: text.size(p.usage.rss_anon_bytes), lambda p: p.usage.rss_anon_bytes
+        "RSSANON",
+        lambda p, _: text.size(p.usage.rss_anon_bytes),
+        lambda p: p.usage.rss_anon_bytes,
+        width=9,
     ),
     "fds": Column(
-        "FDS", lambda p, _: text.figure(p.usage.nvidia_fds), lambda p: p.usage.nvidia_fds
+        "FDS", lambda p, _: text.figure(p.usage.nvidia_fds), lambda p: p.usage.nvidia_fds, width=3
     ),
     "vmas": Column(
-        "VMAS", lambda p, _: text.figure(p.usage.nvidia_vmas), lambda p: p.usage.nvidia_vmas
+        "VMAS",
+        lambda p, _: text.figure(p.usage.nvidia_vmas),
+        lambda p: p.usage.nvidia_vmas,
+        width=4,
     ),
     "service": Column("SERVICE", _service, lambda p: -p.service.tid if p.service else None),
+    "guard": Column("GUARD", _guard, width=5),
     "container": Column("CONTAINER", lambda p, _: p.container or ""),
-    "frozen": Column("IMAGE", frozen_words, widest=44),
-    "command": Column("COMMAND", lambda p, _: p.command, widest=4096),
+    "title": Column("TITLE", lambda p, _: p.title or "", widest=32),
+    "command": Column("COMMAND", lambda p, _: one_line(p.command), widest=4096),
+    "frozen": Column("IMAGE", frozen_words, widest=44, width=44),
 }

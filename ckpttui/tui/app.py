@@ -2,10 +2,12 @@
 
 import queue
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
+from textual import on
 from textual.app import SystemCommand
-from textual.events import Key
+from textual.message import Message
 from textual.screen import Screen
 
 from ckpttui.control import queueing
@@ -19,12 +21,19 @@ from ckpttui.monitor.watcher import Watcher
 from ckpttui.settings.config import Config
 from ckpttui.support import log
 from ckpttui.tui import commands
-from ckpttui.tui.base import BaseApp, Look, in_background, post
+from ckpttui.tui.base import BaseApp, Look, in_background, post, send
 from ckpttui.tui.main_screen import MainScreen
 from ckpttui.tui.memory import ScreenMemory, Tone
 
 
 class MonitorApp(BaseApp):
+    @dataclass
+    class SnapshotTaken(Message):
+        snapshot: Snapshot
+
+    class EventsWaiting(Message):
+        pass
+
     def __init__(
         self,
         monitor: Monitor,
@@ -41,7 +50,7 @@ class MonitorApp(BaseApp):
         self._transitions: set[WorkerClient] = set()
         self._queued: dict[WorkerClient, Request] = {}
         self._last_error: str | None = None
-        self._snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
+        self._newest: Snapshot | None = None
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
         self._events_announced = False
         self.watcher = Watcher(
@@ -55,21 +64,18 @@ class MonitorApp(BaseApp):
 
     def get_default_screen(self) -> Screen[None]:
         self.main = MainScreen(
-            self._monitor, self._host, self._route, self._config, self._readonly, self.memory, self
+            self._monitor, self._host, self._route, self._config, self._readonly, self.memory
         )
         return self.main
 
     def on_mount(self) -> None:
+        self.set_keymap(commands.keymap(self._config.keys))
         for problem in self.theme_problems:
             self.memory.say(problem, Tone.WARNING)
         self.watcher.start()
 
     def on_unmount(self) -> None:
         self.watcher.stop()
-
-    async def take_key(self, key: Key) -> bool:
-        action = self.main.action_for(key) if self.screen is self.main else None
-        return bool(action and await self.run_action(action, self.main))
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         if screen is self.main:
@@ -90,10 +96,15 @@ class MonitorApp(BaseApp):
             lines.append(stays)
         return lines
 
+    @on(MainScreen.Confirmed)
+    def _start_confirmed(self, message: MainScreen.Confirmed) -> None:
+        self.start(message.request)
+
     def start(self, request: Request) -> None:
         def follow() -> None:
             worker = WorkerClient(request)
             self._transitions.add(worker)
+            self.memory.own.add(worker)
             for event in worker.events():
                 if isinstance(event, Notice) and event.queued:
                     self._queued[worker] = request
@@ -105,6 +116,7 @@ class MonitorApp(BaseApp):
 
         in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
 
+    @on(MainScreen.CancelAsked)
     def stop_waiting(self) -> None:
         """Cancels this screen's own requests or, if it has none, the selected process's."""
         own, selected = list(self._transitions), self.main.overview.selected
@@ -126,15 +138,15 @@ class MonitorApp(BaseApp):
 
     def offer_snapshot(self, snapshot: Snapshot) -> None:
         """From any thread."""
-        self._snapshots.put(snapshot)
-        post(self, self._take_snapshot)
+        self._newest = snapshot
+        send(self, self.SnapshotTaken(snapshot))
 
     def offer_event(self, source: Hashable, event: Event) -> None:
         """From any thread. Samples come faster than the screen is drawn, so they are batched."""
         self._events.put((source, event))
         if not self._events_announced:
             self._events_announced = True
-            post(self, self._take_events)
+            send(self, self.EventsWaiting())
 
     def _offer_error(self, error: Exception) -> None:
         if repr(error) != self._last_error:  # it may come again at every refresh
@@ -144,14 +156,13 @@ class MonitorApp(BaseApp):
         cause = str(error) if known else f"{error!r}. Please report it, with {log.path()}"
         post(self, self.main.say, f"The list is out of date: {cause}", Tone.FAILURE)
 
-    def _take_snapshot(self) -> None:
-        snapshot = None
-        while not self._snapshots.empty():  # a fresh one replaces any stale ones
-            snapshot = self._snapshots.get()
-        if snapshot:
-            self.memory.compare(snapshot)
-            self.main.overview.receive(snapshot)
+    @on(SnapshotTaken)
+    def _take_snapshot(self, message: SnapshotTaken) -> None:
+        if message.snapshot is self._newest:  # or a fresher one is right behind it
+            self.memory.compare(message.snapshot)
+            self.main.overview.receive(message.snapshot)
 
+    @on(EventsWaiting)
     def _take_events(self) -> None:
         self._events_announced = False
         while not self._events.empty():

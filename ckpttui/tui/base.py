@@ -17,6 +17,7 @@ from textual.color import Color
 from textual.dom import DOMNode
 from textual.events import Event, Key
 from textual.filter import LineFilter, NoColor
+from textual.message import Message
 from textual.message_pump import MessagePump
 from textual.theme import Theme
 from textual.widgets import Static
@@ -81,13 +82,12 @@ class BaseApp(App[None]):
             # The key before this one may have opened a screen that has no widgets yet.
             while not (self.screen.is_mounted or self.return_code is not None):
                 await asyncio.sleep(0.001)
-            if await self.take_key(event):
-                return
         await super().on_event(event)
 
-    async def take_key(self, key: Key) -> bool:
-        """Whether the app has dealt with the key itself, ahead of any binding."""
-        return False
+    def get_key_display(self, binding: Binding) -> str:
+        """In words: Textual's signs for these keys have no ASCII form."""
+        named = {"enter": "Enter", "escape": "Esc"}.get(binding.key)
+        return binding.key_display or named or super().get_key_display(binding)
 
     def action_theme(self) -> None:
         names = list(self.palettes)
@@ -106,13 +106,18 @@ class Painted(Static):
             self._title_shown = self.border_title = title
 
 
-def in_order(*keys: tuple[str, str]) -> list[BindingType]:
+def in_order(*keys: tuple[str, ...]) -> list[BindingType]:
     """Bindings that act before the next key is looked at.
 
-    Over a slow link keys come in a burst. With ordinary bindings, the text after a `/` would
-    be taken for commands, and an action could overtake the move that chose its process.
+    Each is its keys and its action and then, to be in the footer, a label and perhaps how to
+    write the keys. Over a slow link keys come in a burst. With ordinary bindings, the text after
+    a `/` would be taken for commands, and an action could overtake the move that chose its process.
     """
-    return [Binding(key, action, priority=True) for key, action in keys]
+
+    def bind(key: str, action: str, label: str = "", written: str | None = None) -> Binding:
+        return Binding(key, action, label, key_display=written, priority=True)
+
+    return [bind(*each) for each in keys]
 
 
 def palette_of(node: DOMNode) -> Palette:
@@ -125,6 +130,12 @@ def post(receiver: MessagePump, callback: Callable[..., object], *arguments: Any
     """From any thread: run this on the UI thread, unless the receiver has closed."""
     with suppress(RuntimeError):
         receiver.call_later(callback, *arguments)
+
+
+def send(receiver: MessagePump, message: Message) -> None:
+    """From any thread, unless the receiver has closed."""
+    with suppress(RuntimeError):
+        receiver.post_message(message)
 
 
 def in_background(
@@ -163,6 +174,7 @@ def _theme_of(palette: Palette) -> Theme:
         success=palette.running,
         dark=palette.dark,
         variables={
+            "footer-background": palette.panel,
             "scrollbar": palette.border,
             "scrollbar-background": palette.background,
             "block-cursor-background": palette.selection,

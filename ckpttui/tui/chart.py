@@ -1,13 +1,14 @@
-"""Draws rates over time with plotext. Pure, and slow enough to belong off the UI thread."""
+"""Draws amounts over time in block characters. Pure."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from rich.text import Text
 
 from ckpttui.measure.series import Mark, Point
-from ckpttui.settings.themes import Palette, rgb
+from ckpttui.settings.themes import Palette
 from ckpttui.support.text import GIB
 from ckpttui.tui import paint
 
@@ -35,53 +36,60 @@ class Chart(NamedTuple):
 
 def draw(chart: Chart, width: int, height: int, palette: Palette) -> list[Text]:
     """The plot, its time axis, and the rulers."""
-    from textual_plotext.plot import Plot  # not needed until bytes move
-
     height -= len(chart.rulers)
     if width < 4 * _LABEL_WIDTH or height < 3:
         return []
     columns, rows, span = width - _LABEL_WIDTH, height - 1, max(chart.span, 0.01)
     peak = max((x.rate for curve in chart.curves for run in curve.runs for x in run), default=0)
-    top = _round_up(peak / GIB) * GIB
+    top = round_up(peak / GIB) * GIB
     if chart.ceiling and (not peak or chart.ceiling <= _CEILING_WITHIN * peak):
         top = min(max(peak, chart.ceiling), _STAGING_WITHIN * chart.ceiling)
 
-    # In units of cells, so that an area can end part-way up one.
-    plot = Plot()
-    plot.plotsize(width, height)
-    plot._set_size(width, height)
-    plot.theme("clear")
-    plot.frame(False)
-    plot.xlim(0, columns - 1)
-    plot.ylim(0, rows - 1)
     per_row, per_column = top / (rows - 0.5), span / columns
-    levels = (
-        {0: "0 ", rows // 2: f"{_short((rows // 2 + 0.5) * per_row)} "} if rows > 4 else {0: "0 "}
-    )
-    levels[rows - 1] = _short(top) + ("+" if peak > top else " ")
-    plot.yticks(list(levels), [label.rjust(_LABEL_WIDTH) for label in levels.values()])
-    step = _round_up(span / max(2, width // 12))
-    times = [step * index for index in range(math.ceil(span / step))]
-    plot.xticks(
-        [int(each / per_column) for each in times], [f"{x:g} s" if x else "0" for x in times]
-    )
-
-    def put(cells: list[tuple[int, int, str]], colour: str) -> None:
-        if cells:
-            xs, ys, markers = map(list, zip(*cells, strict=True))
-            plot.scatter(xs, ys, marker=markers, color=rgb(colour))  # type: ignore[arg-type]
-
-    put([(0, 0, " ")], palette.muted)  # plotext draws no axes without data
+    levels = {0: "0 ", rows - 1: _short(top) + ("+" if peak > top else " ")}
+    if rows > 4:
+        levels[rows // 2] = f"{_short((rows // 2 + 0.5) * per_row)} "
+    grid = [[(" ", "")] * columns for _ in range(rows)]
     if chart.ceiling and chart.ceiling <= top:
-        put([(x, int(chart.ceiling / per_row), "┄") for x in range(columns)], palette.muted)
+        grid[int(chart.ceiling / per_row)] = [("┄", palette.muted)] * columns
     for curve in chart.curves:
-        heights = {
-            x: min(rate, top) / per_row for x, rate in _by_column(curve, per_column, columns)
-        }
-        put(list(_cells(heights, curve.marker)), curve.colour)
-    put([(min(columns - 1, int(at / per_column)), 0, GAP) for at in chart.gaps], palette.danger)
-    lines = list(Text.from_ansi(plot.build(), style=palette.muted).split("\n"))[:height]
+        for x, rate in _by_column(curve, per_column, columns):
+            for y, sign in _column(min(rate, top) / per_row, curve.marker):
+                grid[y][x] = sign, curve.colour
+    for at in chart.gaps:
+        grid[0][min(columns - 1, int(at / per_column))] = GAP, palette.danger
+    lines = [
+        paint.line((levels.get(y, "").rjust(_LABEL_WIDTH), palette.muted), *_runs(grid[y]))
+        for y in reversed(range(rows))
+    ]
+    step = round_up(span / max(2, width // 12))
+    times = (step * index for index in range(math.ceil(span / step)))
+    axis = labels(((int(at / per_column), f"{at:g} s" if at else "0") for at in times), columns)
+    lines.append(paint.line(" " * _LABEL_WIDTH, (axis, palette.muted)))
     return lines + [_ruler(marks, per_column, columns, palette) for marks in chart.rulers]
+
+
+def area(heights: Sequence[float | None], rows: int) -> list[str]:
+    """A line for each row, the top one first. Heights are in rows, and `None` stays blank."""
+    eighths = [round((height or 0) * 8) for height in heights]
+    return [
+        "".join([_EIGHTHS[0 if each <= low else min(8, each - low)] for each in eighths])
+        for low in range(8 * (rows - 1), -1, -8)
+    ]
+
+
+def labels(placed: Iterable[tuple[int, str]], columns: int) -> str:
+    """A line with each label at its column. One that has no room there is left out."""
+    line = " " * columns
+    for x, label in placed:
+        if 0 <= x <= columns - len(label) and line[max(0, x - 1) : x + len(label) + 1].isspace():
+            line = line[:x] + label + line[x + len(label) :]
+    return line
+
+
+def _runs(cells: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for colour, run in groupby(cells, key=lambda cell: cell[1]):
+        yield "".join(sign for sign, _ in run), colour
 
 
 def _by_column(curve: Curve, per_column: float, columns: int) -> Iterator[tuple[int, float]]:
@@ -96,14 +104,13 @@ def _by_column(curve: Curve, per_column: float, columns: int) -> Iterator[tuple[
     return ((x, moved[x] / covered[x]) for x in range(columns) if covered[x] > per_column / 100)
 
 
-def _cells(heights: dict[int, float], marker: str) -> Iterator[tuple[int, int, str]]:
-    for x, height in heights.items():
-        full, eighths = divmod(round(height * 8), 8)
-        if marker == AREA:
-            yield from ((x, y, AREA) for y in range(full))
-            yield from [(x, full, _EIGHTHS[eighths])] * bool(eighths)
-        elif full or eighths:
-            yield x, int(height), marker
+def _column(height: float, marker: str) -> Iterator[tuple[int, str]]:
+    full, eighths = divmod(round(height * 8), 8)
+    if marker == AREA:
+        yield from ((y, AREA) for y in range(full))
+        yield from [(full, _EIGHTHS[eighths])] * bool(eighths)
+    elif full or eighths:
+        yield int(height), marker
 
 
 def _ruler(marks: list[Mark], per_column: float, columns: int, palette: Palette) -> Text:
@@ -118,7 +125,7 @@ def _ruler(marks: list[Mark], per_column: float, columns: int, palette: Palette)
     return paint.line(" " * _LABEL_WIDTH, ("".join(cells), palette.text))
 
 
-def _round_up(value: float) -> float:
+def round_up(value: float) -> float:
     if value <= 0:
         return 1
     unit = 10.0 ** math.floor(math.log10(value))

@@ -1,26 +1,26 @@
 """The dialog before every action: who, how much, how long, and what the checks found."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import VerticalScroll
+from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Input
 
 from ckpttui.control.device_map import compatible
 from ckpttui.control.plan import make_plan
 from ckpttui.control.runner import may_wait
-from ckpttui.measure.estimate import plan_seconds
 from ckpttui.model import Goal, Gpu, Snapshot, Step
 from ckpttui.model.events import MAX_NOTE_LENGTH, Plan, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
-from ckpttui.support import text
-from ckpttui.tui import paint
+from ckpttui.tui import paint, plan_text
+from ckpttui.tui.advice import Proposal
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
+from ckpttui.tui.field import Field, directory_named
 
-_MEMBERS_LISTED = 6
 _DIALOG_ROOM = 74
-_TAKE_A_NOTE = (Goal.FREEZE, Goal.SWAP, Goal.CHECKPOINT)
+_MAKE_AN_IMAGE = _TAKE_A_NOTE = (Goal.FREEZE, Goal.SWAP, Goal.CHECKPOINT)
 
 
 class ActionDialog(ModalScreen[Request | None]):
@@ -38,35 +38,42 @@ class ActionDialog(ModalScreen[Request | None]):
         ("g", "next_gpu"),
         ("o", "next_partner"),
         ("n", "note"),
+        ("d", "disk(False)"),
+        ("D", "disk(True)"),
     )
 
-    def __init__(self, requests: list[Request], monitor: Monitor, simulated: bool) -> None:
-        """For a swap, there is a request for each possible partner."""
+    def __init__(
+        self, proposals: Sequence[Proposal], monitor: Monitor, on_screen: Snapshot
+    ) -> None:
+        """For a swap, there is a proposal for each possible partner.
+
+        `on_screen` knows who is busy, which the dialog's own single look cannot tell.
+        """
         super().__init__()
-        self.request, self._pairings = requests[0], [each.pids for each in requests]
+        self.request, self._proposals, self._proposed = proposals[0].request, proposals, 0
         self.plan: Plan | None = None
         self._snapshot: Snapshot | None = None
-        self._monitor, self._simulated = monitor, simulated
+        self._monitor, self._on_screen = monitor, on_screen
         self._checking = self._confirm_when_clear = False
+        self._field = Field(self._answered)
+        self._asking: str | None = None  # the request's field that is being typed
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog"):
             yield Painted(id="plan")
-            yield Input(
-                placeholder="Why? Other operators will see this.", max_length=MAX_NOTE_LENGTH
-            )
-            yield Painted(classes="keys")
+            with Vertical(classes="keys"):
+                yield from (self._field, Painted(id="options"))
 
     def on_mount(self) -> None:
-        self.query_one(Input).display = False
+        self._field.display = False
         self._check()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action == "cancel" or not isinstance(self.focused, Input)
+        return action == "cancel" or not self._asking
 
     def action_cancel(self) -> None:
-        if self.query_one(Input).display:
-            self._close_note()
+        if self._asking:
+            self._close_field()
         else:
             self.dismiss(None)
 
@@ -84,10 +91,11 @@ class ActionDialog(ModalScreen[Request | None]):
             self._check()
 
     def action_next_partner(self) -> None:
-        at = self._pairings.index(self.request.pids) + 1
-        pids = self._pairings[at % len(self._pairings)]
-        self.request = replace(self.request, pids=pids, device_map=())
-        self._check()
+        if len(self._proposals) > 1:
+            self._proposed = (self._proposed + 1) % len(self._proposals)
+            pair = self._proposals[self._proposed].request
+            self.request = replace(self.request, pids=pair.pids, seen=pair.seen, device_map=())
+            self._check()
 
     def action_next_gpu(self) -> None:
         if gpus := self._gpu_choices():
@@ -100,18 +108,40 @@ class ActionDialog(ModalScreen[Request | None]):
 
     def action_note(self) -> None:
         if self.request.goal in _TAKE_A_NOTE:
-            field = self.query_one(Input)
-            field.display = True
-            self.set_focus(field)
+            self._ask("note", "Why? Other operators will see this.", self.request.note)
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        self.request = replace(self.request, note=event.value.strip() or None)
-        self._close_note()
+    def action_disk(self, ask: bool) -> None:
+        if not self._may_go_to_disk():
+            return
+        request = self.request
+        if ask or not (request.disk or request.spill):
+            self._ask("disk", "The directory for the image", request.disk or request.spill)
+        else:
+            self.request = replace(request, disk=None if request.disk else request.spill)
+            self._check()
 
-    def _close_note(self) -> None:
-        self.query_one(Input).display = False
+    def _may_go_to_disk(self) -> bool:
+        return self.request.goal in _MAKE_AN_IMAGE
+
+    def _ask(self, what: str, question: str, answer: str | None) -> None:
+        self._asking, field = what, self._field
+        field.max_length = MAX_NOTE_LENGTH if what == "note" else 0
+        field.placeholder, field.value, field.display = question, answer or "", True
+        self.set_focus(field)
+
+    def _answered(self, answer: str) -> None:
+        asked, given = self._asking, answer.strip() or None
+        self._close_field()
+        if asked == "note":
+            self.request = replace(self.request, note=given)
+            self._paint()
+        else:
+            self.request = replace(self.request, disk=given and directory_named(given))
+            self._check()
+
+    def _close_field(self) -> None:
+        self._asking, self._field.display = None, False
         self.set_focus(self.query_one(VerticalScroll))
-        self._paint()
 
     def _check(self) -> None:
         request, monitor = self.request, self._monitor.sibling()
@@ -132,6 +162,9 @@ class ActionDialog(ModalScreen[Request | None]):
         self._paint()
         # An Enter that came before the checks counts only if they found nothing to read.
         clear = all(check.verdict is Verdict.PASS for check in self.plan.checks)
+        clear &= not any(
+            plan_text.load_on(x, self.plan, self._on_screen) for x in self.plan.members
+        )
         early, self._confirm_when_clear = self._confirm_when_clear, False
         if early and clear:
             self.action_confirm()
@@ -171,58 +204,30 @@ class ActionDialog(ModalScreen[Request | None]):
         palette, request, plan = palette_of(self), self.request, self.plan
         refused = bool(plan and plan.refusals and not may_wait(request, plan))
         box = self.query_one(VerticalScroll)
-        badge = [paint.badge("SIMULATED", palette.locked)] * self._simulated
+        badge = [paint.badge("SIMULATED", palette.locked)] * self._on_screen.simulated
         box.border_title = paint.line(*badge, request.goal.capitalize())
         box.set_class(refused, "refused")
-        lines = (
-            self._plan_lines(plan, self._snapshot)
-            if plan and self._snapshot
-            else [Text("Checking…")]
-        )
+        lines = [Text("Checking…")]
+        if plan and self._snapshot:
+            lines = plan_text.describe(request, plan, self._snapshot, self._on_screen, palette)
+        if why := self._proposals[self._proposed].why:
+            count = f"Proposal {self._proposed + 1} of {len(self._proposals)}: "
+            lines[:0] = [paint.line((count, palette.accent), f"{why}."), Text()]
         self.query_one("#plan", Painted).show(paint.block([*lines, ""]))
 
         options = [
             (key, f"{label}: {'ON' if getattr(request, name) else 'off'}")
             for name, (key, label) in self._switches().items()
         ]
+        if self._may_go_to_disk():
+            options.append(("d", f"to disk: {'ON' if request.disk else 'off'}"))
+            options += [("D", "another directory")] * bool(request.disk)
         options += [("n", "note")] * (request.goal in _TAKE_A_NOTE)
         options += [("g", "another GPU")] * bool(self._gpu_choices())
-        options += [("o", "another partner")] * (len(self._pairings) > 1)
+        options += [("o", "another partner")] * (len(self._proposals) > 1)
         final = [("Enter", request.goal.value)] * (not refused) + [("Esc", "cancel")]
-        lines = [paint.hints(options[:4], palette), paint.hints(options[4:], palette)]
-        if sum(each.cell_len for each in lines) <= _DIALOG_ROOM:
-            lines = [paint.hints(options, palette)]
-        self.query_one(".keys", Painted).show(paint.block([*lines, paint.hints(final, palette)]))
-
-    def _plan_lines(self, plan: Plan, snapshot: Snapshot) -> list[Text]:
-        palette = palette_of(self)
-        lines = []
-        for member in plan.members[:_MEMBERS_LISTED]:
-            steps = ", ".join(move.step for move in plan.moves if move.pid == member.pid)
-            size = "about " * member.image_is_estimate + text.size(member.image_bytes)
-            lines.append(
-                paint.line(
-                    (f"{member.pid} ", "bold"), f"{member.user}  {text.clip(member.command, 50)}"
-                )
-            )
-            lines.append(
-                paint.line(
-                    (f"  {size}, now {member.state or 'unknown'}", palette.muted),
-                    f" → {steps}" * bool(steps),
-                )
-            )
-        if more := plan.members[_MEMBERS_LISTED:]:
-            lines.append(paint.line(f"and {len(more)} more"))
-        if seconds := plan_seconds(plan, snapshot, self.request.boost):
-            lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold")))
-        elif not plan.moves and not plan.refusals and not self.request.goal.is_staging:
-            lines.append(paint.line("There is nothing to do."))
-        if self.request.note:
-            lines.append(paint.line(("Note: ", palette.muted), self.request.note))
-        signs = {
-            Verdict.PASS: ("✓ ", palette.running),
-            Verdict.WARN: ("! ", f"bold {palette.locked}"),
-            Verdict.REFUSE: ("✗ Refused: ", f"bold {palette.danger}"),
-        }
-        checks = [paint.line(signs[check.verdict], check.text) for check in plan.checks]
-        return [*lines, *[Text()] * bool(checks), *checks]
+        rows = [Text()]
+        for hint in (paint.hints([option], palette) for option in options):
+            rows += [Text()] * (rows[-1].cell_len + hint.cell_len > _DIALOG_ROOM)
+            rows[-1].append_text(hint)
+        self.query_one("#options", Painted).show(paint.block([*rows, paint.hints(final, palette)]))

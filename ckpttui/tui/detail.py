@@ -5,16 +5,17 @@ import textwrap
 from rich.text import Text
 
 from ckpttui.model import LADDER, Alarm, Process, Snapshot, State
-from ckpttui.settings.columns import COLUMNS, state_mark, state_words
+from ckpttui.settings.columns import COLUMNS, NOTHING, state_mark, state_words
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
+from ckpttui.support.command_line import shorten
 from ckpttui.tui import paint
 
 _FIGURES = {
-    "gpu_mem": "GPU memory",
-    "rss_anon": "RssAnon",
-    "fds": "NVIDIA fds",
-    "vmas": "NVIDIA VMAs",
+    "gpu_mem": ("GPU memory", "GPU"),
+    "rss_anon": ("RssAnon", "Anon"),
+    "fds": ("NVIDIA fds", "fds"),
+    "vmas": ("NVIDIA VMAs", "VMAs"),
 }
 _ADVICE = {
     Alarm.LEFT_LOCKED: "Its CUDA calls wait. Thaw it.",
@@ -24,7 +25,7 @@ _ADVICE = {
 
 def describe(
     process: Process, before: Process | None, snapshot: Snapshot, width: int, palette: Palette
-) -> Text:
+) -> list[Text]:
     """`before` is the process on the other side of its last transfer."""
     colour = paint.state_colour(process, palette)
     state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
@@ -41,18 +42,22 @@ def describe(
                 (f" {process.service.name}", palette.muted),
             )
         )
-    lines.append(paint.line((f"{'before':>20}{'now':>9}", palette.muted)))
-    for name, label in _FIGURES.items():
+    label_width = 11 if width >= 29 else 6
+    if before:
+        lines.append(paint.line((f"{'before':>{label_width + 9}}{'now':>9}", palette.muted)))
+    for name, (long, short) in _FIGURES.items():
+        label = long if width >= 29 else short
         cell = COLUMNS[name].cell
         earlier = cell(before, snapshot) if before else ""
         lines.append(
-            paint.line((f"{label:<11}{earlier:>9}", palette.muted), f"{cell(process, snapshot):>9}")
+            paint.line(
+                (f"{label:<{label_width}}{earlier:>9}", palette.muted),
+                f"{cell(process, snapshot):>9}",
+            )
         )
     remarks = _remarks(process, snapshot, palette)
-    # What is wrong matters more than the figures, which are unknown then anyway.
-    urgent = int(
-        not process.ledger.in_transition and (process.state is None or bool(process.ledger.pending))
-    )
+    # The first remark is the one that matters most, and a short pane must not cut it off.
+    urgent = int(len(remarks) > 1 and not process.ledger.in_transition)
 
     def wrapped(some: list[tuple[str, str]]) -> list[Text]:
         return [
@@ -63,13 +68,23 @@ def describe(
             )
         ]
 
-    return paint.block(
-        [lines[0], *wrapped(remarks[:urgent]), *lines[1:], *wrapped(remarks[urgent:])]
-    )
+    return [lines[0], *wrapped(remarks[:urgent]), *lines[1:], *wrapped(remarks[urgent:])]
 
 
 def _helper_words(process: Process) -> str:
-    return " guarded" * bool(process.helper.guarded) + " boosted" * process.helper.boosted
+    guard = {True: " guarded", False: " unguarded", None: ""}[process.helper.guarded]
+    return guard + " boosted" * process.helper.boosted
+
+
+def _image_words(process: Process) -> str:
+    """What the image takes up, against what it holds."""
+    place = process.image
+    if process.state is not State.CHECKPOINTED or (place.ram_bytes is None and not place.directory):
+        return ""
+    words = f"It takes {text.size(process.image_ram_bytes)} of RAM"
+    if place.directory:
+        words += f" and {text.size(place.disk_bytes)} in {place.directory}"
+    return f"{words}, for {text.size(process.image_bytes)} of GPU memory"
 
 
 def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
@@ -89,12 +104,17 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         remarks.append((held, palette.locked))
     if image := COLUMNS["frozen"].cell(process, snapshot):
         remarks.append((image, palette.frozen))
+    if footprint := _image_words(process):
+        remarks.append((footprint, palette.frozen))
+    if process.waiting is None and process.state is State.CHECKPOINTED:
+        remarks.append(("Whether it has work waiting is unknown", palette.muted))
     if process.activity.gpu_idle_seconds is not None and process.state is State.RUNNING:
         load, idle, cpu = (
             COLUMNS[name].cell(process, snapshot) for name in ("gpu_util", "idle", "cpu")
         )
-        gpu = f"GPU {load}%" if process.activity.gpu_percent else f"GPU idle {idle}"
+        gpu = f"GPU {load}%" if idle == NOTHING else f"GPU idle {idle}"
         remarks.append((f"{gpu}, CPU {cpu}%", palette.muted))
     if process.container:
         remarks.append((f"container {process.container}", palette.muted))
-    return [*remarks, (f"{process.user}: {process.command[:400]}", palette.muted)]
+    age = f", for {COLUMNS['age'].cell(process, snapshot)}" * bool(process.started_at)
+    return [*remarks, (f"{process.user}{age}: {shorten(process.command, 140)}", palette.muted)]

@@ -1,5 +1,7 @@
 """Browses the user's past transitions. A marked one is overlaid with the selected one."""
 
+from functools import partial
+
 from textual.app import ComposeResult
 
 from ckpttui.history import story
@@ -18,8 +20,8 @@ from ckpttui.tui.rowlist import Cells, Row, RowList
 
 class HistoryScreen(Page):
     BINDINGS = in_order(
-        ("space", "mark"),
-        ("enter", "replay"),
+        ("space", "mark", "mark to compare"),
+        ("enter", "replay", "replay"),
     )
 
     def __init__(self, host: Host) -> None:
@@ -54,8 +56,7 @@ class HistoryScreen(Page):
     def redraw(self) -> None:
         palette = palette_of(self)
         skipped = f"; skipped: {self._problems[0]}" if self._problems else ""
-        keys = [("space", "mark to compare"), ("Enter", "replay")]
-        self.frame(f"History{skipped}", self._host.simulated, keys)
+        self.frame(f"History{skipped}", self._host.simulated)
         table = [story.TITLES, *map(story.row, self._summaries)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
 
@@ -64,7 +65,7 @@ class HistoryScreen(Page):
                 (printable(x).ljust(width + 1), style) for x, width in zip(row, widths, strict=True)
             )
 
-        rows = [Row(row[0], cells(row)) for row in table[1:]]
+        rows = [Row(row[0], partial(cells, row)) for row in table[1:]]
         self._list.styles.height = max(3, min(len(rows) + 1, self.size.height // 5))
         empty = (("You have made no transition yet. For a sample: ckpttui replay boosted", ""),)
         self._list.show(cells(table[0], palette.muted), rows, empty)

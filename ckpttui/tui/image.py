@@ -5,7 +5,6 @@ from functools import partial
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.widgets import Input
 
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host
@@ -16,6 +15,7 @@ from ckpttui.support import text
 from ckpttui.tui import image_map, paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of, post
 from ckpttui.tui.dialogs import TextDialog
+from ckpttui.tui.field import Field
 from ckpttui.tui.page import Page
 
 _ROW = 16
@@ -24,20 +24,20 @@ _ROW = 16
 class ImageScreen(Page):
     AUTO_FOCUS = ""
     BINDINGS = in_order(
-        ("left", "move(-1, 0)"),
+        ("left", "move(-1, 0)", "move", "←↑↓→"),
         ("right", "move(1, 0)"),
         ("up", "move(0, -1)"),
         ("down", "move(0, 1)"),
-        ("plus,equals_sign,enter", "zoom(1)"),
+        ("plus,equals_sign,enter", "zoom(1)", "zoom", "+-"),
         ("minus", "zoom(-1)"),
         ("pageup", "scroll_hex(-1)"),
         ("pagedown", "scroll_hex(1)"),
-        ("slash", "ask('find')"),
-        ("g", "ask('go')"),
-        ("w", "ask('write')"),
-        ("n", "next_hit(1)"),
+        ("slash", "ask('find')", "find"),
+        ("g", "ask('go')", "go"),
+        ("w", "ask('write')", "write"),
+        ("n", "next_hit(1)", "next"),
         ("N", "next_hit(-1)"),
-        ("u", "undo"),
+        ("u", "undo", "undo"),
     )
 
     def __init__(self, pid: int, monitor: Monitor, host: Host, readonly: bool) -> None:
@@ -52,7 +52,7 @@ class ImageScreen(Page):
         self._hits, self._hit = scan.Hits([], 0, False), 0
         self._scan: object | None = None  # a scan stops when it is no longer the one here
         self._on_answer: Callable[[str], None] = self._find
-        self._field = Input()
+        self._field = Field(self._answered)
         self._field.display = False
 
     def compose_body(self) -> ComposeResult:
@@ -121,18 +121,16 @@ class ImageScreen(Page):
             work = partial(edits.undo, self._monitor, self._host, self._image)
             in_background(self, work, lambda edit: self._changed(edit.offset, "Undone."), self._say)
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
+    def _answered(self, answer: str) -> None:
         self._close_field()
         try:
-            self._on_answer(event.value)
+            self._on_answer(answer)
         except ValueError as error:
             self._say(str(error))
 
     def redraw(self) -> None:
         palette, image = palette_of(self), self._image
-        keys = [("←↑↓→", "move"), ("+-", "zoom"), ("/", "find"), ("n", "next"), ("g", "go")]
-        keys += [("w", "write"), ("u", "undo")] * (not self._readonly)
-        self.frame(summary.headline(image) if image else "Image", self._host.simulated, keys)
+        self.frame(summary.headline(image) if image else "Image", self._host.simulated)
         doubt = [(image.doubt, palette.locked)] if image and image.doubt else []
         self.query_one("#account", Painted).show(paint.block([*doubt, self.status]))
         if self.map is None:
@@ -198,6 +196,7 @@ class ImageScreen(Page):
     def _classified(self, classes: scan.Bytes) -> None:
         self.map, self._totals, self._scan = image_map.ImageMap(classes), scan.totals(classes), None
         self.status = "A cell is zero only if all of it is."
+        self.refresh_bindings()
         self._go_to(0, skip_zeros=True)
 
     def _go_to(self, offset: int, skip_zeros: bool = False) -> None:

@@ -14,6 +14,7 @@ from ckpttui.model import Process
 from ckpttui.monitor.inspection import Inspection, inspect
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
+from ckpttui.support.command_line import one_line
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, palette_of
 from ckpttui.tui.page import Page
@@ -39,7 +40,7 @@ class InspectScreen(Page):
 
     def redraw(self) -> None:
         process = self._process
-        self.frame(f"{process.pid} {process.command}", self._host.simulated, [("↑↓", "scroll")])
+        self.frame(f"{process.pid} {one_line(process.command)}", self._host.simulated)
         report = _report(self.found, palette_of(self)) if self.found else paint.line(self._problem)
         self.query_one("#report", Painted).show(report)
 

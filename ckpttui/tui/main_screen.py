@@ -3,14 +3,15 @@
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.events import Key
+from textual.message import Message
 from textual.screen import Screen
-from textual.widgets import Input
+from textual.widgets import Footer
 
 from ckpttui.control.signals import send_signal
 from ckpttui.host.system import Host
@@ -18,24 +19,31 @@ from ckpttui.model import Goal, Process, Route, State
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.settings.config import Config
+from ckpttui.settings.keys import COMMANDS
 from ckpttui.support import files
-from ckpttui.tui import commands, paint
-from ckpttui.tui.base import Painted, in_background, palette_of
+from ckpttui.tui import advice, commands, filtering, paint
+from ckpttui.tui.advice import Proposal
+from ckpttui.tui.base import in_background, in_order, palette_of
 from ckpttui.tui.dialogs import SignalDialog, TextDialog
+from ckpttui.tui.field import Field
 from ckpttui.tui.memory import ScreenMemory, Tone
 from ckpttui.tui.overview import Overview
 
-
-class Transitions(Protocol):
-    def start(self, request: Request) -> None: ...
-
-    def stop_waiting(self) -> None: ...
+_DANGEROUS = {each.action for each in COMMANDS.values() if each.dangerous}
 
 
 class MainScreen(Screen[None]):
     """The other screens are imported when they are opened, so the first list comes sooner."""
 
     AUTO_FOCUS = "RowList"
+    BINDINGS: ClassVar = [*commands.bindings(), *in_order(("escape", "clear"))]
+
+    @dataclass
+    class Confirmed(Message):
+        request: Request
+
+    class CancelAsked(Message):
+        pass
 
     def __init__(
         self,
@@ -45,39 +53,26 @@ class MainScreen(Screen[None]):
         config: Config,
         readonly: bool,
         memory: ScreenMemory,
-        transitions: Transitions,
     ) -> None:
         super().__init__()
         self.overview = Overview(config, memory, readonly)
         self._host, self._route = host, route
         self._monitor, self._config, self._readonly = monitor, config, readonly
-        self._memory, self._transitions = memory, transitions
-        self._filter = Input(placeholder="text, user:NAME, gpu:0, state:frozen")
+        self._memory = memory
+        self._filter = Field(self._accept_filter, placeholder=filtering.EXAMPLES)
         self._filter.display = self._filter.cursor_blink = False
-        self._footer = Painted(classes="bar")
-        by_key = {
-            config.keys[name]: each.action for name, each in commands.available(readonly).items()
-        }
-        self._actions = {"escape": "clear"} | by_key
 
     def compose(self) -> ComposeResult:
-        yield from (self.overview, self._filter, self._footer)
+        yield from (self.overview, self._filter, Footer(show_command_palette=False, compact=True))
 
     def on_mount(self) -> None:
-        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.overview.redraw())
 
-    def on_resize(self) -> None:
-        self.redraw()
-
-    def action_for(self, key: Key) -> str | None:
-        """Keys come from the config, so they are looked up here rather than bound."""
-        action = self._actions.get(key.key) or self._actions.get(key.character or "")
-        return action if self.focused is not self._filter or action == "clear" else None
-
-    def redraw(self) -> None:
-        self.overview.redraw()
-        palette, wide = palette_of(self), self.size.width >= 120
-        self._footer.show(commands.footer(self._config.keys, self._readonly, wide, palette))
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """While a filter is typed, the keys that are not text must not be commands either."""
+        called = f"{action}({parameters[0]!r})" if parameters else action
+        forbidden = self._readonly and called in _DANGEROUS
+        return action == "clear" or not (forbidden or self.focused is self._filter)
 
     def say(self, words: str, tone: Tone = Tone.WARNING) -> None:
         self._memory.say(words, tone)
@@ -85,29 +80,15 @@ class MainScreen(Screen[None]):
 
     def action_act(self, goal: str) -> None:
         if chosen := self._chosen():
-            self._confirm([self._request(Goal(goal), chosen)])
+            self._confirm(Proposal(self._request(Goal(goal), chosen)))
 
     def action_swap(self) -> None:
         chosen, snapshot = self._chosen(), self.overview.snapshot
         if not (chosen and snapshot):
             return
-        pool = chosen if len(chosen) > 1 else snapshot.processes
-        pairs = [
-            (out, into)
-            for out in pool
-            for into in pool
-            if out.state in (State.RUNNING, State.LOCKED) and into.state is State.CHECKPOINTED
-            if out in chosen or into in chosen
-        ]
-        # The likeliest partner first: on the same GPU, and the largest there.
-        pairs.sort(
-            key=lambda pair: (
-                set(pair[0].gpu_uuids).isdisjoint(pair[1].gpu_uuids),
-                -(pair[0].gpu_bytes or 0),
-            )
-        )
-        if pairs:
-            self._confirm([self._request(Goal.SWAP, list(pair)) for pair in pairs])
+        if pairings := advice.swap_pairings(chosen, snapshot):
+            requests = (self._request(Goal.SWAP, [x.leaving, x.returning]) for x in pairings)
+            self._confirm(*map(Proposal, requests, (each.why for each in pairings)))
         else:
             self.say("A swap needs one running process and one frozen process.")
 
@@ -162,6 +143,20 @@ class MainScreen(Screen[None]):
         self.say(f"Tree view {'on' if self.overview.view.tree else 'off'}", Tone.QUIET)
         self.overview.redraw()
 
+    def action_group(self) -> None:
+        self.overview.view.by_gpu = not self.overview.view.by_gpu
+        self.overview.redraw()
+
+    def action_plot(self) -> None:
+        memory, process = self._memory, self.overview.selected
+        if memory.result:
+            memory.result = None
+        elif process and (latest := memory.timeline_for(process.pid)):
+            memory.result = latest
+        else:
+            self.say("This screen has seen no transfer of it. Earlier ones are in the history.")
+        self.overview.replot()
+
     def action_sort(self, by: int) -> None:
         view = self.overview.view
         if by:
@@ -176,13 +171,16 @@ class MainScreen(Screen[None]):
 
     def action_clear(self) -> None:
         if self._filter.display:
-            self._filter.value, self._filter.display = "", False
-            self.set_focus(self.overview.table)
+            self._filter.value = ""
+            self._accept_filter("")
         elif self.overview.table.marked:
             self.overview.table.marked.clear()
             self.overview.table.refresh()
+            self.overview.redraw()
+        elif self._memory.result and not self._anything_queued():
+            self.action_plot()
         else:
-            self._transitions.stop_waiting()
+            self.post_message(self.CancelAsked())
 
     def action_screenshot(self) -> None:
         wanted = Path(time.strftime("ckpttui-%Y%m%d-%H%M%S.svg"))
@@ -194,20 +192,27 @@ class MainScreen(Screen[None]):
             lambda reason: self.say(f"No screenshot was saved: {reason}", Tone.FAILURE),
         )
 
-    def on_input_changed(self, event: Input.Changed) -> None:
-        self.overview.view.query = event.value
+    def on_input_changed(self) -> None:
+        self.overview.view.query = self._filter.value
         self.overview.redraw()
 
-    def on_input_submitted(self) -> None:
-        self._filter.display = bool(self._filter.value)
+    def _accept_filter(self, query: str) -> None:
+        self.overview.view.query, self._filter.display = query, bool(query)
         self.set_focus(self.overview.table)
+        self.overview.redraw()
+
+    def _anything_queued(self) -> bool:
+        process = self.overview.selected
+        return bool(self._memory.own or (process and process.ledger.pending))
 
     def _chosen(self) -> list[Process]:
-        """The marked processes or, with no marks, the selected one."""
+        """The marked processes that the filter shows or, with no marks, the selected one."""
         table, snapshot = self.overview.table, self.overview.snapshot
-        keys = table.marked or {table.selected}
+        keys = table.marked - self.overview.hidden_marks if table.marked else {table.selected}
         chosen = [each for each in (snapshot.processes if snapshot else ()) if each.id in keys]
-        if not chosen:
+        if table.marked and not chosen:
+            self.say("The filter hides every marked process. Esc clears it, and again the marks.")
+        elif not chosen:
             self.say("No process is selected.")
         return chosen
 
@@ -220,17 +225,20 @@ class MainScreen(Screen[None]):
             boost=self._config.boost,
             lock_timeout=self._config.lock_timeout,
             route=self._route,
+            spill=self._config.spill_directory,
         )
 
-    def _confirm(self, requests: list[Request]) -> None:
+    def _confirm(self, *proposals: Proposal) -> None:
         from ckpttui.tui.confirm import ActionDialog
 
         def start(request: Request | None) -> None:
             if request:
-                self.overview.table.marked.clear()
-                self._transitions.start(request)
+                self.overview.table.marked -= set(request.seen)
+                self.overview.table.refresh()
+                self.post_message(self.Confirmed(request))
 
-        self.app.push_screen(ActionDialog(requests, self._monitor, self._host.simulated), start)
+        if snapshot := self.overview.snapshot:
+            self.app.push_screen(ActionDialog(proposals, self._monitor, snapshot), start)
 
     def _in_background(self, work: Callable[[], object], when_done: Callable[[], object]) -> None:
         in_background(self, work, lambda _: when_done(), partial(self.say, tone=Tone.FAILURE))

@@ -1,5 +1,6 @@
 """What the screen remembers between snapshots: the log, the transfers, the figures before."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Hashable
@@ -34,6 +35,9 @@ class ScreenMemory:
         self.entries: deque[Entry] = deque(maxlen=_KEPT_LINES)
         self.before: dict[ProcessId, Process] = {}
         self.running: dict[Hashable, Timeline] = {}
+        self.own: set[Hashable] = set()  # the sources of events that this screen has started
+        self.result: Timeline | None = None  # it stays plotted until the operator moves on
+        self._done_here: set[int] = set()  # the log need not say who changed these
         self._finished: deque[Timeline] = deque(maxlen=_KEPT_TIMELINES)
         self._at_rest: dict[ProcessId, Process] | None = None
         self._waiting: set[ProcessId] = set()
@@ -49,16 +53,19 @@ class ScreenMemory:
             self.entries.append(Entry(time.time(), words, tone))
 
     def own_pids(self) -> frozenset[int]:
-        plans = (timeline.plan for timeline in self.running.values())
+        """The members of the transitions that this screen has started."""
+        plans = (each.plan for source, each in self.running.items() if source in self.own)
         return frozenset(member.pid for plan in plans if plan for member in plan.members)
 
+    def moving(self) -> Timeline | None:
+        """The newest of the transitions under way."""
+        begun = (each for each in self.running.values() if each.legs)
+        return max(begun, key=lambda each: each.legs[0].started.at, default=None)
+
     def timeline_for(self, pid: int | None) -> Timeline | None:
-        """What moves now comes first, and among equals the selected process's own."""
-        for timelines in (list(self.running.values()), list(self._finished)):
-            plotted = [each for each in reversed(timelines) if each.legs]
-            if plotted:
-                return next((each for each in plotted if pid in each.pids), plotted[0])
-        return None
+        """The process's latest transition."""
+        timelines = reversed([*self._finished, *self.running.values()])
+        return next((each for each in timelines if pid in each.pids), None)
 
     def apply(self, source: Hashable, event: Event) -> None:
         timeline = self.running.setdefault(source, Timeline())
@@ -67,12 +74,14 @@ class ScreenMemory:
             copying = {move.pid for move in event.moves if move.step.moves_bytes}
             self.before |= {each.id: each for each in event.members if each.pid in copying}
         elif isinstance(event, Notice):
-            self.say(event.text, Tone.WARNING)
+            self.say(_with_pids(event.text, timeline), Tone.WARNING)
         elif isinstance(event, Finished):
             del self.running[source]
             if timeline.legs:
                 self._finished.append(timeline)
-            self._conclude(timeline, event)
+                self.result = timeline
+            self._conclude(timeline, event, source in self.own)
+            self.own.discard(source)
 
     def compare(self, snapshot: Snapshot) -> None:
         now = {process.id: process for process in snapshot.processes}
@@ -81,6 +90,7 @@ class ScreenMemory:
             self._note_departure(process)
             self.before.pop(process.id, None)
             self._told.pop(process.pid, None)
+            self._done_here.discard(process.pid)
         self._compare_queues(now)
         waiting = {
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
@@ -124,7 +134,8 @@ class ScreenMemory:
     def _note_change(self, earlier: Process, process: Process) -> None:
         if State.CHECKPOINTED in (earlier.state, process.state):
             self.before[process.id] = earlier
-        told = self._told.pop(process.pid, None) is process.state
+        told = self._told.pop(process.pid, None) is process.state and process.pid in self._done_here
+        self._done_here.discard(process.pid)
         if not told and process.pid not in self.own_pids():
             # Queueing a request rewrites the record too, but takes no step, so `work` stays.
             works = [
@@ -141,12 +152,22 @@ class ScreenMemory:
                 f"{process.pid} {process.state}, by {record.operator if record else 'another tool'}"
             )
 
-    def _conclude(self, timeline: Timeline, finished: Finished) -> None:
+    def _conclude(self, timeline: Timeline, finished: Finished, own: bool) -> None:
         if finished.outcome is not Outcome.REFUSED:
             self._told |= {each.pid: each.state for each in finished.standings}
+            self._done_here |= {each.pid for each in finished.standings if own}
             for result in timeline.results():
                 self.say(result)
         for reason in timeline.reasons():
-            self.say(f"{finished.outcome.capitalize()}: {reason}", Tone.FAILURE)
+            self.say(
+                _with_pids(f"{finished.outcome.capitalize()}: {reason}", timeline), Tone.FAILURE
+            )
         if diagnosis := diagnose(timeline):
-            self.say(diagnosis, Tone.QUIET)
+            self.say(_with_pids(diagnosis, timeline), Tone.QUIET)
+
+
+def _with_pids(words: str, timeline: Timeline) -> str:
+    """Several transitions can share the log, so each line says whom it is about."""
+    pids = [each.pid for each in timeline.plan.members] if timeline.plan else timeline.pids
+    named = not pids or any(re.search(rf"\b{pid}\b", words) for pid in pids)
+    return words if named else f"{', '.join(map(str, pids))}: {words}"

@@ -2,6 +2,7 @@
 
 from textual.app import ComposeResult
 from textual.screen import Screen
+from textual.widgets import Footer
 
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_order, palette_of
@@ -9,14 +10,14 @@ from ckpttui.tui.base import Painted, in_order, palette_of
 
 class Page(Screen[None]):
     BINDINGS = in_order(
-        ("escape,q", "leave"),
+        ("escape,q", "leave", "back"),
         ("T", "app.theme"),
     )
 
     def compose(self) -> ComposeResult:
         yield Painted(id="title", classes="bar")
         yield from self.compose_body()
-        yield Painted(id="keys", classes="bar")
+        yield Footer(show_command_palette=False, compact=True)
 
     def compose_body(self) -> ComposeResult:
         yield from ()
@@ -36,8 +37,7 @@ class Page(Screen[None]):
         else:
             self.app.exit()
 
-    def frame(self, title: str, simulated: bool, keys: list[tuple[str, str]]) -> None:
+    def frame(self, title: str, simulated: bool) -> None:
         palette = palette_of(self)
         badge = [paint.badge("SIMULATED", palette.locked)] * simulated
         self.query_one("#title", Painted).show(paint.line(*badge, (title, "bold")))
-        self.query_one("#keys", Painted).show(paint.hints([*keys, ("Esc", "back")], palette))

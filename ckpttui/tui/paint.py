@@ -37,6 +37,18 @@ def bar(fraction: float | None, width: int, colour: str, palette: Palette) -> Te
     return line(("█" * filled, colour), ("░" * (width - filled), palette.border))
 
 
+def load_colour(fraction: float | None, palette: Palette) -> str:
+    if not fraction:
+        return palette.muted
+    return (
+        palette.running if fraction < 0.6 else palette.locked if fraction < 0.9 else palette.danger
+    )
+
+
+def meter(fraction: float | None, width: int, palette: Palette) -> Text:
+    return bar(fraction, width, load_colour(fraction, palette), palette)
+
+
 def hints(pairs: Iterable[tuple[str, str]], palette: Palette) -> Text:
     """Keys and what they do."""
     return line(*(line((key, f"bold {palette.accent}"), f" {does}  ") for key, does in pairs))

@@ -4,11 +4,8 @@ import math
 import textwrap
 import time
 from functools import partial
-from itertools import zip_longest
 
 from rich.text import Text
-from textual.geometry import Region
-from textual.strip import Strip
 
 from ckpttui.measure import series
 from ckpttui.measure.timeline import Timeline
@@ -16,16 +13,17 @@ from ckpttui.model.events import Source, Task
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.tui import chart, paint
-from ckpttui.tui.base import Painted, in_background, palette_of
+from ckpttui.tui.base import in_background, palette_of
+from ckpttui.tui.lines import Lines
 
 _REDRAW_INTERVAL = 0.15
 _BAR_WIDTH = 14
 _DIRECTIONS: dict[Task, series.Quantity] = {Task.CHECKPOINT: "to_host", Task.RESTORE: "to_gpu"}
 
 
-class TransferPlot(Painted):
+class TransferPlot(Lines):
     def __init__(self, when_empty: str = "") -> None:
-        super().__init__(classes="pane lines")
+        super().__init__(classes="pane")
         self.timelines: list[Timeline] = []
         self._names: list[str] = []
         self._simulated = False
@@ -33,7 +31,6 @@ class TransferPlot(Painted):
         self._when_empty = when_empty
         self._drawing = self._stale = False
         self._drawn_at = 0.0
-        self._lines: list[Strip] = []
 
     def plot(
         self,
@@ -85,20 +82,8 @@ class TransferPlot(Painted):
         work = partial(_compose, timelines, self._names, self._span, self.content_size, palette)
         return in_background(self, work, self._drawn, lambda error: self._drawn(paint.line(error)))
 
-    def render_line(self, y: int) -> Strip:
-        line = self._lines[y] if y < len(self._lines) else Strip([])
-        style = self.rich_style
-        return line.apply_style(style).adjust_cell_length(self.content_size.width, style)
-
     def _drawn(self, picture: Text) -> None:
-        """Only the lines that differ are painted again, which keeps keys quick."""
-        before = self._lines
-        self._lines = [
-            Strip(line.render(self.app.console)) for line in picture.split(allow_blank=True)
-        ]
-        for y, (old, new) in enumerate(zip_longest(before, self._lines)):
-            if old is None or new is None or list(old) != list(new):
-                self.refresh(Region(0, y, self.content_size.width, 1))
+        self.show(list(picture.split(allow_blank=True)))
         self._drawing = False
         if self._stale:
             self.redraw()

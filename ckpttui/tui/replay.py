@@ -37,12 +37,12 @@ def name_of(recording: Recording) -> str:
 
 class ReplayScreen(Page):
     BINDINGS = in_order(
-        ("space", "pause"),
-        ("left", "seek(-1)"),
+        ("space", "pause", "play or pause"),
+        ("left", "seek(-1)", "seek", "←→"),
         ("right", "seek(1)"),
         ("home", "seek(-100)"),
         ("end", "seek(100)"),
-        ("plus,equals_sign,up", "speed(1)"),
+        ("plus,equals_sign,up", "speed(1)", "speed", "+-"),
         ("minus,down", "speed(-1)"),
     )
 
@@ -75,8 +75,7 @@ class ReplayScreen(Page):
         recordings, palette = self._recordings, palette_of(self)
         simulated = any(recording.simulated for recording in recordings)
         clock = f"{self.moment:.2f} of {self._length:.2f} s at {self.speed:g}x"
-        keys = [("space", "pause" if self.playing else "play"), ("←→", "seek"), ("+-", "speed")]
-        self.frame(f"Replay  {clock}{'' if self.playing else '  paused'}", simulated, keys)
+        self.frame(f"Replay  {clock}{'' if self.playing else '  paused'}", simulated)
         timelines = [up_to(recording, self.moment) for recording in recordings]
         names = list(map(name_of, recordings))
         self.query_one(TransferPlot).plot(timelines, names, simulated, self._length)

@@ -1,6 +1,6 @@
 """A scrolling list with a heading, whose selection follows its row's key."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from rich.style import Style
@@ -21,8 +21,8 @@ Cells = tuple[tuple[str, str], ...]
 
 
 class Row(NamedTuple):
-    key: Hashable
-    cells: Cells
+    key: Hashable | None  # a row with none is a caption, which the cursor passes over
+    cells: Callable[[], Cells]  # asked for only while the row is in view
 
 
 class RowList(ScrollView, can_focus=True):
@@ -52,6 +52,7 @@ class RowList(ScrollView, can_focus=True):
         self._heading: Cells = ()
         self._when_empty: Cells = ()
         self._cursor = 0
+        self._drawn: dict[int, Cells] = {}
 
     @property
     def selected(self) -> Hashable | None:
@@ -72,9 +73,8 @@ class RowList(ScrollView, can_focus=True):
         )
         self._heading, self.rows, self._when_empty = heading, rows, when_empty
         keys = [row.key for row in rows]
-        self._cursor = (
-            keys.index(selected) if selected in keys else max(0, min(cursor, len(keys) - 1))
-        )
+        kept = selected is not None and selected in keys
+        self._cursor = keys.index(selected) if kept else self._nearest(cursor, 1)
         if reshaped or cursor != self._cursor:
             self.virtual_size = Size(0, len(rows) + 1)
             if cursor != self._cursor:
@@ -83,7 +83,7 @@ class RowList(ScrollView, can_focus=True):
             return
         top = self.scroll_offset.y
         for index in range(top, min(len(rows), top + self.size.height)):
-            if rows[index] != before[index]:
+            if keys[index] != before[index].key or rows[index].cells() != self._drawn.get(index):
                 self.refresh_line(index + 1)
 
     def toggle_mark(self) -> None:
@@ -94,7 +94,7 @@ class RowList(ScrollView, can_focus=True):
 
     def action_move(self, by: int) -> None:
         self.refresh_line(self._cursor + 1)
-        self._cursor = max(0, min(self._cursor + by, len(self.rows) - 1))
+        self._cursor = self._nearest(self._cursor + by, by)
         self.refresh_line(self._cursor + 1)
         self._reveal()
         self.post_message(self.Moved())
@@ -121,7 +121,8 @@ class RowList(ScrollView, can_focus=True):
         elif index < len(self.rows):
             row, chosen = self.rows[index], index == self._cursor
             gutter = ("▸" if chosen else " ") + ("•" if row.key in self.marked else " ")
-            text = paint.line((gutter, f"bold {palette.accent}"), *row.cells)
+            self._drawn[index] = row.cells()
+            text = paint.line((gutter, f"bold {palette.accent}"), *self._drawn[index])
             style += Style(bgcolor=palette.selection if chosen else None)
         elif not self.rows and 0 <= y - 2 < len(self._when_empty):
             text = paint.line(" " * GUTTER, self._when_empty[y - 2])
@@ -132,8 +133,16 @@ class RowList(ScrollView, can_focus=True):
             Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
         )
 
+    def _nearest(self, index: int, direction: int) -> int:
+        """The closest row that can be selected. A caption always has one right below it."""
+        index = max(0, min(index, len(self.rows) - 1))
+        if self.rows and self.rows[index].key is None:
+            return index - 1 if direction < 0 and index else index + 1
+        return index
+
     def _reveal(self) -> None:
         top, visible = self.scroll_offset.y, max(1, self.size.height - 1)
-        wanted = min(self._cursor, max(top, self._cursor - visible + 1))
+        captioned = 0 < self._cursor < len(self.rows) and self.rows[self._cursor - 1].key is None
+        wanted = min(self._cursor - captioned, max(top, self._cursor - visible + 1))
         if wanted != top:
             self.scroll_to(y=wanted, animate=False, immediate=True)

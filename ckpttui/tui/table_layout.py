@@ -2,26 +2,33 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from rich.cells import cell_len, set_cell_size
 
 from ckpttui.model import Process, Snapshot, State
-from ckpttui.settings.columns import COLUMNS, state_mark, state_words
+from ckpttui.settings.columns import COLUMNS, NOTHING, state_mark
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
-from ckpttui.tui import paint
+from ckpttui.support.command_line import shorten
+from ckpttui.tui import advice, paint
+from ckpttui.tui.filtering import matches
 from ckpttui.tui.rowlist import Cells, Row
 
-_ONLY_WHEN_FILLED = ("container", "frozen")
-_COMMAND_ROOM = {False: 24, True: 10}  # by whether the terminal is narrow
-_NARROW = 100
-# In the order in which they are given up, each with the room it must leave to the command.
+# Unless the config names them, these are part of the command's cell.
+_WITH_THE_COMMAND = ("container", "title")
+_NARROW = 160  # below this, figures lose their units' tails and SERVICE its tid
+_NARROW_WIDTHS = {"state": 15, "gpu_mem": 6, "idle": 4, "age": 4, "rss_anon": 7, "service": 5}
+_NARROW_TITLES = {"gpu_mem": "GPUMEM", "service": "SVC"}
+_LEAST_FOR_COMMAND = 9
+# In the order in which they are given up, each with the room that it must leave to the command.
 _DISPENSABLE = {
-    **dict.fromkeys(("container", "cpu"), _COMMAND_ROOM[False]),
-    **dict.fromkeys(("frozen", "gpu_util", "idle", "service", "vmas", "fds", "gpu"), 16),
+    "guard": 52,
+    **dict.fromkeys(("cpu", "age"), 32),
+    "gpu_util": 16,
+    **dict.fromkeys(("user", "gpu", "service", "vmas", "fds", "idle"), _LEAST_FOR_COMMAND),
 }
-_STATE_WIDTH = len("◐ checkpointing")
-_IMAGE_WIDTH_WITHOUT_NOTE = len("16.0 GiB, root, 10 min ago…")
+_ROOM_BESIDE_IMAGE, _LEAST_FOR_IMAGE = 14, len("16.0 GiB, ops, 10 min ago…")
 
 
 @dataclass
@@ -31,8 +38,11 @@ class TableLayout:
     reverse: bool = False
     query: str = ""
     tree: bool = False
+    by_gpu: bool = False
     widths: dict[str, int] = field(default_factory=dict)  # of the columns last laid out
-    _gap: int = 1
+    # The longest value that each column has held. A column never shrinks, so it does not jump.
+    _longest: dict[str, int] = field(default_factory=dict)
+    _narrow: bool = False
 
     def sort_on(self, column: str) -> None:
         self.reverse = not self.reverse if column == self.sort_by else False
@@ -45,12 +55,11 @@ class TableLayout:
 
     def column_at(self, x: int) -> str | None:
         for name, width in self.widths.items():
-            if (x := x - width - self._gap) < 0:
+            if (x := x - width - 1) < 0:
                 return name
         return None
 
-    def arrange(self, snapshot: Snapshot) -> list[tuple[Process, str]]:
-        """The processes to show, each with its branch of the tree."""
+    def _in_order(self, snapshot: Snapshot) -> list[Process]:
         shown = [each for each in snapshot.processes if matches(self.query, each, snapshot)]
         column = COLUMNS[self.sort_by]
         if amount := column.amount:
@@ -58,52 +67,114 @@ class TableLayout:
             shown.sort(key=lambda each: (amount(each) is None, sign * (amount(each) or 0)))
         else:
             shown.sort(key=lambda each: column.cell(each, snapshot).lower(), reverse=self.reverse)
-        return list(_as_tree(shown)) if self.tree else [(each, "") for each in shown]
+        return shown
 
     def lay_out(self, snapshot: Snapshot, room: int, palette: Palette) -> tuple[Cells, list[Row]]:
-        arranged, narrow = self.arrange(snapshot), room < _NARROW
-        table = {
-            name: [_cell(name, each, branch, snapshot, narrow) for each, branch in arranged]
-            for name in self.chosen_columns or COLUMNS
-        }
-        self.widths = self._fit(table, room, narrow)
-        heading = tuple(self._title(name, palette) for name in self.widths)
-        rows = []
-        for index, (process, _) in enumerate(arranged):
-            styles = {"state": paint.state_colour(process, palette), "frozen": palette.frozen}
-            cells = (
-                (self._pad(name, table[name][index]), styles.get(name, "")) for name in self.widths
-            )
-            rows.append(Row(process.id, tuple(cells)))
-        return heading, rows
+        self._narrow = room < _NARROW
+        self.widths = self._fit(snapshot, room)
+        groups: dict[tuple[int, ...] | None, list[Process]] = {}
+        for process in self._in_order(snapshot):
+            indexes = snapshot.gpu_indexes(process) if self.by_gpu else ()
+            groups.setdefault(indexes, []).append(process)
+        wasteful, rows = advice.most_worth_freezing(snapshot), []
+        for indexes in sorted(groups, key=lambda each: (not each, each or ())):
+            members = groups[indexes]
+            if self.by_gpu:
+                rows.append(Row(None, partial(_caption, indexes, members, palette)))
+            for process, branch in _as_tree(members) if self.tree else ((x, "") for x in members):
+                cells = partial(
+                    self._cells, process, branch, process is wasteful, snapshot, palette
+                )
+                rows.append(Row(process.id, cache(cells)))
+        return tuple(self._heading(name, palette) for name in self.widths), rows
 
-    def _fit(self, table: dict[str, list[str]], room: int, narrow: bool) -> dict[str, int]:
-        widths = {}
-        for name, cells in table.items():
-            if self.chosen_columns or name not in _ONLY_WHEN_FILLED or any(cells):
-                column = COLUMNS[name]
-                least = _STATE_WIDTH if name == "state" else len(column.title)
-                widths[name] = min(column.widest, max([least, *map(cell_len, cells)]))
+    def _width(self, name: str, snapshot: Snapshot) -> int:
+        column = COLUMNS[name]
+        if self._narrow and name in _NARROW_WIDTHS:
+            return _NARROW_WIDTHS[name]
+        if column.width or name == "command":
+            return column.width
+        lengths = (cell_len(column.cell(each, snapshot)) for each in snapshot.processes)
+        self._longest[name] = max([self._longest.get(name, len(column.title)), *lengths])
+        return min(self._longest[name], 7 if self._narrow and name == "user" else column.widest)
 
-        def left_for_command(gap: int = 1) -> int:
-            return room - sum(width + gap for name, width in widths.items() if name != "command")
+    def _fit(self, snapshot: Snapshot, room: int) -> dict[str, int]:
+        unwanted = (*_WITH_THE_COMMAND, "frozen", *["gpu"] * (len(snapshot.gpus) == 1))
+        names = self.chosen_columns or [name for name in COLUMNS if name not in unwanted]
+        widths = {name: self._width(name, snapshot) for name in names}
 
-        # A note gets only spare room, so that a long one costs no column, least of all its own.
-        note_width = max(0, widths.get("frozen", 0) - _IMAGE_WIDTH_WITHOUT_NOTE)
-        if note_width:
-            widths["frozen"] -= note_width
-        for name in () if self.chosen_columns else _DISPENSABLE:
-            if left_for_command() < (_COMMAND_ROOM[True] if narrow else _DISPENSABLE[name]):
-                widths.pop(name, None)
-        if "frozen" in widths:
-            widths["frozen"] += max(0, min(note_width, left_for_command() - _COMMAND_ROOM[narrow]))
-        self._gap = 1 + (left_for_command() - len(widths) >= _COMMAND_ROOM[False])
+        def left_for_command() -> int:
+            return room - sum(width + 1 for name, width in widths.items() if name != "command")
+
+        if not self.chosen_columns:
+            for name, needed in _DISPENSABLE.items():
+                if left_for_command() < needed:
+                    widths.pop(name, None)
+            # IMAGE comes last and takes only the command's tail, so nothing moves when it appears.
+            spare = left_for_command() - _ROOM_BESIDE_IMAGE - 1
+            image = COLUMNS["frozen"]
+            if spare >= _LEAST_FOR_IMAGE and any(
+                image.cell(x, snapshot) for x in snapshot.processes
+            ):
+                widths["frozen"] = min(image.width, max(_LEAST_FOR_IMAGE, left_for_command() // 2))
         if "command" in widths:
-            widths["command"] = max(_COMMAND_ROOM[True], left_for_command(self._gap))
+            widths["command"] = max(_LEAST_FOR_COMMAND, left_for_command())
         return widths
 
-    def _title(self, name: str, palette: Palette) -> tuple[str, str]:
-        title = self._pad(name, COLUMNS[name].title)
+    def _cells(
+        self, process: Process, branch: str, wasteful: bool, snapshot: Snapshot, palette: Palette
+    ) -> Cells:
+        idle = f"bold {palette.locked}" if wasteful else palette.locked
+        styles = {
+            "state": paint.state_colour(process, palette),
+            "gpu_mem": idle if wasteful else "",
+            "gpu_util": paint.load_colour((process.activity.gpu_percent or 0) / 100, palette),
+            "idle": f"{idle}{' reverse' * wasteful}" if advice.idle_seconds(process) else "",
+            "title": palette.staging,
+            "frozen": palette.frozen,
+            **dict.fromkeys(("age", "fds", "vmas", "service", "guard"), palette.muted),
+        }
+        cells: list[tuple[str, str]] = []
+        for name, width in self.widths.items():
+            if name == "command":
+                # A row with no image lets its command run on through that column.
+                runs_on = "frozen" in self.widths and not self.chosen_columns
+                if runs_on and not self._cell("frozen", process, snapshot):
+                    return (
+                        *cells,
+                        *self._command(process, branch, width + self.widths["frozen"], palette),
+                    )
+                cells += self._command(process, branch, width, palette)
+                continue
+            cell = self._cell(name, process, snapshot)
+            style = palette.muted if cell in (NOTHING, text.UNKNOWN) else styles.get(name, "")
+            cells += [(self._pad(name, cell), style), (" ", "")]
+        return tuple(cells)
+
+    def _cell(self, name: str, process: Process, snapshot: Snapshot) -> str:
+        cell = text.printable(COLUMNS[name].cell(process, snapshot)[:512])
+        if name == "state":
+            return f"{state_mark(process)} {cell.replace(' min', 'm') if self._narrow else cell}"
+        if self._narrow and name == "service":
+            return cell.rpartition(" ")[2]  # its tid is in the detail pane
+        if self._narrow and name in _NARROW_WIDTHS:
+            return cell.replace(" ", "").removesuffix("iB").removesuffix("in")
+        return cell
+
+    def _command(self, process: Process, branch: str, width: int, palette: Palette) -> Cells:
+        has_column = any(name in self.widths for name in _WITH_THE_COMMAND)
+        title = None if has_column else process.title or process.container
+        named = branch + (f"{text.printable(title)} " if title else "")
+        # Where both do not fit, the title says more than a stump of the command would.
+        room = width - cell_len(named)
+        if room < _LEAST_FOR_COMMAND - 3 and title:
+            return ((set_cell_size(text.clip(named.rstrip(), width), width + 1), palette.staging),)
+        command = shorten(process.command, room)
+        return (named, palette.staging), (set_cell_size(command, max(0, room + 1)), "")
+
+    def _heading(self, name: str, palette: Palette) -> tuple[str, str]:
+        short = _NARROW_TITLES.get(name) if self._narrow else None
+        title = self._pad(name, short or COLUMNS[name].title) + " "
         if name != self.sort_by:
             return title, palette.muted
         descending = self.reverse != (bool(COLUMNS[name].amount) and name not in ("pid", "service"))
@@ -115,42 +186,24 @@ class TableLayout:
         if cell_len(cell) > width:
             cell = set_cell_size(cell, width - 1) + "…"
         flush_right = COLUMNS[name].amount or name == "gpu"
-        return set_cell_size(cell.rjust(width) if flush_right else cell, width + self._gap)
+        return set_cell_size(cell.rjust(width) if flush_right else cell, width)
 
 
-def matches(query: str, process: Process, snapshot: Snapshot) -> bool:
-    """Every word must match: `user:NAME`, `gpu:INDEX`, `state:WORD`, or any text."""
-    for word in query.lower().split():
-        field_name, _, wanted = word.partition(":")
-        if field_name == "user":
-            found = process.user.lower().startswith(wanted)
-        elif field_name == "gpu":
-            found = not wanted or wanted in map(str, snapshot.gpu_indexes(process) or ())
-        elif field_name == "state":
-            names = [state_words(process), process.state or ""]
-            names += ["frozen"] * (process.state is State.CHECKPOINTED)
-            names += ["queued"] * bool(process.ledger.pending)
-            found = any(name.startswith(wanted) for name in names)
-        else:
-            note = process.freezer.note if process.freezer else None
-            about = (str(process.pid), process.user, process.command, process.container, note)
-            found = any(word in each.lower() for each in about if each)
-        if not found:
-            return False
-    return True
+def _caption(indexes: tuple[int, ...] | None, members: list[Process], palette: Palette) -> Cells:
+    name = f"GPU {','.join(map(str, indexes))}" if indexes else "On no GPU"
+    idle = sum(each.gpu_bytes or 0 for each in members if advice.idle_seconds(each))
+    return (
+        ("GPU unknown" if indexes is None else name, f"bold {palette.accent}"),
+        (f"  {census(members)}", palette.muted),
+        (f", {text.size(idle)} idle" * bool(idle), palette.locked),
+    )
 
 
-def _cell(name: str, process: Process, branch: str, snapshot: Snapshot, narrow: bool) -> str:
-    cell = text.printable(COLUMNS[name].cell(process, snapshot)[:512])
-    if name == "state":
-        return f"{state_mark(process)} {cell}"
-    if name == "command":
-        return branch + cell
-    if narrow and name == "service":
-        return cell.rpartition(" ")[2]  # its tid is in the detail pane
-    if narrow and name in ("gpu_mem", "rss_anon"):
-        return cell.replace(" ", "").removesuffix("iB")
-    return cell
+def census(processes: list[Process]) -> str:
+    frozen = sum(each.state is State.CHECKPOINTED for each in processes)
+    waiting = sum(bool(each.waiting) for each in processes)
+    counted = f"{len(processes)} process{'es' * (len(processes) != 1)}"
+    return counted + f", {frozen} frozen" * bool(frozen) + f", {waiting} waiting" * bool(waiting)
 
 
 def _as_tree(processes: list[Process]) -> Iterator[tuple[Process, str]]:

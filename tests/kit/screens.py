@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import samples
+from msgspec.structs import replace
 from pictures import settle, until
 
 from ckpttui.model import Alarm, Freezer, Goal, Record, State
@@ -39,13 +40,19 @@ class FixedMonitor:
 
 
 @asynccontextmanager
-async def showing(snapshot, size=(80, 24), look=None, config=None, readonly=False):
+async def showing(snapshot, size=(80, 24), look=None, config=None, readonly=False, past=()):
     with tempfile.TemporaryDirectory() as history:
         host = SimpleNamespace(
             simulated=snapshot.simulated, history_directory=Path(history), nvml=None
         )
         app = MonitorApp(FixedMonitor(snapshot), host, config or Config(), look or Look(), readonly)
-        app.watcher.start = lambda: app.offer_snapshot(snapshot)
+
+        def start():
+            for earlier in past:
+                app.main.overview.trends.remember(earlier)
+            app.offer_snapshot(snapshot)
+
+        app.watcher.start = start
         async with app.run_test(size=size) as pilot:
             await until(pilot, lambda: app.main.overview.snapshot)
             await settle(pilot)
@@ -71,18 +78,29 @@ async def confirm(pilot, *keys, after):
 def small_host():
     def running(pid, gib, command, load, **changes):
         figures = {"gpu_percent": load, "gpu_idle_seconds": 0 if load else 3000}
+        figures["started_at"] = samples.NOW - pid * 3
         return samples.process(pid, gib=gib, command=command, cpu_percent=load, **figures | changes)
 
     frozen = samples.process(6002, State.CHECKPOINTED, 16, user="ops", command="ipykernel")
     freezer = Freezer("ops", samples.NOW - 600, "lent to the eval")
     record = Record(frozen.id, freezer.at, "ops", Goal.FREEZE, freezer)
     return samples.snapshot(
-        running(4121, 20, "python train.py --lr 3e-4", 93),
-        running(5310, 32, "vllm serve llama", 0, container="3f9c2a71be04"),
+        running(4121, 20, "/opt/env/bin/python3 -u train.py --lr 3e-4", 93),
+        running(5310, 32, "vllm serve llama", 0, container="3f9c2a71be04", title="llm-a"),
         samples.changed(frozen, record=record),
         samples.process(7400, State.LOCKED, 14, ancestors=(4121,), alarm=Alarm.LEFT_LOCKED),
         gpus=[busy_gpu(0)],
+        cpu_percent=31,
     )
+
+
+def minutes_before(host):
+    """Snapshots that lead up to `small_host`, in which 6002 runs until 40 s before the end."""
+    for ago in range(240, 0, -2):
+        others = [each for each in host.processes if each.pid != 6002]
+        own = samples.process(6002, gib=14) if ago > 40 else host.process(6002)
+        gpu = replace(host.gpus[0], utilization=95 if ago % 60 > 16 else 20)
+        yield samples.snapshot(*others, own, gpus=[gpu], taken_at=samples.NOW - ago)
 
 
 def crowded_host():

@@ -10,7 +10,8 @@ from textual.events import Key
 
 from ckpttui.history import recording
 from ckpttui.model import Freezer, Goal, Record, State
-from ckpttui.settings.config import KEYS, Config
+from ckpttui.settings.config import Config
+from ckpttui.settings.keys import KEYS
 from ckpttui.tui.base import Look
 from ckpttui.tui.replay import ReplayApp
 from ckpttui.workloads import counter
@@ -206,7 +207,7 @@ async def test_a_replay_pauses_seeks_and_changes_speed():
 @headless
 async def test_sorting_by_key_and_mouse_keeps_the_selection():
     async with showing(small_host(), (170, 44)) as pilot:
-        await pilot.press("down", *">" * 4)
+        await pilot.press("down", *">" * 3)
         assert pids(pilot) == [5310, 4121, 7400, 6002]
         await pilot.press("I")
         assert pids(pilot) == [6002, 7400, 4121, 5310]

@@ -10,7 +10,7 @@ import pytest
 import samples
 from helpers import ROOT
 from pictures import save_png, screen_text, settle, until
-from screens import crowded_host, headless, showing, small_host
+from screens import crowded_host, headless, minutes_before, showing, small_host
 
 from ckpttui.history import recording
 from ckpttui.history.store import History
@@ -20,7 +20,9 @@ RECORDED = ROOT / "tests/captures/recording-v1.json"
 NO_DRIVER = "No NVIDIA driver found. Install the driver, or try `ckpttui --demo`."
 # The host, the keys to press, and words that show when the screen is ready.
 SCREENS = {
-    "main": (small_host(), "down down", "lent to the"),
+    "main": (small_host(), "down down", "6002 frozen"),
+    "grouped": (crowded_host(), "g down", "25 processes"),
+    "swap": (small_host(), "down down s", "Takes about"),
     "transfer": (small_host(), "", "left"),
     "crowded": (crowded_host(), "down space space", "1003"),
     "no-driver": (samples.snapshot(gpus=(), warnings=(NO_DRIVER,), driver_version=None), "", "No"),
@@ -44,7 +46,8 @@ def stopped_clock(monkeypatch):
 async def test_screen(name, size, tmp_path):
     host, keys, ready = SCREENS[name]
     recorded = recording.load(RECORDED)
-    async with showing(host, size, Look(ascii=name == "ascii")) as pilot:
+    past = minutes_before(host) if name == "main" else ()
+    async with showing(host, size, Look(ascii=name == "ascii"), past=past) as pilot:
         History(pilot.app._host).save(recorded)
         for event in recorded.events[: len(recorded.events) * 5 // 6] if ready == "left" else ():
             pilot.app.offer_event("recorded", event)

@@ -1,0 +1,65 @@
+"""Whom the screen suggests, and why. Pure."""
+
+from typing import NamedTuple
+
+from ckpttui.model import Process, Snapshot, State
+from ckpttui.model.events import Request
+from ckpttui.support import text
+
+# A shorter pause is more likely a wait between two steps of work.
+_IDLE_SECONDS = 60
+
+
+class Proposal(NamedTuple):
+    request: Request
+    why: str | None = None  # where the screen, not the operator, has chosen a member
+
+
+class Pairing(NamedTuple):
+    leaving: Process
+    returning: Process
+    why: str
+
+
+def idle_seconds(process: Process) -> float:
+    """0 unless it is known to have been idle for a while."""
+    seconds = process.activity.gpu_idle_seconds or 0
+    return seconds if seconds >= _IDLE_SECONDS and not process.activity.gpu_percent else 0
+
+
+def most_worth_freezing(snapshot: Snapshot) -> Process | None:
+    """Of the idle processes, the one that holds the most GPU memory."""
+    running = (each for each in snapshot.processes if each.state is State.RUNNING)
+    idle = (each for each in running if each.gpu_bytes and idle_seconds(each))
+    return max(idle, key=lambda each: each.gpu_bytes or 0, default=None)
+
+
+def swap_pairings(chosen: list[Process], snapshot: Snapshot) -> list[Pairing]:
+    """Who could swap with the chosen process, or the chosen ones with each other. Best first."""
+    pool, ids = chosen if len(chosen) > 1 else snapshot.processes, {each.id for each in chosen}
+    ranked = [
+        _ranked(leaving, returning, snapshot)
+        for returning in pool
+        if returning.state is State.CHECKPOINTED
+        for leaving in pool
+        if leaving.state in (State.RUNNING, State.LOCKED) and ids & {leaving.id, returning.id}
+    ]
+    return [pairing for _, pairing in sorted(ranked, key=lambda each: each[0], reverse=True)]
+
+
+def _ranked(
+    leaving: Process, returning: Process, snapshot: Snapshot
+) -> tuple[tuple[float, ...], Pairing]:
+    shared = [gpu for gpu in snapshot.gpus_of(returning) if gpu.uuid in leaving.gpu_uuids]
+    room = sum(gpu.free_bytes or 0 for gpu in shared) + (leaving.gpu_bytes or 0)
+    fits = bool(shared and returning.image_bytes and room >= returning.image_bytes)
+    reasons = [f"{leaving.pid} frees nothing that {returning.pid} needs"]
+    if shared:
+        reasons = [f"{leaving.pid} frees {text.size(leaving.gpu_bytes)} on GPU {shared[0].index}"]
+        reasons += [f"which leaves room for {returning.pid}"] * fits
+    if idle := idle_seconds(leaving):
+        reasons.append(f"it has been idle for {text.age(idle)}")
+    if returning.waiting:
+        reasons.append(f"{returning.pid} has work waiting")
+    rank = (bool(shared), fits, bool(returning.waiting), idle, leaving.gpu_bytes or 0)
+    return rank, Pairing(leaving, returning, ", ".join(reasons))

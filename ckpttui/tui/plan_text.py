@@ -1,0 +1,71 @@
+"""A plan in words, for the dialog that asks before an action. Pure."""
+
+from rich.text import Text
+
+from ckpttui.measure.estimate import plan_seconds
+from ckpttui.model import Process, Snapshot
+from ckpttui.model.events import Plan, Request, Verdict
+from ckpttui.settings.themes import Palette
+from ckpttui.support import text
+from ckpttui.support.command_line import shorten
+from ckpttui.tui import advice, paint
+
+_MEMBERS_LISTED = 6
+_LINE = 72
+
+
+def load_on(member: Process, plan: Plan, on_screen: Snapshot) -> int | None:
+    """The GPU load that the plan would interrupt."""
+    pauses = any(move.pid == member.pid and move.step.pauses for move in plan.moves)
+    seen = on_screen.process(member.pid)
+    return seen.activity.gpu_percent if seen and pauses else None
+
+
+def describe(
+    request: Request, plan: Plan, snapshot: Snapshot, on_screen: Snapshot, palette: Palette
+) -> list[Text]:
+    listed, more = plan.members[:_MEMBERS_LISTED], plan.members[_MEMBERS_LISTED:]
+    lines = [line for member in listed for line in _member(member, plan, on_screen, palette)]
+    if more:
+        busy = sum(bool(load_on(each, plan, on_screen)) for each in more)
+        lines.append(
+            paint.line(f"and {len(more)} more", (f", {busy} busy" * bool(busy), palette.locked))
+        )
+    if request.disk:
+        lines.append(paint.line(("The image goes to ", palette.muted), request.disk))
+    if seconds := plan_seconds(plan, snapshot, request.boost):
+        slower = ", plus what the disk takes" * bool(request.disk)
+        lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold"), slower))
+    elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk):
+        lines.append(paint.line("There is nothing to do."))
+    if request.note:
+        lines.append(paint.line(("Note: ", palette.muted), request.note))
+    signs = {
+        Verdict.PASS: ("✓ ", palette.running),
+        Verdict.WARN: ("! ", f"bold {palette.locked}"),
+        Verdict.REFUSE: ("✗ Refused: ", f"bold {palette.danger}"),
+    }
+    checks = [paint.line(signs[check.verdict], check.text) for check in plan.checks]
+    return [*lines, *[Text()] * bool(checks), *checks]
+
+
+def _member(member: Process, plan: Plan, on_screen: Snapshot, palette: Palette) -> list[Text]:
+    seen = on_screen.process(member.pid) or member
+    title = member.title or seen.title
+    who = paint.line(
+        (f"{member.pid} ", "bold"), f"{member.user}  ", (f"{title} " * bool(title), palette.staging)
+    )
+    steps = ", ".join(move.step for move in plan.moves if move.pid == member.pid)
+    size = "about " * member.image_is_estimate + text.size(member.image_bytes)
+    idle = f", idle for {text.age(advice.idle_seconds(seen))}" * bool(advice.idle_seconds(seen))
+    lines = [
+        paint.line(who, shorten(member.command, max(12, _LINE - who.cell_len))),
+        paint.line(
+            (f"  {size}, now {member.state or 'unknown'}{idle}", palette.muted),
+            f" → {steps}" * bool(steps),
+        ),
+    ]
+    if load := load_on(member, plan, on_screen):
+        busy = f"  It is busy on the GPU ({load}%): {member.user}'s work stops until it runs again"
+        lines.append(paint.line((busy, f"bold {palette.locked}")))
+    return lines
