@@ -6,7 +6,6 @@ against its field's type. Where people may write a value in several ways, the ty
 """
 
 import dataclasses
-import difflib
 import re
 import sys
 from collections.abc import Collection
@@ -18,11 +17,6 @@ import msgspec
 from ckpttui.errors import BadSettings
 from ckpttui.support import files
 from ckpttui.support.text import KIB
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 VERSION = 1
 _MAX_BYTES = 256 * KIB
@@ -40,6 +34,12 @@ class BadKey(ValueError):
 
 def read(path: Path, kind: type) -> dict[str, Any]:
     """The fields of the dataclass `kind` that the file sets."""
+    # Imported here, so that a user with no config file does not pay for it at start-up.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     source = _standard_toml(_read_text(path))
     try:
         document = tomllib.loads(source)
@@ -76,6 +76,8 @@ def normal_keys(table: object, known: Collection[str] | None = None) -> dict[str
 
 
 def suggest(name: str, known: Collection[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}"
 
