@@ -13,7 +13,8 @@ from ckpttui.model.process import (
     Usage,
 )
 from ckpttui.model.records import Death, Freezer, Pending, Record, Span, Work
-from ckpttui.model.selection import Selection
+from ckpttui.model.resolution import Resolution, resolve
+from ckpttui.model.selection import Selection, parse_filter
 from ckpttui.model.snapshot import Gap, Snapshot
 from ckpttui.model.states import LADDER, Alarm, Goal, Route, State, Step, driver_branch
 
@@ -35,6 +36,7 @@ __all__ = [
     "Process",
     "ProcessId",
     "Record",
+    "Resolution",
     "Route",
     "Selection",
     "ServiceThread",
@@ -48,5 +50,7 @@ __all__ = [
     "Usage",
     "Work",
     "driver_branch",
+    "parse_filter",
+    "resolve",
     "total_bytes",
 ]

@@ -1,0 +1,94 @@
+"""The selector options that `list` and the actions share, and asking before an action."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckpttui.cli import common
+from ckpttui.errors import Refused
+from ckpttui.model import Process, Resolution, Selection, Snapshot, resolve
+from ckpttui.model.selection import SELECTORS
+from ckpttui.support import text
+
+_OPTIONS = (
+    click.option("--match", metavar="REGEX", help="Those whose command line has a match."),
+    click.option("--user", metavar="NAME", help="Those of this user."),
+    click.option("--gpu", metavar="GPU", help="Those on this GPU, by index or UUID."),
+    click.option("--container", metavar="NAME", help="Those in this container or pod, or id."),
+    click.option("--job", metavar="ID", help="Those of this Slurm job."),
+    click.option(
+        "--idle",
+        metavar="TIME",
+        callback=common.parsed_by(text.parse_duration),
+        help="Those known to have been idle for this long, such as 10m.",
+    ),
+    click.option("--all", is_flag=True, help="Every CUDA process."),
+)
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask about a selection.")
+
+
+def selector_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The command gets them as one `selection`, with no pids: `replace` adds those and `tree`."""
+
+    @functools.wraps(command)
+    def with_selection(*arguments: Any, **options: Any) -> Any:
+        given = {name: options.pop(name) for name in (*SELECTORS, "all")}
+        try:
+            selection = Selection(**given)
+        except ValueError as error:
+            raise click.UsageError(text.printable(str(error))) from None
+        return command(*arguments, selection=selection, **options)
+
+    decorated: Callable[..., Any] = with_selection
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def find(selection: Selection, snapshot: Snapshot) -> Resolution:
+    """Resolves it, and tells of the processes that were left out for want of knowledge."""
+    found = resolve(selection, snapshot, os.getpid())
+    for doubt in found.doubts:
+        common.tell(f"{doubt}.")
+    return found
+
+
+def choose(selection: Selection, snapshot: Snapshot, verb: str, yes: bool) -> tuple[Process, ...]:
+    """Shows whom the selectors found, and asks. Raises `Refused` unless the answer is yes.
+
+    Put their ids in `Request.seen`, since a pid may be reused while the question is open.
+    """
+    for warning in snapshot.warnings:  # what could not be seen could not be selected either
+        common.tell(warning)
+    chosen = find(selection, snapshot).selected
+    if not chosen:
+        raise Refused("No CUDA process matches. `ckpttui list` shows them all")
+    for process in chosen:
+        common.tell(_describe(process))
+    if yes:
+        return chosen
+    whom = "this process" if len(chosen) == 1 else f"these {len(chosen)} processes"
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise Refused(f"There is no terminal to ask on. To {verb} {whom}, add --yes")
+    try:
+        agreed = click.confirm(f"{verb.capitalize()} {whom}?", err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise Refused("Not confirmed, so nothing was touched")
+    return chosen
+
+
+def _describe(process: Process) -> str:
+    activity, idle = process.activity, None
+    if activity.gpu_percent:
+        idle = f"busy on the GPU ({activity.gpu_percent}%)"
+    elif activity.gpu_idle_seconds is not None:
+        idle = f"idle {'≥' * activity.idle_is_lower_bound}{text.age(activity.gpu_idle_seconds)}"
+    state = process.state or "state unknown"
+    facts = (process.user, state, text.size(process.image_bytes), idle, process.title)
+    return f"{process.pid:>8}  {', '.join(filter(None, facts))}: {text.clip(process.command, 80)}"
