@@ -89,11 +89,14 @@ def test_the_documented_alerts_fire_in_time_and_no_sooner(tmp_path, prometheus_i
         'ckpttui_process_state{state="checkpointed"}',
         'ckpttui_process_state{state="running"}',
         "ckpttui_process_queued_seconds",
+        "ckpttui_process_waiting",
     )
     test = {
         "interval": "1m",
         "input_series": [{"series": each, "values": "1+0x400"} for each in series],
-        "promql_expr_test": list(map(firing, [("1m", 1), ("10m", 2), ("5h", 3), ("370m", 4)])),
+        "promql_expr_test": list(
+            map(firing, [("1m", 1), ("9m", 2), ("11m", 3), ("5h", 4), ("370m", 5)])
+        ),
     }
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))
     done = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path)

@@ -18,6 +18,7 @@ from ckpttui.control.queueing import CANCEL_SIGNAL
 from ckpttui.control.recorder import Recorder
 from ckpttui.control.runner import run
 from ckpttui.errors import CkpttuiError
+from ckpttui.host.broadcast import Broadcaster
 from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.monitor.wiring import open_host
@@ -60,7 +61,7 @@ class _Outbox:
 
 
 def serve() -> None:
-    cancelled = threading.Event()
+    client, cancelled = os.getppid(), threading.Event()
     signal.signal(signal.SIGHUP, lambda *_: None)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, CANCEL_SIGNAL):
         signal.signal(number, lambda *_: cancelled.set())
@@ -78,13 +79,23 @@ def serve() -> None:
 
     threading.Thread(target=await_cancellation, daemon=True).start()
     outbox = _Outbox()
+    broadcaster: Broadcaster | None = None
+
+    def announce(event: Event) -> None:
+        outbox.put(event)
+        if broadcaster:
+            broadcaster.send(event)
+
     try:
         host = open_host()
-        recorder = Recorder(request, host, outbox.put)
+        broadcaster = Broadcaster(host.ledger, client)
+        recorder = Recorder(request, host, announce)
         finished = recorder.finish(run(request, host, recorder.emit, cancelled))
     except Exception as error:
         words = str(error) if isinstance(error, CkpttuiError) else log.unexpected(error)
         finished = Finished(Outcome.FAILED, error=words)
+    if broadcaster:
+        broadcaster.send(finished)
     outbox.close(request, finished)
 
 

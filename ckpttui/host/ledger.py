@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 
 import msgspec
@@ -26,6 +27,7 @@ _MAX_RECORD_BYTES = 16 << 10
 _SWEPT_PER_WRITE = 200
 _NAME = re.compile(r"ckpttui-([0-9]{1,10})-([0-9]{1,20})-[0-9a-f]+\.json")
 
+_WARILY = os.O_NOFOLLOW | os.O_NONBLOCK
 _DAMAGED = (ValueError, RecursionError, msgspec.DecodeError)
 UNREADABLE = (OSError, *_DAMAGED)
 
@@ -49,13 +51,19 @@ def default_directory() -> Path:
     return Path("/tmp")
 
 
+def open_shared(path: Path) -> FileIO:
+    """Opens a file that anybody may have put there."""
+    file = FileIO(path, opener=lambda name, flags: os.open(name, flags | _WARILY))
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise ValueError("not a file")
+    return file
+
+
 def read_shared(path: Path, limit: int = _MAX_RECORD_BYTES) -> tuple[int, bytes]:
-    """The owner and the start of a file that anybody may have put there."""
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        found = os.fstat(file.fileno())
-        if not stat.S_ISREG(found.st_mode):
-            raise ValueError("not a file")
-        return found.st_uid, file.read(limit)
+    """The owner and the start of such a file."""
+    with open_shared(path) as file:
+        return os.fstat(file.fileno()).st_uid, file.read(limit)
 
 
 class Ledger:
@@ -121,7 +129,7 @@ class Ledger:
         names = [name for name in self.names() if name != kept]
         prefix = f"ckpttui-{process.pid}-{process.started}-"
         earlier = [name for name in names if name.startswith(prefix)]
-        for other, outdated in _by_process(_some_of(earlier) + _some_of(names)).items():
+        for other, outdated in _by_process(some_of(earlier) + some_of(names)).items():
             with suppress(PermissionError):
                 if other == process or (other.pid and not procfs.is_alive(other)):
                     for name in outdated:
@@ -167,6 +175,6 @@ def _by_process(names: list[str]) -> Index:
     return index
 
 
-def _some_of(names: list[str]) -> list[str]:
+def some_of(names: list[str]) -> list[str]:
     """Chosen by chance, so that files which cannot be removed do not shield the rest."""
     return random.sample(names, min(len(names), _SWEPT_PER_WRITE))

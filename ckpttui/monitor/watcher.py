@@ -5,22 +5,38 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from ckpttui.errors import HelperUnavailable
+from ckpttui.errors import CkpttuiError, HelperUnavailable
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.discovery import read_threads
 from ckpttui.host.nvml import Nvml
 from ckpttui.measure.sampler import Sampler
-from ckpttui.model import Process, Snapshot, State
-from ckpttui.model.events import Event, Finished, Outcome, StepFinished, StepStarted, Task
+from ckpttui.model import Process, Selection, Snapshot, State
+from ckpttui.model.events import (
+    Event,
+    Finished,
+    Outcome,
+    Plan,
+    Standing,
+    StepFinished,
+    StepStarted,
+    Task,
+)
 from ckpttui.monitor.activity import ActivityTracker
+from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.snapshots import Monitor
 
 _GLANCE_INTERVAL = 0.2
+_LISTEN_INTERVAL = 0.05
 _FOLLOW_INTERVAL = 0.02
+_LOOKS_FOR_REST = 4
 _BUSY_REFRESH = 0.25
 _GLANCE_DEADLINE = 1.0
+_STATES_AFTER = {
+    Task.CHECKPOINT: (State.CHECKPOINTED,),
+    Task.RESTORE: (State.LOCKED, State.RUNNING),
+}
 
 
 class Watcher:
@@ -33,7 +49,10 @@ class Watcher:
         on_event: Callable[[int, Event], None],
         on_error: Callable[[Exception], None],
     ) -> None:
-        """The callbacks run on the watcher's threads. Events come with their process's pid."""
+        """The callbacks run on the watcher's threads. Events come with a pid.
+
+        For another ckpttui's transition that is its first member's, from the plan to the end.
+        """
         self.own_pids: frozenset[int] = frozenset()  # the view has these steps at first hand
         self._monitor, self._nvml, self._refresh = monitor.sibling(patient=False), nvml, refresh
         self._on_snapshot, self._on_event, self._on_error = on_snapshot, on_event, on_error
@@ -41,6 +60,7 @@ class Watcher:
         self._snapshot: Snapshot | None = None
         self._at_rest: dict[int, Process] = {}  # each as last seen with a known state
         self._followed: set[int] = set()
+        self._broadcast_pids: frozenset[int] = frozenset()
         self._poked = threading.Event()
         self._stopped = False
 
@@ -73,20 +93,33 @@ class Watcher:
                 }
                 self._snapshot = snapshot
                 self._on_snapshot(snapshot)
-            moving = self._followed or self.own_pids
+            moving = self._followed or self.own_pids or self._broadcast_pids
             self._poked.wait(min(self._refresh, _BUSY_REFRESH) if moving else self._refresh)
 
     def _glance(self) -> None:
         """A restore can be over between two snapshots, so busy threads are looked for apart."""
+        listener = Listener(self._monitor.ledger)
         while not self._stopped:
-            time.sleep(_GLANCE_INTERVAL)
+            time.sleep(_LISTEN_INTERVAL if self._broadcast_pids else _GLANCE_INTERVAL)
             if (snapshot := self._snapshot) is None:
                 continue
-            skipped = self._followed | self.own_pids
-            watched = [each for each in snapshot.processes if each.pid not in skipped]
-            for process in self._busy(watched):
-                self._followed.add(process.pid)
-                threading.Thread(target=self._follow, args=(process,), daemon=True).start()
+            skipped = self._followed | self.own_pids | self._broadcast_pids
+            busy = self._busy([each for each in snapshot.processes if each.pid not in skipped])
+            # A worker broadcasts a step before it takes it, so this finds any that made one busy.
+            self._listen(listener)
+            for process in busy:
+                if process.pid not in self._broadcast_pids:
+                    self._followed.add(process.pid)
+                    threading.Thread(target=self._follow, args=(process,), daemon=True).start()
+        listener.close()
+
+    def _listen(self, listener: Listener) -> None:
+        events = listener.poll(self._at_rest)
+        self._broadcast_pids = listener.pids
+        for pid, event in events:
+            self._on_event(pid, event)
+        if any(isinstance(event, Plan | Finished) for _, event in events):
+            self.poke()
 
     def _busy(self, processes: list[Process]) -> list[Process]:
         try:
@@ -96,10 +129,18 @@ class Watcher:
         except OSError:
             return []
 
+    def _still_busy(self, process: Process) -> bool:
+        """A thread that wakes between the reads of its state and its `wchan` looks at rest."""
+        for _ in range(_LOOKS_FOR_REST):
+            if self._busy([process]):
+                return True
+            time.sleep(_FOLLOW_INTERVAL / _LOOKS_FOR_REST)
+        return False
+
     def _follow(self, process: Process) -> None:
         try:
             time.sleep(_FOLLOW_INTERVAL)  # somebody's query is over by now
-            if self._busy([process]) and process.pid not in self.own_pids:
+            if self._busy([process]) and process.pid not in self.own_pids | self._broadcast_pids:
                 self.poke()
                 self._sample_step(process)
                 self.poke()
@@ -112,28 +153,41 @@ class Watcher:
         if snapshot is None or step is None:
             return
         pid = process.pid
-        started = StepStarted(
-            pid,
-            step,
-            time.monotonic(),
-            before.image_bytes,
-            snapshot.link_of(before),
-            before.helper.boosted,
-            observed=True,
-            estimated=before.image_is_estimate,
-        )
         with ExitStack() as cleanup:
-            page = None
+            page, boosted = None, before.helper.boosted
             with suppress(HelperUnavailable, OSError):
                 if page := StatusPage.find(pid):
-                    cleanup.enter_context(page)
+                    # The helper may have come, or been set up, since the last snapshot.
+                    boosted = cleanup.enter_context(page).read().speeds_up
+            started = StepStarted(
+                pid,
+                step,
+                time.monotonic(),
+                before.image_bytes,
+                snapshot.link_of(before),
+                boosted,
+                observed=True,
+                estimated=before.image_is_estimate,
+            )
             self._on_event(pid, started)
             nvml, gpus = self._nvml, snapshot.gpus_of(before)
             with Sampler(started, nvml, gpus, page, lambda sample: self._on_event(pid, sample)):
-                while self._busy([process]) and not self._stopped:
+                while self._still_busy(process) and not self._stopped:
                     time.sleep(_FOLLOW_INTERVAL)
-        self._on_event(pid, StepFinished(pid, step, time.monotonic()))
-        self._on_event(pid, Finished(Outcome.DONE))
+        ended_at, state = time.monotonic(), self._state_now(before)
+        if state in _STATES_AFTER[step]:
+            self._on_event(pid, StepFinished(pid, step, ended_at))
+            self._on_event(pid, Finished(Outcome.DONE))
+        else:  # it may have failed, or have been undone at once
+            doubt = f"another tool's {step} was seen, but not that it succeeded"
+            standing = Standing(pid, before.state, state, doubt)
+            self._on_event(pid, Finished(Outcome.FAILED, (standing,)))
+
+    def _state_now(self, process: Process) -> State | None:
+        with suppress(CkpttuiError, OSError):
+            now = self._monitor.sibling().snapshot(Selection((process.pid,))).process(process.pid)
+            return now.state if now and now.id == process.id else None
+        return None
 
 
 def _is_busy(process: Process) -> bool:
@@ -153,9 +207,10 @@ def _deduce_step(before: Process) -> Task | None:
         return Task.RESTORE
     try:
         event_tid = read_threads(before.pid).event_tid
-        paused = event_tid and "futex" in (procfs.wait_channel(before.pid, event_tid) or "")
+        channel = event_tid and procfs.wait_channel(before.pid, event_tid)
     except OSError:
         return None
+    paused = "futex" in channel if channel else before.state is State.LOCKED
     if not paused:
         return None
     # NVML lists a process during its checkpoint, but not during its restore.

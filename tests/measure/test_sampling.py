@@ -18,7 +18,7 @@ from ckpttui.measure import ioctls, series
 from ckpttui.measure.phases import PhaseTracker
 from ckpttui.measure.timeline import Timeline
 from ckpttui.measure.traffic import LinkMeter, counted
-from ckpttui.model.events import Phase, Sample, Source, StepFinished, StepStarted, Task
+from ckpttui.model.events import Inside, Phase, Sample, Source, StepFinished, StepStarted, Task
 from ckpttui.monitor.activity import ActivityTracker
 from ckpttui.support.text import GIB, MIB
 
@@ -115,6 +115,30 @@ def test_a_slow_lock_is_named_as_the_cause():
     lock = [StepStarted(1, Task.LOCK, -9.4), StepFinished(1, Task.LOCK, 0.6)]
     timeline = Timeline.of([*lock, *captured_events("checkpoint")])
     assert diagnose(timeline).startswith("69% of 14.6 s went to waiting for GPU work")
+
+
+@pytest.mark.parametrize(
+    ("share", "how", "memcpy", "words"),
+    [
+        (0.74, {"boosted": True}, 0.9, "only a faster link"),
+        (0.71, {"boosted": True}, 0.9, "about 74% of a link at best"),
+        (0.61, {"boosted": True}, 0.9, "about 74% of a link at best"),
+        (0.30, {"boosted": True}, 0.2, "waiting for the driver or the link"),
+        (0.10, {}, None, "boost copies on many threads"),
+        (0.10, {}, 0.2, "waiting for the driver or the link"),
+        (0.01, {}, None, "slow even for one thread"),
+        (0.30, {"observed": True}, None, "Seen from outside: it copied at 17.6 GiB/s"),
+    ],
+)
+def test_a_copy_is_blamed_only_on_what_its_figures_show(share, how, memcpy, words):
+    moved = int(share * LINK)
+    events = [
+        StepStarted(1, Task.CHECKPOINT, 0, moved, LINK, **how),
+        # A sparse image grows as it is copied, and has no staging before.
+        Sample(1, 1, 1, moved, 0, moved, Phase.COPY, Source.BOOST),
+        StepFinished(1, Task.CHECKPOINT, 1, inside=memcpy and Inside(0, 1, memcpy, 0, moved)),
+    ]
+    assert words in diagnose(Timeline.of(events))
 
 
 def test_a_failed_or_unfinished_transfer_gets_no_diagnosis():
