@@ -12,7 +12,7 @@ from typing import Annotated
 
 from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT
 from ckpttui.settings import tomlfile
-from ckpttui.settings.keys import KEYS
+from ckpttui.settings.keys import KEYS, rebound
 from ckpttui.settings.tomlfile import BadKey, normal, normal_keys, suggest
 from ckpttui.support import paths, text
 
@@ -73,7 +73,7 @@ def _columns(value: object) -> tuple[str, ...]:
 
 def _keys(table: object) -> dict[str, str]:
     chosen = {action: _key(action, value) for action, value in normal_keys(table, KEYS).items()}
-    keys = KEYS | chosen
+    keys = rebound(chosen)
     for action, key in chosen.items():
         if others := [other for other in keys if other != action and keys[other] == key]:
             raise BadKey(f"{key} is the key for {others[0]}. Rebind that too", action)
