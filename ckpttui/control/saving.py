@@ -105,7 +105,7 @@ class SaveOrLoad:
             if devices := holder.devices(self._host.device_prefix):
                 raise StepFailed(
                     f"{holder.id.pid} holds {devices[0]} even after the freeze, which CRIU cannot "
-                    "save. A forked child, NVML, OpenGL or a video codec does that: close it first"
+                    "save. A forked child, OpenGL or a video codec does that: close it first"
                 )
         # The ledger shows them as in a transition, so that no monitor asks them anything.
         books = Bookkeeper(self._host.ledger, self._request, self._emit)

@@ -21,16 +21,17 @@ _HOOK = Path(__file__).with_name("keep-shared-memory")
 _OLDEST = (4, 0)
 # From this kernel on, an older CRIU fails on every socket.
 _NEW_KERNEL, _OLDEST_FOR_NEW_KERNEL = (6, 16), (4, 2)
-_ERROR = re.compile(r"Error \([^)]*\): (.*)")
+# CRIU calls it an error when it cannot raise its own limits, and then goes on.
+_ERROR = re.compile(r"Error \([^)]*\): (?!rlimit: )(.*)")
 _LOG_LINES_KEPT = 40
 _REMEDIES = {
-    r"No space left|quota exceeded|Unable to (splice|write)": "Make room on that disk",
+    r"No space left|quota exceeded": "Make room on that disk",
     r"Address already in use": "Another program has its port. End that one first",
     r"File exists|do not match expected": "One of its pids was taken meanwhile. Try again",
     r"bad (size|build-ID|mode)": "That file has changed since the save. Put it back, or save again",
     r"Can't open file|No such file": "Put that file back as it was at the save, or save again",
-    r"unix": "It is connected to a program outside its tree. Close that connection first",
-    r"Operation not permitted": "CRIU needs root's full powers: in a container, --privileged",
+    r"External socket|half of stream": "It is connected to a program outside its tree. Close that connection first",
+    r"Operation not permitted": "In a container, CRIU needs --privileged",
 }
 
 
@@ -137,9 +138,8 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _explain(verb: str, code: int, said: str) -> str:
-    log.write(
-        "\n".join([f"criu {verb} exited with {code}:", *said.splitlines()[-_LOG_LINES_KEPT:]])
-    )
+    for line in said.splitlines()[-_LOG_LINES_KEPT:]:
+        log.write(f"criu {verb}: {line}")
     errors = _ERROR.findall(said) or [f"It exited with {code}"]
     rest = f"Its last words are in {log.path()}"
     for error in errors:

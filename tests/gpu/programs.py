@@ -51,10 +51,18 @@ def in_parallel(work, items):
         return list(pool.map(work, items))
 
 
+def make_model(directory, gib=0):
+    subprocess.run([sys.executable, HERE / "tiny_model.py", directory, str(gib)], check=True)
+
+
 @contextmanager
-def serving(directory):
-    """Yields the pid of `transformers serve`, and a function that asks it something."""
-    subprocess.run([sys.executable, HERE / "tiny_model.py", directory], check=True)
+def serving(directory, **popen_options):
+    """Yields the pid of `transformers serve`, and a function that asks it something.
+
+    A directory that holds no model yet gets a tiny one.
+    """
+    if not (directory / "config.json").exists():
+        make_model(directory)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -76,7 +84,7 @@ def serving(directory):
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen([program, "serve", directory, *place]) as server:
+    with subprocess.Popen([program, "serve", directory, *place], **popen_options) as server:
         try:
             eventually(listening, timeout=120)
             yield server.pid, ask

@@ -1,17 +1,26 @@
 """The real CRIU saves and loads real processes. Only the GPU is simulated."""
 
 import json
+import os
 import re
+import socket
+import subprocess
+import threading
+import uuid
 from pathlib import Path
 
 import pytest
-from helpers import cli, cli_json
+from helpers import cli, cli_json, state
+from msgspec.structs import replace
 from real_criu import Loadable, end, real_criu, tell_gpu_of_loads
 
 import ckpttui
 from ckpttui.control import runner
-from ckpttui.model import Goal, State
-from ckpttui.model.events import Outcome, Request
+from ckpttui.control.locks import Locks
+from ckpttui.control.saved_plan import plan_save_or_load
+from ckpttui.host import procfs
+from ckpttui.model import Goal, ImagePlace, State
+from ckpttui.model.events import Notice, Outcome, Request, StepFinished, Task
 from ckpttui.support.text import MIB
 
 
@@ -77,3 +86,199 @@ def test_a_saved_process_runs_on_and_is_loaded_again_and_again(rig, place):
     assert ckpttui.load(place, on_progress=progress.append).states == {child.pid: "running"}
     assert child.order("verify")
     assert max(each.fraction or 0 for each in progress if each.step == "load") > 0.9
+
+
+def test_stop_ends_the_tree_and_a_load_brings_back_all_that_it_held(rig, place, tmp_path):
+    shared = Path(f"/dev/shm/ckpttui-test-{os.urandom(4).hex()}")
+    rig.cleanup.callback(shared.unlink, missing_ok=True)
+    child = Loadable(
+        rig,
+        f"""
+import _multiprocessing, mmap, subprocess
+log = open("{tmp_path}/log", "w")
+os.dup2(log.fileno(), 2)
+log.close()
+with open("{shared}", "w+b", buffering=0) as file:
+    file.write(b"shared")
+    memory = mmap.mmap(file.fileno(), 0)
+# A named semaphore is mapped under a name that is gone, which CRIU saves as a link.
+semaphore = _multiprocessing.SemLock(1, 3, 5, "/{shared.name}", False)
+near = socket.create_connection(listener.getsockname())
+far = listener.accept()[0]
+sleeper = subprocess.Popen(["sleep", "600"])
+""",
+    )
+    semaphore = shared.with_name(f"sem.{shared.name}")
+    rig.cleanup.callback(semaphore.unlink, missing_ok=True)
+    sleeper = child.order("eval", code="sleeper.pid")
+    rig.cleanup.callback(lambda: [end(child.pid), end(sleeper)])
+
+    assert ckpttui.save(child.pid, place, stop=True).states == {}
+    assert not procfs.is_process(child.pid) and not procfs.is_process(sleeper)
+    assert rig.monitor.deaths() == ()
+    assert "must still collect it" in refusal(rig, Goal.LOAD, place)
+
+    # As after a reboot, but for the log, which has grown.
+    end(child.pid), end(sleeper), shared.unlink(), semaphore.unlink()
+    (tmp_path / "log").write_text("more")
+    finished, events = run(rig, Goal.LOAD, place)
+    assert finished.outcome is Outcome.DONE, finished.error
+    assert child.order("verify") and procfs.stat(sleeper).parent == child.pid
+    asked = "[memory[:].decode(), semaphore._get_value(), near.send(b'x'), far.recv(1).decode()]"
+    assert child.order("eval", code=asked) == ["shared", 3, 1, "x"]
+    assert any(isinstance(x, Notice) and "stderr goes to" in x.text for x in events)
+    assert (tmp_path / "log").read_text() == "more"
+
+
+def test_a_service_is_saved_though_it_logs_to_a_socket_and_leads_no_session(rig, place):
+    with socket.socket(socket.AF_UNIX) as journal:
+        journal.bind(str(place.with_name("journal")))
+        journal.listen()
+        child = Loadable(
+            rig,
+            f"""
+if os.fork():
+    os._exit(0)
+with socket.socket(socket.AF_UNIX) as journal:
+    journal.connect("{journal.getsockname()}")
+    os.dup2(journal.fileno(), 2)
+""",
+        )
+        with journal.accept()[0]:
+            finished, _ = run(rig, Goal.SAVE, place, child.pid, stop=True)
+    assert finished.outcome is Outcome.DONE, finished.error
+    end(child.pid)
+    finished, _ = run(rig, Goal.LOAD, place)
+    assert finished.outcome is Outcome.DONE, finished.error
+    child.order("eval", code="os.write(2, b'back')")
+    assert Path(f"/proc/{child.pid}/fd/2").read_text() == "back"
+
+
+def test_a_save_that_fails_or_is_interrupted_leaves_it_running_and_no_directory(rig, place):
+    child, cancelled, contested = Loadable(rig), threading.Event(), []
+
+    def assert_undone(words, **options):
+        finished, _ = run(rig, Goal.SAVE, place, child.pid, stop=True, **options)
+        assert finished.outcome is Outcome.FAILED and words in finished.error
+        assert state(child.pid) is State.RUNNING and child.order("verify")
+        assert not place.exists()
+
+    def interrupt(event):
+        if is_at(event, StepFinished, Task.DUMP):
+            cancelled.set()
+            with Locks(rig.host.ledger.directory) as locks:
+                contested.append((locks.take_process(child.pid), rig.seen(child).ledger))
+
+    assert_undone("interrupted", watch=interrupt, cancelled=cancelled)
+    ((taken, entry),) = contested
+    assert not taken and entry.in_transition
+
+    ctl = f"{rig.simulation.device_prefix}ctl"
+    fd = child.order("eval", code=f"os.open('{ctl}', os.O_RDONLY)")
+    assert_undone(f"holds {ctl} even after the freeze")
+    child.order("eval", code=f"os.close({fd})")
+
+    with socket.socket(socket.AF_UNIX) as outsider:
+        outsider.bind(str(place.with_name("outsider")))
+        outsider.listen()
+        child.order("eval", code="globals().update(link=socket.socket(socket.AF_UNIX))")
+        child.order("eval", code=f"link.connect('{outsider.getsockname()}')")
+        with outsider.accept()[0]:
+            assert_undone("connected to a program outside its tree")
+
+
+def test_a_full_disk_is_refused_and_if_forced_undone(rig, place, namespaces):
+    child = Loadable(rig)
+    place.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "none", place], check=True)
+    rig.cleanup.callback(subprocess.run, ["umount", place], check=True)
+    assert "4 MiB free" in refusal(rig, Goal.SAVE, place, child.pid)
+    finished, (plan, *_) = run(rig, Goal.SAVE, place, child.pid, force=True)
+    assert any("is on tmpfs" in check.message for check in plan.checks)
+    assert finished.outcome is Outcome.FAILED and "Make room on that disk" in finished.error
+    assert child.order("verify") and not any(place.iterdir())
+
+
+def test_what_criu_cannot_save_is_refused_untouched(rig, place):
+    child = Loadable(rig, "import ctypes; terminal = os.openpty()")
+    io_uring_setup = "ctypes.CDLL(None).syscall(425, 1, ctypes.create_string_buffer(120))"
+    has_ring = child.order("eval", code=io_uring_setup) >= 0  # a kernel may forbid it
+    place.mkdir()
+    (place / "precious").touch()
+    words = refusal(rig, Goal.SAVE, place, child.pid)
+    assert "has the terminal /dev/pts/" in words and "is not empty" in words
+    assert ("uses io_uring" in words) == has_ring
+    assert "No such file" in refusal(rig, Goal.SAVE, place / "no" / "parent", child.pid)
+    assert child.order("report")["steps"] == [] and (place / "precious").exists()
+
+    request = Request(Goal.SAVE, (child.pid,), tree=True, saved_in=str(place))
+    snapshot = rig.monitor.snapshot(request.selection)
+    on_disk = replace(snapshot.processes[0], image=ImagePlace(disk_bytes=MIB))
+    plan = plan_save_or_load(request, replace(snapshot, processes=(on_disk,)))
+    assert any("Thaw it first" in check.text for check in plan.refusals)
+
+
+def test_a_load_checks_the_directory_and_the_host(rig, place):
+    child = Loadable(rig)
+    cli("freeze", child.pid)
+    assert run(rig, Goal.SAVE, place, child.pid)[0].outcome is Outcome.DONE
+    assert state(child.pid) is State.CHECKPOINTED
+    end(child.pid)
+    path, pages = place / "manifest.json", place / "pages-1.img"
+    whole = path.read_text()
+
+    def refused_with(old, new):
+        assert old in whole
+        path.write_text(whole.replace(old, new))
+        words = refusal(rig, Goal.LOAD, place)
+        path.write_text(whole)
+        return words
+
+    assert "driver 575.1" in refused_with("580.178.04", "575.1")
+    assert "Upgrade ckpttui" in refused_with('"version": 1', '"version": 2')
+    assert "is damaged" in refused_with('"members"', "")
+    assert "gone.img is missing" in refused_with("pstree.img", "gone.img")
+    assert "would destroy" in refused_with(f'"bytes": {8 * MIB}', f'"bytes": {999 * MIB}')
+    elsewhere = whole.replace(rig.simulation.gpus[0].uuid, f"GPU-{uuid.UUID(int=7)}")
+    path.write_text(elsewhere.replace("Simulated GPU", "Other GPU"))
+    assert "chip this host lacks" in refusal(rig, Goal.LOAD, place)
+    path.write_text(elsewhere)
+    _, (plan,) = run(rig, Goal.LOAD, place, dry_run=True)
+    assert plan.gpu_pairs == ((f"GPU-{uuid.UUID(int=7)}", rig.simulation.gpus[0].uuid),)
+    path.unlink()
+    assert "no save was finished" in refusal(rig, Goal.LOAD, place)
+    path.write_text(whole)
+    path.chmod(0o600)
+
+    for each in (place, pages):
+        mode = each.stat().st_mode
+        each.chmod(mode | 0o020)
+        assert "can be written by other users" in refusal(rig, Goal.LOAD, place, force=True)
+        each.chmod(mode)
+        os.chown(each, 12345, -1)
+        assert "belongs to 12345" in refusal(rig, Goal.LOAD, place, force=True)
+        os.chown(each, 0, -1)
+
+    def fill_the_gpu(event):
+        if is_at(event, StepFinished, Task.LOAD):
+            others.append(rig.start(mib=250, counter=True))
+
+    others = []
+    finished, _ = run(rig, Goal.LOAD, place, watch=fill_the_gpu)
+    assert finished.outcome is Outcome.FAILED and "loaded, but not thawed" in finished.error
+    loaded = rig.seen(child)
+    assert (loaded.image_bytes, loaded.image_is_estimate) == (8 * MIB, False)
+    assert loaded.freezer.operator == "root" and loaded.helper.guarded
+    others[0].close()
+    cli("thaw", child.pid)
+    assert child.order("verify")
+
+
+def test_doctor_tells_of_a_criu_that_is_too_old(tmp_path):
+    def finding():
+        return next(x for x in cli_json("doctor")["findings"] if x["topic"] == "CRIU")
+
+    assert finding()["level"] == "ok"
+    (tmp_path / "criu").write_text("#!/bin/sh\necho Version: 3.17.1")
+    old = finding()
+    assert old["level"] == "warn" and "3.17.1 is too old" in old["message"] and "4.2" in old["fix"]

@@ -1,0 +1,128 @@
+"""A real server is saved once and loaded twice. Run with -s for the times.
+
+It needs scripts/fetch-criu, root, and 12 GiB on the disk of pytest's --basetemp.
+"""
+
+import json
+import mmap
+import os
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from helpers import cli_json, listed
+from real_criu import end, real_criu
+
+from ckpttui.support import log, text
+
+from .programs import make_model, serving
+
+pytestmark = pytest.mark.gpu
+MODEL_GIB = 4
+PROMPTS = ("w5 w6 w7", "w100 w200 w300 w400")
+READERS, BLOCK = 8, 16 * text.MIB
+
+
+def drop_from_page_cache(directory):
+    for path in directory.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_seconds(directory):
+    """What the disk alone needs to deliver the pages, with several direct reads in flight."""
+    pages = directory.glob("pages-*.img")
+    blocks = [(path, at) for path in pages for at in range(0, path.stat().st_size, BLOCK)]
+
+    def read(share):
+        with mmap.mmap(-1, BLOCK) as aligned:
+            for path, offset in share:
+                fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
+                assert os.preadv(fd, [aligned], offset) > 0
+                os.close(fd)
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(read, (blocks[first::READERS] for first in range(READERS))))
+    return time.monotonic() - began
+
+
+def timed(*arguments):
+    """The whole command's seconds, and those of each step."""
+    began = time.monotonic()
+    steps = cli_json(*arguments)["steps"]
+    return time.monotonic() - began, {step["step"]: round(step["seconds"], 2) for step in steps}
+
+
+def without_io_uring(directory):
+    """uvloop's libuv opens a ring, and not every version heeds the variable. So it is hidden."""
+    directory.mkdir()
+    (directory / "uvloop.py").write_text("raise ImportError")
+    path = os.pathsep.join(filter(None, (str(directory), os.environ.get("PYTHONPATH"))))
+    return os.environ | {"PYTHONPATH": path, "UV_USE_IO_URING": "0"}
+
+
+def show_logs(*paths):
+    for path in filter(os.path.exists, paths):
+        print(f"--- {path}\n{path.read_text(errors='replace')[-3000:]}")
+
+
+@pytest.mark.timeout(300)
+def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, monkeypatch):
+    model, saved, output = tmp_path / "model", tmp_path / "saved", tmp_path / "server.log"
+    with ExitStack() as cleanup, ExitStack() as on_failure:
+        cleanup.enter_context(real_criu(monkeypatch))
+        on_failure.callback(show_logs, output, log.path())
+        for directory in (model, saved):
+            cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        make_model(model, MODEL_GIB)
+        drop_from_page_cache(model)
+
+        began = time.monotonic()
+        server = serving(
+            model,
+            stdin=subprocess.DEVNULL,
+            stdout=cleanup.enter_context(output.open("ab")),
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            env=without_io_uring(tmp_path / "hidden"),
+        )
+        with server as (pid, ask):
+            first = ask(PROMPTS[0])
+            print(f"\ncold start, to the first answer: {time.monotonic() - began:.1f} s")
+            answers = [first, *map(ask, PROMPTS[1:])]
+            assert all(answers) and len(set(answers)) == len(PROMPTS), answers
+            footprint = listed(pid)["gpu_bytes"]
+            assert footprint > MODEL_GIB * text.GIB
+
+            print("save: {:.1f} s, {}".format(*timed("save", pid, saved)))
+            assert list(map(ask, PROMPTS)) == answers
+        manifest = json.loads((saved / "manifest.json").read_text())
+
+        def end_the_tree():
+            for each in manifest["pids"]:  # parents first, which makes the others ours to collect
+                end(each)
+
+        end_the_tree()
+        cleanup.callback(end_the_tree)
+        size, disk = sum(manifest["files"].values()), disk_seconds(saved)
+        print(f"{text.size(footprint)} on the GPU, {text.size(size)} saved")
+        print(f"the disk alone: {disk:.1f} s, {text.rate(size / disk)}")
+
+        for _ in range(2):
+            drop_from_page_cache(saved)
+            began = time.monotonic()
+            seconds, steps = timed("load", saved)
+            first = ask(PROMPTS[0])
+            ratio = (seconds - steps["restore"] - steps["unlock"]) / disk
+            print(f"load: {seconds:.1f} s, {steps}; less the thaw, {ratio:.2f}x the disk's time")
+            print(f"      to the first answer: {time.monotonic() - began:.1f} s")
+            assert [first, *map(ask, PROMPTS[1:])] == answers
+            loaded = listed(pid)
+            assert (loaded["state"], loaded["guarded"]) == ("running", True)
+            end_the_tree()
+        on_failure.pop_all()
