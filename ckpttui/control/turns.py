@@ -7,7 +7,7 @@ from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.locks import LockHeld, Locks
 from ckpttui.host import procfs
 from ckpttui.host.system import user_name
-from ckpttui.model import Process, Snapshot
+from ckpttui.model import Process, Snapshot, Step
 from ckpttui.model.events import Check
 
 # The names of three checks: worth waiting for, worth it only with --wait, and not at all.
@@ -41,14 +41,20 @@ class Turn:
         An `urgent` caller has processes locked, so it does not queue behind a restore that is
         itself waiting for room.
         """
+        wanted = set(uuids) - self._skipped
         try:
-            warnings = locks.take_gpus(set(uuids) - self._skipped)
+            warnings = locks.take_gpus(wanted)
         except LockHeld as held:
             return [self._judge(held, snapshot, urgent)]
         except OSError as error:
             problem = f"The GPU's lock cannot be taken: {error.strerror}"
             return [risky(NO_LOCK, problem, "Without it, two restores may count on the same room")]
         self._stalled_since = None
+        if unfinished := _restores_without_the_lock(wanted, snapshot):
+            pids = ", ".join(str(each.pid) for each in unfinished)
+            message = f"The driver is still restoring {pids}, which may take the room"
+            endless = urgent and any(each.helper.waiting_bytes for each in unfinished)
+            return [refuse(HELD if endless else TURN, message, None)]
         return [warn(NO_LOCK, warning, None) for warning in warnings]
 
     def _judge(self, held: LockHeld, snapshot: Snapshot, urgent: bool) -> Check:
@@ -75,6 +81,17 @@ class Turn:
         if time.monotonic() < self._stalled_since + PATIENCE:
             return refuse(TURN, message, None)
         return risky(HELD, message, "Have it let go, or use --wait. --force goes without the lock")
+
+
+def _restores_without_the_lock(uuids: set[str], snapshot: Snapshot) -> list[Process]:
+    """A worker that is killed loses the GPU's lock, but the driver goes on with its restore."""
+    return [
+        each
+        for each in snapshot.processes
+        if each.service and each.service.busy
+        if each.ledger.record and each.ledger.record.step is Step.RESTORE
+        if uuids & gpus_filled_by([each], snapshot, {})
+    ]
 
 
 def _describe(pid: int | None) -> tuple[str, bool]:

@@ -1,11 +1,12 @@
 """The lock that makes restores take turns: in a rollback, broken, and held by a stranger."""
 
 import os
+import signal
 import subprocess
 from contextlib import contextmanager
 
 import pytest
-from helpers import cli, start_cli, state
+from helpers import cli, customised, eventually, start_cli, state
 from waits import frozen_jobs, queue
 
 from ckpttui.control import turns
@@ -50,6 +51,32 @@ def test_a_rollback_and_a_thaw_cannot_both_take_the_last_room(make_rig):
 
     assert run(request, rig.host, race).outcome is Outcome.FAILED
     assert clients[0].wait() == 3 and state(job.pid) == "running" and job.order("verify")
+
+
+SLOW_TO_ALLOCATE = """
+import signal, threading
+from ckpttui.demo.context import Context
+go, allocate = threading.Event(), Context._allocate
+signal.signal(signal.SIGUSR1, lambda *_: go.set())
+Context._allocate = lambda self: go.wait() and allocate(self)
+"""
+
+
+def test_a_restore_keeps_its_turn_when_its_worker_is_killed(make_rig):
+    rig = make_rig(mib=64)
+    (rival,) = frozen_jobs(rig, 40)
+    job = rig.start(40, wrapper=customised(SLOW_TO_ALLOCATE))
+    cli("freeze", job.pid)
+    client = start_cli("thaw", job.pid)
+    eventually(lambda: "restore" in job.order("report")["steps"])
+    os.kill(rig.seen(job).ledger.record.runner.pid, signal.SIGKILL)
+    client.communicate()
+    second = start_cli("thaw", rival.pid)
+    said = second.stderr.readline()
+    os.kill(job.pid, signal.SIGUSR1)
+    assert second.wait() == 3 and f"still restoring {job.pid}" in said
+    cli("thaw", job.pid)
+    assert job.order("verify")
 
 
 @pytest.mark.parametrize("lets_go", [True, False])
