@@ -1,39 +1,45 @@
 """`ckpttui history`, `export` and `replay`."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
 import click
+import msgspec
 
 from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.cli.inside import say_inside
 from ckpttui.errors import BadFile
 from ckpttui.history import recording, story
+from ckpttui.history.recording import Recording
 from ckpttui.history.store import History
 from ckpttui.measure.timeline import Timeline
 from ckpttui.monitor.wiring import open_host
 
+_FORMATS = {".json": "json", ".csv": "csv", ".html": "html", ".htm": "html", ".svg": "svg"}
+# Any other name gets JSON, but nobody who types one of these wants that.
+_NOT_WRITTEN = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf", ".xls", ".xlsx")
+
 
 @click.command()
 @click.argument("name", metavar="[ID]", required=False)
+@click.option("--all-users", is_flag=True, help="Everybody's, as far as you may read them.")
 @common.json_option
-def history(name: str | None, as_json: bool) -> None:
+def history(name: str | None, all_users: bool, as_json: bool) -> None:
     """List your past transitions, or explain one.
 
     \b
-    Example:
+    Examples:
       ckpttui history last
+      sudo ckpttui history --all-users    who froze what, when and why
     """
+    if all_users:
+        return _everybodys(name, as_json)
     store = History(open_host())
     if name:
-        found = store.load(name)
-        if as_json:
-            return common.say_json(found)
-        for line in story.heading(found) + story.account(Timeline.of(found.events)):
-            common.say(line)
-        return say_inside(Timeline.of(found.events))
+        return _explain(store.load(name), as_json)
     summaries, problems = store.summaries()
     for problem in problems:
         common.tell(f"Skipped: {problem}")
@@ -46,8 +52,42 @@ def history(name: str | None, as_json: bool) -> None:
     return common.say_table([story.TITLES, *map(story.row, summaries)], right=(4, 5))
 
 
+def _explain(found: Recording, as_json: bool) -> None:
+    if as_json:
+        return common.say_json(found)
+    for line in story.heading(found) + story.account(Timeline.of(found.events)):
+        common.say(line)
+    return say_inside(Timeline.of(found.events))
+
+
+def _everybodys(name: str | None, as_json: bool) -> None:
+    from ckpttui.history import everyone
+
+    found = everyone.survey(open_host())
+    closed = list(map(str, found.closed_homes))
+    for problem in found.problems:
+        common.tell(f"Skipped: {problem}")
+    if closed:
+        common.tell(f"No permission to look in {', '.join(closed)}. Run with sudo to include them.")
+    if name:
+        matches = [each for each in found.entries if each.summary.id.startswith(name)]
+        matches = found.entries[:1] if name == "last" else matches
+        if len(matches) != 1:
+            count = "Several transitions" if matches else "No transition"
+            raise BadFile(f"{count} can be called {name!r}. See `ckpttui history --all-users`")
+        loaded = matches[0].store.load(matches[0].summary.id)
+        return _explain(msgspec.structs.replace(loaded, operator=matches[0].by), as_json)
+    if as_json:
+        listed = [msgspec.to_builtins(each.summary) | {"by": each.by} for each in found.entries]
+        return common.say_json({"schema": schema.SCHEMA, "transitions": listed, "unread": closed})
+    if not found.entries:
+        return common.tell("There is no transition in the histories that you may read.")
+    rows = [(*story.row(each.summary), each.by, each.summary.note or "") for each in found.entries]
+    return common.say_table([(*story.TITLES, "BY", "NOTE"), *rows], right=(4, 5))
+
+
 @click.command()
-@click.argument("name", metavar="ID")
+@click.argument("names", metavar="ID...", nargs=-1, required=True)
 @click.option(
     "-o",
     "--output",
@@ -56,44 +96,78 @@ def history(name: str | None, as_json: bool) -> None:
     help="The file, or - for stdout.",
 )
 @click.option(
-    "--csv", "as_csv", is_flag=True, help="Write the samples as CSV, as a .csv name does."
+    "--format",
+    "kind",
+    type=click.Choice(list(dict.fromkeys(_FORMATS.values()))),
+    help="Default: as the file's name ends, else json.",
 )
+@click.option("--csv", "as_csv", is_flag=True, help="The same as --format csv.")
 @click.option("--with-names", is_flag=True, help="Keep command lines, user and host names, notes.")
-def export(name: str, output: Path, as_csv: bool, with_names: bool) -> None:
+def export(
+    names: tuple[str, ...], output: Path, kind: str | None, as_csv: bool, with_names: bool
+) -> None:
     """Write a transition to a file that can be shared.
 
+    An ID is one from `history`, `last`, an exported .json file, `stock` or `boosted`.
+
     \b
-    Example:
-      ckpttui export last -o slow-freeze.json
+    Examples:
+      ckpttui export last -o report.html           one page, with the plot and the diagnosis
+      ckpttui export 3f2a last -o compared.html    several, side by side
+      ckpttui export last -o plot.svg              the plot alone
+      ckpttui export last -o slow-freeze.json      for `ckpttui replay`
+      ckpttui export last -o samples.csv
     """
-    found = History(open_host()).load(name)
-    if as_csv or output.suffix.lower() == ".csv":
-        data = recording.samples_as_csv(found).encode()
-    else:
-        data = recording.encode(found if with_names else recording.anonymous(found))
+    from ckpttui.history import figure, report
+
+    kind = "csv" if as_csv else kind or _format_of(output)
+    if len(names) > 1 and kind not in ("html", "svg"):
+        raise click.UsageError(f"A {kind} file holds one transition. To compare: -o compared.html")
+    if len(names) > len(figure.COLOURS):
+        raise click.UsageError(f"Name at most {len(figure.COLOURS)} transitions to compare.")
+    found = [_recording(name, files_first=False) for name in names]
+    if not with_names:
+        found = list(map(recording.anonymous, found))
+    data = {
+        "html": lambda: report.page(found),
+        "svg": lambda: figure.as_file(found),
+        "csv": lambda: recording.samples_as_csv(found[0]).encode(),
+        "json": lambda: recording.encode(found[0]),
+    }[kind]()
     if str(output) == "-":
         sys.stdout.buffer.write(data)
     else:
         output.write_bytes(data)
 
 
+def _format_of(output: Path) -> str:
+    if output.suffix.lower() in _NOT_WRITTEN:
+        svg, html, csv = (output.with_suffix(suffix) for suffix in (".svg", ".html", ".csv"))
+        raise click.UsageError(
+            f"ckpttui writes no {output.suffix} files. Use -o {svg} for the plot, "
+            f"-o {html} for a page, or -o {csv} for the samples."
+        )
+    return _FORMATS.get(output.suffix.lower(), "json")
+
+
 @click.command()
-@click.argument("names", metavar="FILE [FILE]", nargs=-1, required=True)
+@click.argument("names", metavar="ID|FILE [ID|FILE]", nargs=-1, required=True)
 @common.pass_globals
 def replay(options: common.Globals, names: tuple[str, ...]) -> None:
-    """Play a recording, or overlay two. Needs no GPU.
+    """Play a transition, or overlay two. Needs no GPU.
 
     `stock` and `boosted` name real H100 recordings that come with ckpttui.
 
     \b
-    Example:
+    Examples:
+      ckpttui replay last
       ckpttui replay stock boosted
     """
     from ckpttui.cli.screen import check_terminal, look
 
     if len(names) > 2:
         raise click.UsageError("Name one recording, or two to compare.")
-    recordings = [recording.load(_find(name)) for name in names]
+    recordings = [_recording(name, files_first=True) for name in names]
     check_terminal(options)
 
     from ckpttui.tui.replay import ReplayApp
@@ -103,8 +177,12 @@ def replay(options: common.Globals, names: tuple[str, ...]) -> None:
     sys.exit(app.return_code)
 
 
-def _find(name: str) -> Path:
-    for path in (Path(name), recording.SHIPPED / f"{name}.json"):
-        if os.path.exists(path):
-            return path
-    raise BadFile(f"There is no file {name}. Make one with `ckpttui export`, or name `boosted`")
+def _recording(name: str, files_first: bool) -> Recording:
+    """`files_first` settles a name such as `last`, which could be a file's too."""
+    paths = filter(os.path.exists, (Path(name), recording.SHIPPED / f"{name}.json"))
+    path, could_be_id = next(paths, None), re.fullmatch(r"last|[0-9a-f]*", name)
+    if path and (files_first or not could_be_id):
+        return recording.load(path)
+    if "." in name or "/" in name:
+        raise BadFile(f"There is no file {name}. Make one with `ckpttui export`, or name `boosted`")
+    return History(open_host()).load(name)

@@ -17,8 +17,9 @@ _ORDER_FILE = "order"
 
 
 class History:
-    def __init__(self, host: system.Host) -> None:
-        self.directory = host.history_directory or paths.state_directory() / "history"
+    def __init__(self, host: system.Host, directory: Path | None = None) -> None:
+        """The caller's own, unless `directory` is another user's."""
+        self.directory = directory or host.history_directory or paths.state_directory() / "history"
         self._simulated = host.simulated
 
     def summaries(self) -> tuple[list[Summary], list[str]]:

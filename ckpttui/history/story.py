@@ -9,10 +9,24 @@ from ckpttui.model.events import Figures
 from ckpttui.support import text
 
 TITLES = ("ID", "WHEN", "WHAT", "OUTCOME", "SIZE", "TIME", "PATH", "PROCESSES")
+FIGURE_NAMES = ("NVIDIA fds", "VMAs", "RssAnon")
 
 
 def path_words(summary: Summary) -> str:
     return ("boosted" if summary.boosted else "stock") + " SIMULATED" * summary.simulated
+
+
+def name(summary: Summary) -> str:
+    return f"{path_words(summary)} {summary.goal}"
+
+
+def result(summary: Summary) -> str:
+    size = f" of {text.size(summary.bytes)}" * bool(summary.bytes)
+    return f"{name(summary)}{size}: {summary.outcome} in {text.duration(summary.seconds)}"
+
+
+def when(summary: Summary, zone: bool = False) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S" + " %Z" * zone, time.localtime(summary.began_at))
 
 
 def row(summary: Summary) -> tuple[str, ...]:
@@ -21,7 +35,7 @@ def row(summary: Summary) -> tuple[str, ...]:
     )
     return (
         summary.id,
-        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(summary.began_at)),
+        when(summary),
         summary.goal,
         summary.outcome,
         "-" if summary.bytes == 0 else text.size(summary.bytes),
@@ -32,13 +46,13 @@ def row(summary: Summary) -> tuple[str, ...]:
 
 
 def heading(summary: Summary) -> list[str]:
-    _, when, goal, outcome, size, seconds, path, members = row(summary)
+    _, date, goal, outcome, size, seconds, path, members = row(summary)
     by = f" by {summary.operator}" * bool(summary.operator) + f": {summary.note}" * bool(
         summary.note
     )
     used = summary.settings
     return [
-        f"{goal} of {members}, {when}{by}",
+        f"{goal} of {members}, {date}{by}",
         f"{outcome}: {size} in {seconds}, {path}",
         f"{'; '.join(dict.fromkeys(used.gpus))}, driver {used.driver} ({used.route}), "
         f"{used.cpus} CPUs, THP {used.thp}, Linux {used.kernel}",
@@ -57,13 +71,15 @@ def account(timeline: Timeline) -> list[str]:
     return lines + [f"{line}." for line in [diagnose(timeline)] if line]
 
 
-def changes(leg: Leg) -> str:
-    def shown(figures: Figures) -> tuple[str, str, str]:
-        fds, vmas = text.figure(figures.nvidia_fds), text.figure(figures.nvidia_vmas)
-        return fds, vmas, text.size(figures.rss_anon_bytes)
+def figures(seen: Figures) -> tuple[str, str, str]:
+    fds, vmas = text.figure(seen.nvidia_fds), text.figure(seen.nvidia_vmas)
+    return fds, vmas, text.size(seen.rss_anon_bytes)
 
+
+def changes(leg: Leg) -> str:
     if not (leg.finished and leg.finished.before and leg.finished.after):
         return ""
-    names = ("NVIDIA fds", "VMAs", "RssAnon")
-    pairs = zip(names, shown(leg.finished.before), shown(leg.finished.after), strict=True)
+    pairs = zip(
+        FIGURE_NAMES, figures(leg.finished.before), figures(leg.finished.after), strict=True
+    )
     return ", ".join(f"{name} {old} → {new}" for name, old, new in pairs if old != new)
