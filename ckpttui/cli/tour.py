@@ -1,135 +1,70 @@
-"""`ckpttui tour`: the mechanism, one step at a time, on a process of its own."""
+"""`ckpttui tour`, and its plain form."""
 
-import os
 import sys
 import textwrap
-from contextlib import ExitStack
 
 import click
 
 from ckpttui.cli import common
-from ckpttui.cli.follow import follow
-from ckpttui.demo import fleet
-from ckpttui.errors import CkpttuiError, Failed
-from ckpttui.image import edits, scan, summary, values
-from ckpttui.image.locate import open_image
-from ckpttui.model import Goal, Selection
-from ckpttui.model.events import Outcome, Request
-from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.cli.screen import check_terminal, look
 from ckpttui.support import text
-from ckpttui.support.spawn import python_module
-from ckpttui.workloads import counter
-from ckpttui.workloads.child import Child
-
-_PLANTED = 424242
+from ckpttui.tour.sights import Command, Reading, Result, Sight
+from ckpttui.tour.stage import Stage, open_stage
+from ckpttui.tour.stops import STOPS
 
 
 @click.command()
+@click.option("--plain", is_flag=True, help="Print lines of text, as into a pipe.")
 @click.option(
-    "--pause/--no-pause", default=True, help="On a terminal, wait for Enter at each stop."
+    "--pause/--no-pause", default=True, help="--no-pause prints every stop without waiting."
 )
 @common.pass_globals
-def tour(options: common.Globals, pause: bool) -> None:
-    """Freeze a counter, change it inside its image, and thaw it.
+def tour(options: common.Globals, plain: bool, pause: bool) -> None:
+    """Walk a room through a freeze and a thaw, a key a step.
 
-    Uses the real GPU where there is one, else a stand-in. It touches only a process of its own.
+    Uses the real GPU where there is one, else stand-ins. It touches only processes of its own.
     """
     options.require_writable()
-    with ExitStack() as cleanup:
-        if options.host.nvml.gpus() and not options.host.simulated:
-            child = Child(python_module("ckpttui.workloads.counter"), spec=None)
-        else:
-            simulation = cleanup.enter_context(fleet.empty_simulation())
-            os.environ[SIMULATION_VARIABLE] = str(simulation.directory)
-            options.host = simulation.host()
-            child = fleet.start_stand_in(
-                simulation, "counter", 64 * text.MIB, counter=True, tidy=True
-            )
-        cleanup.enter_context(child)
-        _Tour(child, options, pause and sys.stdin.isatty()).run()
+    pause = pause and sys.stdin.isatty()
+    full_screen = pause and not plain and sys.stdout.isatty()
+    if full_screen:
+        options.theme = options.theme or "projector"
+        check_terminal(options)
+    with open_stage(options.host, options.route) as stage:
+        if not full_screen:
+            return _print_tour(stage, pause)
+        from ckpttui.tui.tour import TourApp
+
+        app = TourApp(stage, look(options))
+        app.run()
+    if app.failure:
+        common.tell(f"ckpttui: {app.failure}")
+    sys.exit(common.FAILED if app.failure else app.return_code)
 
 
-class _Tour:
-    def __init__(self, child: Child, options: common.Globals, pause: bool):
-        self._monitor, self._host = options.monitor(), options.host
-        self._route, self._pause = options.route, pause
-        self._pid, self._port = child.pid, child.greeting["port"]
-        self._stops = 0
-
-    def run(self) -> None:
-        pid = self._pid
-        self._stop(f"Process {pid} keeps a counter on the GPU and nowhere else. A ping adds one.")
-        count = self._ping()
-        self._show_figures()
-
-        self._stop("Lock: GPU work finishes, and the next CUDA call waits. Nothing moves yet.")
-        self._act(Goal.LOCK)
-
-        self._stop(
-            "Checkpoint: the driver copies the GPU's state into the process's own memory, and "
-            "lets go of the device. The fds and VMAs fall to 0, and RssAnon jumps."
-        )
-        self._act(Goal.CHECKPOINT)
-
-        self._stop(f"That image is ordinary memory, so the {count} must be in it.")
-        image, needle = open_image(self._monitor, self._host, pid), values.encode("u32", str(count))
-        counts = scan.totals(scan.classify(image, lambda _: None))
-        self._result(summary.headline(image))
-        self._result(", ".join(summary.share(kind, counts) for kind in counts))
-        self._command(f"ckpttui image find {pid} --u32 {count}")
-        hits = scan.find(image, needle, scan.DEFAULT_HIT_LIMIT, lambda _: None)
-        if hits.alone != 1:
-            raise CkpttuiError(f"{hits.alone} places could be the counter, so none is changed")
-        offset = hits.offsets[0]
-        found = f"{len(hits.offsets)}{'+' * hits.truncated} found"
-        self._result(f"{found}; one stands alone in a zero page, at {offset:#x}")
-
-        self._stop(f"Write {_PLANTED} there.")
-        self._command(f"ckpttui image write {pid} {offset:#x} --u32 {_PLANTED} --yes")
-        edits.write(
-            self._monitor, self._host, image, offset, needle, values.encode("u32", str(_PLANTED))
-        )
-
-        self._stop("Thaw: the driver rebuilds the context, copies the image back and unlocks.")
-        self._act(Goal.THAW)
-
-        self._stop("The program has noticed nothing. It adds one to whatever the GPU holds.")
-        if (answer := self._ping()) != _PLANTED + 1:
-            raise Failed(f"The counter answered {answer}, not {_PLANTED + 1}")
-
-    def _stop(self, words: str) -> None:
-        if self._stops and self._pause:
-            click.prompt("\nPress Enter", default="", show_default=False, prompt_suffix=" ")
-        self._stops += 1
+def _print_tour(stage: Stage, pause: bool) -> None:
+    for number, stop in enumerate(STOPS, 1):
+        if number > 1 and pause:
+            click.prompt("\nPress Enter", "", show_default=False, prompt_suffix=" ", err=True)
         common.say()
-        label = "[SIMULATED] " * self._host.simulated
-        for line in textwrap.wrap(f"{self._stops}. {label}{words}", 78, subsequent_indent="   "):
-            common.say(line)
+        common.say(f"{number}. {'[SIMULATED] ' * stage.host.simulated}{stop.title}")
+        for line in textwrap.wrap(stop.words, 75):
+            common.say(f"   {line}")
+        for sight in stop.visit(stage):
+            _print(sight)
 
-    def _command(self, line: str) -> None:
-        common.say(f"   $ {line}")
 
-    def _result(self, line: str) -> None:
-        common.say(f"     {line}")
-
-    def _ping(self) -> int:
-        self._command(f"echo ping | nc -u -w1 127.0.0.1 {self._port}")
-        answer = counter.ping(self._port)
-        self._result(str(answer))
-        return answer
-
-    def _act(self, goal: Goal) -> None:
-        self._command(f"ckpttui {goal} {self._pid}")
-        timeline = follow(Request(goal, (self._pid,), route=self._route), quiet=True)
-        if not timeline.finished or timeline.finished.outcome is not Outcome.DONE:
-            raise Failed(". ".join(timeline.reasons()) or "The tour was interrupted")
-        self._result(", ".join(map(str, timeline.legs)))
-        self._show_figures()
-
-    def _show_figures(self) -> None:
-        if now := self._monitor.snapshot(Selection((self._pid,))).process(self._pid):
-            usage = now.usage
-            self._result(
-                f"{now.state}: GPU {text.size(now.gpu_bytes)}, NVIDIA fds {usage.nvidia_fds}, "
-                f"NVIDIA VMAs {usage.nvidia_vmas}, RssAnon {text.size(usage.rss_anon_bytes)}"
+def _print(sight: Sight) -> None:
+    match sight:
+        case Command(line):
+            common.say(f"   $ {line}")
+        case Result(line):
+            common.say(f"     {line}")
+        case Reading(now):
+            common.say(
+                f"     {now.state}{', waiting' * bool(now.waiting)}: "
+                f"GPU {text.size(now.gpu_bytes)}, "
+                f"NVIDIA fds {text.figure(now.usage.nvidia_fds)}, "
+                f"NVIDIA VMAs {text.figure(now.usage.nvidia_vmas)}, "
+                f"RssAnon {text.size(now.usage.rss_anon_bytes)}"
             )

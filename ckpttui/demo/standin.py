@@ -59,6 +59,10 @@ def _obey(order: dict[str, Any], context: Context, service: Service, work: Work)
             return context.libcuda.call(name)
         case {"do": "keep calling", "names": names, "interval": interval}:
             context.libcuda.keep_calling(names, interval)
+        case {"do": "read"}:
+            return struct.unpack_from("<I", context.memory, _COUNTER_OFFSET)[0]
+        case {"do": "record events"}:
+            context.launch()
         case {"do": "time events"}:
             context.libcuda.start_call("cuEventElapsedTime")
         case {"do": "results"}:

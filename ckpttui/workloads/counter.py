@@ -1,5 +1,9 @@
-"""The tour's program: a counter that lives only on the GPU, and answers on loopback UDP."""
+"""The tour's program: a counter that lives only on the GPU, and answers on loopback UDP.
 
+It also takes orders as `child.Child` gives them.
+"""
+
+import ctypes
 import json
 import os
 import socket
@@ -11,6 +15,7 @@ from ckpttui.errors import CkpttuiError
 from ckpttui.workloads.cuda import Cuda
 
 START = 100
+FATAL_CALL = "cuEventElapsedTime"  # to a frozen process without the guard
 _PTX = """
 .version 6.0
 .target sm_50
@@ -45,30 +50,59 @@ def ping(port: int, timeout: float = 5.0) -> int:
         return int(client.recv(64))
 
 
-def on_gpu() -> Callable[[], int]:
-    cuda = Cuda(_PTX)
-    address = cuda.allocate(4)
-    cuda.write_u32(address, START)
-    launch = cuda.kernel("increment", threads=1)
+class _Counter:
+    def __init__(self) -> None:
+        self.cuda = Cuda(_PTX)
+        self._address = self.cuda.allocate(4)
+        self.cuda.write_u32(self._address, START)
+        self._launch = self.cuda.kernel("increment", threads=1)
+        self._events = (ctypes.c_void_p(), ctypes.c_void_p())
+        self._results: dict[str, dict[int, int]] = {}  # as a stand-in counts them
 
-    def increment() -> int:
-        launch(address)
-        return cuda.read_u32(address)
+    def increment(self) -> int:
+        self._launch(self._address)
+        return self.cuda.read_u32(self._address)
 
-    return increment
+    def obey(self, order: dict[str, object]) -> object:
+        match order:
+            case {"do": "read"}:
+                return self.cuda.read_u32(self._address)
+            case {"do": "record events"}:
+                for event in self._events:
+                    self.cuda.call("cuEventCreate", ctypes.byref(event), 0)
+                    self.cuda.call("cuEventRecord", event, None)
+                self.cuda.call("cuCtxSynchronize")
+            case {"do": "time events"}:
+                threading.Thread(target=self._time_events, daemon=True).start()
+            case {"do": "results"}:
+                return dict(self._results)
+        return None
+
+    def _time_events(self) -> None:
+        self.cuda.make_current()
+        elapsed = ctypes.c_float()
+        result = self.cuda.result_of(FATAL_CALL, ctypes.byref(elapsed), *self._events)
+        self._results[FATAL_CALL] = {result: 1}
 
 
-def _exit_with_parent() -> None:
-    sys.stdin.read()
-    os._exit(0)
+def main() -> None:
+    try:
+        sys.stdin.readline()  # the spec, of which it needs nothing
+        counter, listener = _Counter(), listen()
+
+        def answer_pings() -> None:
+            counter.cuda.make_current()
+            serve(listener, counter.increment)
+
+        threading.Thread(target=answer_pings, daemon=True).start()
+        print(json.dumps({"pid": os.getpid(), "port": listener.getsockname()[1]}), flush=True)
+        for line in sys.stdin:
+            print(json.dumps(counter.obey(json.loads(line))), flush=True)
+    except CkpttuiError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+    finally:
+        os._exit(0)  # a frozen process would wait for ever in libcuda's exit handler
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        step, server = on_gpu(), listen()
-        print(json.dumps({"pid": os.getpid(), "port": server.getsockname()[1]}), flush=True)
-        serve(server, step)
-    except CkpttuiError as error:
-        print(json.dumps({"error": str(error)}), flush=True)
-        os._exit(1)
+    main()

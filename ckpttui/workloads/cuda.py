@@ -20,11 +20,18 @@ class Cuda:
         self._context, self._module = ctypes.c_void_p(), ctypes.c_void_p()
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), 0)
-        self.call("cuCtxSetCurrent", self._context)
+        self.make_current()
         self.call("cuModuleLoadData", ctypes.byref(self._module), ptx.encode())
 
+    def make_current(self) -> None:
+        """Each further thread does this before its first call."""
+        self.call("cuCtxSetCurrent", self._context)
+
+    def result_of(self, name: str, *arguments: object) -> int:
+        return int(getattr(self._library, name)(*arguments))
+
     def call(self, name: str, *arguments: object) -> None:
-        if code := getattr(self._library, name)(*arguments):
+        if code := self.result_of(name, *arguments):
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(code, ctypes.byref(text))
             raise CkpttuiError(f"{name} failed: {(text.value or b'unknown error').decode()}")

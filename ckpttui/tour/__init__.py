@@ -1,0 +1,1 @@
+"""A guided walk through the mechanism, on processes of its own."""
