@@ -26,8 +26,9 @@ SIMULATED = "SIMULATED: these are stand-ins, and no figure is a measurement of a
 
 @dataclass
 class Globals:
-    """The options that come before the command."""
+    """The options that every command takes, before or after its name."""
 
+    demo: bool = False
     readonly: bool = False
     route: Route = Route.AUTO
     config_path: Path | None = None
@@ -61,9 +62,14 @@ class Globals:
         return Monitor(self.host, self.route)
 
     @property
+    def may_have_acted(self) -> bool:
+        """On the operator's processes. The benchmark and the tour have only their own."""
+        return self._acts and self.command not in ("bench", "tour")
+
+    @property
     def output_is_the_result(self) -> bool:
         """If not, the exit code tells of an action, whatever became of the report."""
-        return not self._acts or self.command in ("bench", "tour")
+        return not self.may_have_acted
 
     def require_writable(self) -> None:
         """Every command calls this before it changes a process."""

@@ -1,11 +1,13 @@
 """`ckpttui` itself: the options before a command, and the TUI when there is none."""
 
+import copy
 import importlib
 import os
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ckpttui import __version__
 from ckpttui.cli import common
@@ -26,6 +28,14 @@ _MODULES = {
     "tour": "tour",
     "completion": "completion",
 }
+# Other tools' words for our commands. They are only suggested: a guess must not act on a process.
+_MEANT = {
+    **dict.fromkeys(("ls", "ps", "status"), "ckpttui list"),
+    **dict.fromkeys(("suspend", "pause", "stop"), "ckpttui freeze PID"),
+    **dict.fromkeys(("resume", "unfreeze", "continue"), "ckpttui thaw PID"),
+    **dict.fromkeys(("top", "tui", "monitor"), "ckpttui"),
+    **{word: f"ckpttui --{word}" for word in ("demo", "help", "version")},
+}
 
 
 class _Commands(click.Group):
@@ -37,7 +47,16 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"ckpttui.cli.{_MODULES[cmd_name]}")
         commands = (each for each in vars(module).values() if isinstance(each, click.Command))
-        return next(command for command in commands if command.name == cmd_name)
+        command = next(command for command in commands if command.name == cmd_name)
+        _accept_global_options(command, self.params)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"There is no command {args[0]!r}. {_advice(args[0].lower())}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -51,6 +70,56 @@ class _Commands(click.Group):
             where = f": {error.filename}" if error.filename else ""
             common.tell(f"ckpttui: {error.strerror or error}{where}")
             ctx.exit(common.FAILED)
+        except KeyboardInterrupt:
+            acted = ctx.ensure_object(common.Globals).may_have_acted
+            common.tell("ckpttui: interrupted" + ". See `ckpttui list` for the states" * acted)
+            ctx.exit(common.FAILED)
+
+
+def _advice(word: str) -> str:
+    import difflib
+
+    if word.isdecimal():
+        return f"Did you mean `ckpttui freeze {word}` or `ckpttui thaw {word}`?"
+    meant = {name: f"ckpttui {name}" for name in _MODULES} | _MEANT
+    if close := difflib.get_close_matches(word, meant, n=1):
+        return f"Did you mean `{meant[close[0]]}`?"
+    return f"Choose from: {', '.join(_MODULES)}."
+
+
+def _accept_global_options(command: click.Command, options: list[click.Parameter]) -> None:
+    """Lets them follow the command too, unless it has an option of that name itself."""
+    taken = {word for each in command.params for word in (each.name, *each.opts)}
+    for option in options:
+        if option.name != "version" and taken.isdisjoint((option.name, *option.opts)):
+            late = copy.copy(option)
+            assert isinstance(late, click.Option)
+            late.hidden, late.is_eager, late.expose_value = True, True, False
+            late.callback = option.callback or _take_late_option
+            command.params.append(late)
+    for subcommand in getattr(command, "commands", {}).values():
+        _accept_global_options(subcommand, options)
+
+
+def _take_late_option(context: click.Context, option: click.Parameter, value: object) -> None:
+    assert option.name
+    given = context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
+    if given and not context.resilient_parsing:
+        _set_global(context.find_root(), option.name, value)
+
+
+def _set_global(context: click.Context, name: str, value: object) -> None:
+    options = context.ensure_object(common.Globals)
+    if name == "ascii_only":
+        Streams.ascii |= bool(value)
+    elif name != "demo":
+        setattr(options, name, value)
+    elif value and not options.demo:
+        from ckpttui.demo import fleet
+        from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+
+        options.demo = True
+        os.environ[SIMULATION_VARIABLE] = str(context.with_resource(fleet.demo()).directory)
 
 
 @click.group(
@@ -65,19 +134,12 @@ class _Commands(click.Group):
 @common.driver_option
 @click.option("--theme", metavar="NAME", help="dark, light, colorblind, projector, or your own.")
 @click.option("--ascii", "ascii_only", is_flag=True, help="Draw with ASCII characters only.")
-@click.option("--config", type=click.Path(path_type=Path), help="Read this config file.")
+@click.option(
+    "--config", "config_path", type=click.Path(path_type=Path), help="Read this config file."
+)
 @click.version_option(__version__, "--version", message="ckpttui %(version)s")
 @click.pass_context
-def root(
-    context: click.Context,
-    demo: bool,
-    readonly: bool,
-    guard: bool | None,
-    boost: bool | None,
-    theme: str | None,
-    ascii_only: bool,
-    config: Path | None,
-) -> None:
+def root(context: click.Context, demo: bool, **given: object) -> None:
     """See CUDA processes, freeze one to free its GPU, and thaw it later.
 
     With no command, opens the terminal UI.
@@ -100,19 +162,14 @@ def root(
     Exit codes: 0 done, 1 failed, 2 usage, 3 refused by a check with nothing touched.
     """
     options = context.ensure_object(common.Globals)
-    options.readonly, options.config_path = readonly, config
-    options.guard, options.boost = guard, boost
-    options.theme, options.command = theme, context.invoked_subcommand
-    Streams.ascii |= ascii_only
+    options.command = context.invoked_subcommand
+    for name, value in given.items():
+        _set_global(context, name, value)
     if context.invoked_subcommand is None:
         from ckpttui.cli.screen import check_terminal
 
         check_terminal(options)
-    if demo:
-        from ckpttui.demo import fleet
-        from ckpttui.monitor.wiring import SIMULATION_VARIABLE
-
-        os.environ[SIMULATION_VARIABLE] = str(context.with_resource(fleet.demo()).directory)
+    _set_global(context, "demo", demo)
     if context.invoked_subcommand is None:
         from ckpttui.cli.screen import open_monitor
 

@@ -3,13 +3,14 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import by_another_tool, cli, cli_json, command, state
+from helpers import by_another_tool, cli, cli_json, command, start_cli, state
 
 from ckpttui import __version__, doctor
 from ckpttui.host import system
@@ -97,6 +98,11 @@ def test_a_target_that_criu_traces_is_refused_only_in_ckpttuis_own_form(rig, may
         ("bench --sizes huge", "like 8GiB"),
         ("--theme drak", "Did you mean dark"),
         ("", "needs a terminal"),
+        ("replay stock --theme drak", "Did you mean dark"),
+        ("frezee 1", "Did you mean `ckpttui freeze`?"),
+        ("resume 1", "Did you mean `ckpttui thaw PID`?"),
+        ("export last -o x.PNG", "-o x.svg for the plot"),
+        ("export stock boosted -o x.json", "-o compared.html"),
     ],
 )
 def test_usage_errors_say_what_to_write(line, words):
@@ -111,6 +117,22 @@ def test_read_only_mode_refuses_every_action(rig, line):
     job = rig.start()
     assert "read-only" in cli("--readonly", *line.format(job.pid).split(), code=3).stderr
     assert job.order("report")["steps"] == []
+
+
+def test_global_options_may_follow_the_command_but_not_a_program(rig):
+    job = rig.start()
+    assert "read-only" in cli("freeze", job.pid, "--readonly", code=3).stderr
+    assert job.order("report")["steps"] == []
+    assert "nosuch.toml" in cli("freeze", job.pid, "--config", "nosuch.toml", code=2).stderr
+    assert cli("run", "--no-guard", "--no-boost", "echo", "--demo").stdout == "--demo\n"
+
+
+def test_ctrl_c_ends_a_command_with_one_line(rig):
+    with start_cli("tour") as tour:
+        while "101" not in tour.stdout.readline():
+            assert tour.poll() is None
+        tour.send_signal(signal.SIGINT)
+        assert (tour.communicate()[1], tour.returncode) == ("ckpttui: interrupted\n", 1)
 
 
 def test_version_help_and_completion():

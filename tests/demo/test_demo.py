@@ -36,7 +36,7 @@ def test_work_shows_as_utilisation_until_it_is_switched_off_or_frozen(rig):
 
 def test_the_demo_has_several_gpus_and_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    shown = cli("--demo", "list", env=os.environ | {"TMPDIR": str(scratch)}).stdout
+    shown = cli("list", "--demo", env=os.environ | {"TMPDIR": str(scratch)}).stdout
     rows = [line for line in shown.splitlines() if "stand-in " in line]
     assert len(rows) == 5 and sum("checkpointed" in row for row in rows) == 1
     assert not list(scratch.iterdir())
