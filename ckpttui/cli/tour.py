@@ -8,7 +8,7 @@ import click
 from ckpttui.cli import common
 from ckpttui.cli.screen import check_terminal, look
 from ckpttui.support import text
-from ckpttui.tour.sights import Command, Reading, Result, Sight
+from ckpttui.tour.sights import Command, Pause, Reading, Result, Sight
 from ckpttui.tour.stage import Stage, open_stage
 from ckpttui.tour.stops import STOPS
 
@@ -44,18 +44,20 @@ def tour(options: common.Globals, plain: bool, pause: bool) -> None:
 
 def _print_tour(stage: Stage, pause: bool) -> None:
     for number, stop in enumerate(STOPS, 1):
-        if number > 1 and pause:
-            click.prompt("\nPress Enter", "", show_default=False, prompt_suffix=" ", err=True)
+        if number > 1:
+            _print(Pause(), pause)
         common.say()
         common.say(f"{number}. {'[SIMULATED] ' * stage.host.simulated}{stop.title}")
         for line in textwrap.wrap(stop.words, 75):
             common.say(f"   {line}")
         for sight in stop.visit(stage):
-            _print(sight)
+            _print(sight, pause)
 
 
-def _print(sight: Sight) -> None:
+def _print(sight: Sight, pause: bool) -> None:
     match sight:
+        case Pause() if pause:
+            click.prompt("\nPress Enter", "", show_default=False, prompt_suffix=" ", err=True)
         case Command(line):
             common.say(f"   $ {line}")
         case Result(line):

@@ -36,4 +36,8 @@ class Transfers(NamedTuple):
     names: list[str]
 
 
-Sight = Command | Result | Highlight | Reading | Transfers
+class Pause(NamedTuple):
+    """A moment that would pass too quickly. The stop goes on at the next key."""
+
+
+Sight = Command | Result | Highlight | Reading | Transfers | Pause

@@ -12,7 +12,7 @@ from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal
 from ckpttui.monitor.inspection import inspect
 from ckpttui.support import text
-from ckpttui.tour.sights import Command, Highlight, Reading, Result, Sight
+from ckpttui.tour.sights import Command, Highlight, Pause, Reading, Result, Sight
 from ckpttui.tour.stage import Stage
 from ckpttui.workloads import counter
 
@@ -26,6 +26,7 @@ class Stop(NamedTuple):
     title: str
     words: str
     visit: Callable[[Stage], Iterator[Sight]]
+    about_the_counter: bool = True
 
 
 def _meet_the_counter(stage: Stage) -> Iterator[Sight]:
@@ -76,7 +77,7 @@ def _rewrite(stage: Stage) -> Iterator[Sight]:
     written = image.read(offset, len(planted))
     number = int.from_bytes(written, "little")
     yield Result(f"{needle.hex(' ')} → {written.hex(' ')}, which is {number}")
-    yield Highlight(str(number), f"in the image, at {offset:#x}")
+    yield Highlight(str(number), "now in the image")
 
 
 def _thaw(stage: Stage) -> Iterator[Sight]:
@@ -124,6 +125,7 @@ def _hold_a_call(stage: Stage) -> Iterator[Sight]:
     else:
         yield from map(Result, _why_not(freeze, "It is not guarded, so the call is not made"))
     yield Reading(frozen)
+    yield Pause()
     yield from stage.run(Goal.THAW, program.pid, stock=False, beside=None)
     if guarded:
         codes = _wait_for(lambda: program.order("results").get(call), f"{call} did not return")
@@ -196,6 +198,7 @@ STOPS = (
         "A second process is frozen twice: by the driver alone, on one thread, and then with "
         "boost, on many.",
         _race,
+        about_the_counter=False,
     ),
     Stop(
         "A fatal call is held",

@@ -1,5 +1,6 @@
 """The tour as a full screen for a room: a key a stop."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rich.text import Text
@@ -10,14 +11,15 @@ from textual.widgets import Digits
 from ckpttui.model import Process
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
-from ckpttui.tour.sights import Command, Highlight, Reading, Result, Sight, Transfers
+from ckpttui.tour.sights import Command, Highlight, Pause, Reading, Result, Sight, Transfers
 from ckpttui.tour.stage import Stage
 from ckpttui.tour.stops import STOPS
 from ckpttui.tui import paint
 from ckpttui.tui.base import BaseApp, Look, Painted, in_background, in_order, palette_of, post
 from ckpttui.tui.plot import TransferPlot
 
-_GAUGE_TEXT_WIDTH = 32
+_GAUGE_TEXT_WIDTH = 36  # with the pane's border and padding
+_ROOMY_HEIGHT = 30
 
 
 @dataclass
@@ -41,17 +43,18 @@ class TourApp(BaseApp):
         ("q,escape,ctrl+c", "quit"),
     )
     CSS = """
-    #tour-words { height: auto; min-height: 2; margin: 0 2; text-style: bold; }
+    #tour-words { height: auto; min-height: 2; padding: 0 2; text-style: bold; }
     #tour-figures { height: 6; }
     #tour-highlight { width: 2fr; }
     #tour-number { text-align: center; text-style: bold; color: $accent; }
     #tour-caption { height: 1; text-align: center; }
     #tour-gauges { width: 5fr; height: 6; }
-    #tour-lines { height: auto; margin: 0 2; }
+    #tour-lines { height: auto; padding: 0 2; }
     #tour-keys { dock: bottom; }
-    .roomy #tour-words, .roomy #tour-lines { margin: 1 4; }
+    .roomy #tour-words, .roomy #tour-lines { padding: 1 4; }
+    .roomy #tour-words { height: 4; }
     """
-    VERTICAL_BREAKPOINTS = [(0, "tight"), (30, "roomy")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "tight"), (_ROOMY_HEIGHT, "roomy")]  # noqa: RUF012
 
     def __init__(self, stage: Stage, look: Look) -> None:
         super().__init__(look)
@@ -60,6 +63,7 @@ class TourApp(BaseApp):
         self._stage = stage
         self._scenes: list[_Scene] = []
         self._at = 0
+        self._paused: Iterator[Sight] | None = None  # what is left of the latest stop
 
     def compose(self) -> ComposeResult:
         yield Painted(id="tour-title", classes="bar")
@@ -75,7 +79,7 @@ class TourApp(BaseApp):
 
     def on_mount(self) -> None:
         self.theme_changed_signal.subscribe(self, lambda _: self._redraw())
-        self._visit_next()
+        self._go_on()
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._redraw)
@@ -85,7 +89,7 @@ class TourApp(BaseApp):
             self._at += 1
             self._redraw()
         elif self._can_go_on:
-            self._visit_next()
+            self._go_on()
 
     def action_back(self) -> None:
         self._at = max(0, self._at - 1)
@@ -93,22 +97,28 @@ class TourApp(BaseApp):
 
     @property
     def _can_go_on(self) -> bool:
-        return not (self.visiting or self.failure) and len(self._scenes) < len(STOPS)
+        more = self._paused is not None or len(self._scenes) < len(STOPS)
+        return more and not (self.visiting or self.failure)
 
-    def _visit_next(self) -> None:
-        self._at, self.visiting = len(self._scenes), True
-        stop, scene = STOPS[self._at], _Scene(now=self._scenes[-1].now if self._scenes else None)
-        self._scenes.append(scene)
+    def _go_on(self) -> None:
+        if self._paused is None:
+            self._at = len(self._scenes)
+            self._scenes.append(_Scene(now=self._scenes[-1].now if self._scenes else None))
+        sights, scene = self._paused or STOPS[self._at].visit(self._stage), self._scenes[-1]
+        self.visiting = True
 
-        def visit() -> None:
-            for sight in stop.visit(self._stage):
+        def visit() -> Iterator[Sight] | None:
+            for sight in sights:
+                if isinstance(sight, Pause):
+                    return sights
                 post(self, self._add, scene, sight)
+            return None
 
-        in_background(self, visit, self._visited, self._visited)
+        in_background(self, visit, self._rest, lambda failure: self._rest(None, failure))
         self._redraw()
 
-    def _visited(self, failure: str | None) -> None:
-        self.visiting, self.failure = False, failure
+    def _rest(self, paused: Iterator[Sight] | None, failure: str | None = None) -> None:
+        self.visiting, self._paused, self.failure = False, paused, failure
         self._redraw()
 
     def _add(self, scene: _Scene, sight: Sight) -> None:
@@ -136,6 +146,9 @@ class TourApp(BaseApp):
         self.query_one(Digits).update(number)
         self._show("caption", paint.line(caption))
         self._show_gauges(scene, palette)
+        self.query_one("#tour-gauges").display = stop.about_the_counter
+        room_for_number = bool(number) and self.size.height >= _ROOMY_HEIGHT
+        self.query_one("#tour-figures").display = stop.about_the_counter or room_for_number
         lines: list[paint.Part] = [
             (f"$ {each.line}", f"bold {palette.frozen}")
             if isinstance(each, Command)
@@ -172,7 +185,7 @@ class TourApp(BaseApp):
         most = {name: max(each[name] or 0 for each in seen) for name in seen[0]}
         # The two sizes share a scale, so that the memory is seen to move from one to the other.
         most["GPU memory"] = most["RssAnon"] = max(most["GPU memory"], most["RssAnon"])
-        width, rows = max(1, pane.content_size.width - _GAUGE_TEXT_WIDTH), []
+        width, rows = max(1, self.size.width * 5 // 7 - _GAUGE_TEXT_WIDTH), []
         for name, count in _gauges(now).items():
             show = text.figure if name.startswith("NVIDIA") else text.size
             old, new = show(_gauges(scene.before or now)[name]), show(count)

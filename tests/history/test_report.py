@@ -2,6 +2,7 @@
 
 import re
 from html.parser import HTMLParser
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from ckpttui.history import figure, recording, report
 from ckpttui.history.recording import Member
-from ckpttui.model.events import Ioctl, StepFinished
+from ckpttui.model.events import Ioctl, Sample, StepFinished
 from ckpttui.support.text import GIB
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -83,8 +84,18 @@ def test_the_plotted_area_read_against_the_axes_is_the_bytes_moved(name):
     for shape in plot.iterfind(f"{SVG}polyline[@class='to_host']"):
         points = [tuple(map(float, pair.split(","))) for pair in shape.get("points").split()]
         floor = points[0][1]
-        area += sum(
-            (b[0] - a[0]) * (floor - a[1]) for a, b in zip(points, points[1:], strict=False)
-        )
+        area += sum((b[0] - a[0]) * (floor - a[1]) for a, b in pairwise(points))
     moved = area * scale(r"[\d.]+ s", "x") * scale(r"[\d.]+", "y") * GIB
     assert moved == pytest.approx(shipped(name).bytes, rel=0.15)
+
+
+@pytest.mark.parametrize("seconds", [0.0, 1e-300, 1e7])
+def test_a_recording_with_absurd_figures_or_no_steps_is_still_drawn(seconds):
+    sound = shipped("stock")
+    events = tuple(
+        replace(each, seconds=seconds, to_host=1 << 59) if isinstance(each, Sample) else each
+        for each in sound.events
+    )
+    for kept in (0, 4, None):
+        written = report.page([replace(sound, events=events[:kept], seconds=seconds)]).decode()
+        assert "<svg" in written and not re.search(r"[\",](nan|inf)", written)

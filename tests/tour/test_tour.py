@@ -28,7 +28,8 @@ async def test_a_key_a_stop_and_each_fits_80x24(stage, helper_built):
         ["65 00 00 00 → 32 79 06 00"],
         ["  424243", "0 → 23"],
         ["stock freeze vs boosted freeze", "replay stock boosted"],
-        ["The call is held", "returns 0", "holds 424243"],
+        ["The call is held", "checkpointed, waiting"],
+        ["returns 0", "holds 424243"],
     )
     app = TourApp(stage, Look("projector"))
     async with app.run_test(size=(80, 24)) as pilot:
