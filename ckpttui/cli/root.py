@@ -139,7 +139,7 @@ def _set_global(context: click.Context, name: str, value: object) -> None:
 )
 @click.version_option(__version__, "--version", message="ckpttui %(version)s")
 @click.pass_context
-def root(context: click.Context, demo: bool, **given: object) -> None:
+def root(context: click.Context, /, demo: bool, **given: object) -> None:
     """See CUDA processes, freeze one to free its GPU, and thaw it later.
 
     With no command, opens the terminal UI.

@@ -38,7 +38,7 @@ class TourApp(BaseApp):
     # A presenter's remote sends Page Up and Page Down.
     BINDINGS = in_order(
         ("space,enter,right,pagedown", "forward"),
-        ("left,backspace,pageup", "back"),
+        ("left,backspace,pageup", "look_back"),
         ("T", "theme"),
         ("q,escape,ctrl+c", "quit"),
     )
@@ -91,7 +91,7 @@ class TourApp(BaseApp):
         elif self._can_go_on:
             self._go_on()
 
-    def action_back(self) -> None:
+    def action_look_back(self) -> None:
         self._at = max(0, self._at - 1)
         self._redraw()
 
