@@ -1,12 +1,17 @@
-"""Measures what ckpttui costs, beside nvitop in the same run. Needs a GPU and nvitop on PATH."""
+"""Measures what ckpttui costs, beside nvitop in the same run if that is on PATH.
+
+It needs a GPU. With --demo it uses stand-ins, and its figures are not a real host's.
+"""
 
 import fcntl
 import os
 import pty
 import select
+import shutil
 import statistics
 import struct
 import subprocess
+import sys
 import tempfile
 import termios
 import time
@@ -17,12 +22,15 @@ from functools import partial
 import click
 import psutil
 
+from ckpttui.demo import fleet
 from ckpttui.host import procfs
 from ckpttui.monitor.activity import ActivityTracker
 from ckpttui.monitor.snapshots import Monitor
-from ckpttui.monitor.wiring import open_host
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE, open_host
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.pattern import start_cuda_workload, target_of
+
+CKPTTUI = [sys.executable, "-m", "ckpttui"]
 
 
 class Terminal:
@@ -56,9 +64,9 @@ class Terminal:
 
 
 @contextmanager
-def workloads(sizes):
+def workloads(start, sizes):
     with ExitStack() as running, ThreadPoolExecutor(8) as pool:
-        yield [running.enter_context(each) for each in pool.map(start_cuda_workload, sizes)]
+        yield [running.enter_context(each) for each in pool.map(start, sizes)]
 
 
 def wakeups(jobs):
@@ -82,9 +90,9 @@ def first_list(command, jobs):
         return time.monotonic() - terminal.began
 
 
-def idle_cost(jobs, seconds):
+def idle_cost(commands, jobs, seconds):
     with ExitStack() as cleanup:
-        terminals = {name: Terminal([name], cleanup) for name in ("nvitop", "ckpttui")}
+        terminals = {name: Terminal(command, cleanup) for name, command in commands.items()}
 
         def run_for(length):
             with ThreadPoolExecutor() as pool:
@@ -100,14 +108,16 @@ def idle_cost(jobs, seconds):
         print(f"service threads woken while idle: {wakeups(jobs) - woken}")
 
 
-def key_latency():
-    with workloads([8 * GIB, MIB]) as (large, _), ExitStack() as cleanup:
-        terminal = Terminal(["ckpttui"], cleanup)
+def key_latency(start, size):
+    with workloads(start, [size, MIB]) as (large, _), ExitStack() as cleanup:
+        terminal = Terminal(CKPTTUI, cleanup)
         terminal.wait_for(str(large.pid).encode())
-        freeze = subprocess.Popen(["ckpttui", "freeze", str(large.pid)], stdout=subprocess.DEVNULL)
-        terminal.wait_for(b"staging")
+        # Without boost, or the transfer would be over within a few keys.
+        slowly = [*CKPTTUI, "freeze", "--no-boost", str(large.pid)]
+        freeze = subprocess.Popen(slowly, stdout=subprocess.DEVNULL)
+        assert terminal.wait_for(b"staging"), "the transfer was not plotted"
         delays = []
-        while freeze.poll() is None:
+        while freeze.poll() is None or not delays:
             for keys in (b"\x1b[B", b"\x1b[A"):
                 terminal.idle(0.037)
                 delays.append(terminal.press(keys, "▸".encode()) * 1000)
@@ -125,28 +135,38 @@ def refresh(label):
 
 
 @click.command(help=__doc__)
-@click.option("--idle-seconds", default=30)
-@click.option(
-    "--crowd/--no-crowd", default=True, help="Also try 5,000 others and 80 CUDA processes."
-)
-def main(idle_seconds, crowd):
-    with tempfile.TemporaryDirectory() as scratch:
+@click.option("--idle-seconds", default=16)
+@click.option("--crowd", is_flag=True, help="Also try 5,000 others and 80 CUDA processes: slow.")
+@click.option("--demo", is_flag=True, help="Use stand-ins.")
+def main(idle_seconds, crowd, demo):
+    programs = {"ckpttui": (CKPTTUI, ["list", "--json"])}
+    if shutil.which("nvitop") and not demo:
+        programs["nvitop"] = (["nvitop"], ["-1"])
+    else:
+        print("SIMULATED: these are stand-ins" if demo else "nvitop is not on PATH: no comparison")
+    with ExitStack() as cleanup:
+        scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CONFIG_HOME=scratch)
-        key_latency()
-        with workloads([MIB] * 8) as jobs:
-            jobs.sort(key=lambda job: job.pid)
-            for name, once in (("nvitop", ["-1"]), ("ckpttui", ["list", "--json"])):
-                first = statistics.median(first_list([name], jobs) for _ in range(3))
-                run = partial(subprocess.run, [name, *once], capture_output=True, check=True)
-                one_shot = f"{' '.join(once)} {median_seconds(run, 9):.3f} s"
-                print(f"{name}: first list {first:.2f} s, {one_shot}")
-            idle_cost(jobs, idle_seconds)
-            refresh("")
-            if crowd:
-                with workloads([MIB] * 72), ExitStack() as cleanup:
-                    for _ in range(5000):
-                        cleanup.callback(subprocess.Popen(["sleep", "300"]).kill)
-                    refresh(" among 5,000 others")
+        start = start_cuda_workload
+        if demo:
+            simulation = cleanup.enter_context(fleet.empty_simulation())
+            os.environ[SIMULATION_VARIABLE] = str(simulation.directory)
+            start = partial(fleet.start_stand_in, simulation, "stand-in")
+        key_latency(start, 256 * MIB if demo else 8 * GIB)
+        jobs = sorted(cleanup.enter_context(workloads(start, [MIB] * 8)), key=lambda job: job.pid)
+        for name, (command, once) in programs.items():
+            first = statistics.median(first_list(command, jobs) for _ in range(3))
+            run = partial(subprocess.run, [*command, *once], capture_output=True, check=True)
+            print(
+                f"{name}: first list {first:.2f} s, {' '.join(once)} {median_seconds(run, 5):.3f} s"
+            )
+        idle_cost({name: command for name, (command, _) in programs.items()}, jobs, idle_seconds)
+        refresh("")
+        if crowd:
+            cleanup.enter_context(workloads(start, [MIB] * 72))
+            for _ in range(5000):
+                cleanup.callback(subprocess.Popen(["sleep", "300"]).kill)
+            refresh(" among 5,000 others")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Prints the screen's memory use over this many minutes, on stand-ins. Needs ckpttui on PATH.
+"""Prints the screen's memory use over this many minutes, on stand-ins.
 
 It refreshes twenty times as often as usual, and every few seconds a process comes, is frozen,
 is thawed and goes.
@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 
 import click
-from cost import Terminal
+from cost import CKPTTUI, Terminal
 
 from ckpttui.demo import fleet
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
@@ -23,7 +23,7 @@ def main(minutes):
         os.environ[SIMULATION_VARIABLE] = str(simulation.directory)
         config = simulation.directory / "config.toml"
         config.write_text('refresh = "0.1s"')
-        terminal, cycles = Terminal(["ckpttui", "--config", config], cleanup), 0
+        terminal, cycles = Terminal([*CKPTTUI, "--config", config], cleanup), 0
         terminal.wait_for(b"checkpointed")
         for minute in range(1, minutes + 1):
             while time.monotonic() < terminal.began + 60 * minute:

@@ -91,7 +91,11 @@ def _idle(process: Process, _: Snapshot) -> str:
         return NOTHING
     if seconds is None:
         return text.UNKNOWN
-    return _minutes(seconds) if seconds >= 60 or process.activity.gpu_percent == 0 else NOTHING
+    if seconds < 60:
+        if process.activity.idle_is_lower_bound:
+            return text.UNKNOWN  # it has not been watched for long enough to tell
+        return _minutes(seconds) if process.activity.gpu_percent == 0 else NOTHING
+    return "≥" * process.activity.idle_is_lower_bound + _minutes(seconds)
 
 
 def _age(process: Process, snapshot: Snapshot) -> str:
@@ -124,7 +128,7 @@ COLUMNS = {
     "gpu": Column("GPU", _gpus, widest=15),
     "gpu_mem": Column("GPU MEM", _gpu_memory, lambda p: p.gpu_bytes, width=9),
     "gpu_util": Column("GPU%", _gpu_load, lambda p: p.activity.gpu_percent, width=4),
-    "idle": Column("IDLE", _idle, lambda p: p.activity.gpu_idle_seconds, width=7),
+    "idle": Column("IDLE", _idle, lambda p: p.activity.gpu_idle_seconds, width=8),
     "cpu": Column("CPU%", _cpu, lambda p: p.activity.cpu_percent, width=5),
     "age": Column("AGE", _age, lambda p: p.started_at and -p.started_at, width=7),
     "rss_anon": Column(

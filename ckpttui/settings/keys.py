@@ -23,6 +23,8 @@ COMMANDS = {
     "unlock": Command("U", "act('unlock')", "Unlock, as a single step", True),
     "prepare": Command("p", "act('prepare')", "Prepare an image for the next freeze", True),
     "release": Command("P", "act('release')", "Release a prepared image", True),
+    "save": Command("W", "save", "Save the whole process to a directory", True, gives_way=True),
+    "load": Command("O", "load", "Load a saved process from one", True, gives_way=True),
     "signal": Command("k", "signal", "Send a signal", True),
     "inspect": Command("enter", "inspect", "Inspect fds, VMAs, pipes and ioctls"),
     "image": Command("i", "image", "Look inside a frozen process's image"),

@@ -15,7 +15,7 @@ from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host, operator_name
 from ckpttui.model import Route, Selection, Snapshot
-from ckpttui.model.events import Event, Notice, Plan, Request, Sample
+from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request, Sample
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.watcher import Watcher
 from ckpttui.settings.config import Config
@@ -111,6 +111,9 @@ class MonitorApp(BaseApp):
                 elif isinstance(event, Plan):
                     self._queued.pop(worker, None)
                 self.offer_event(worker, event)
+            if request.saved_in and isinstance(event, Finished) and event.outcome is Outcome.DONE:
+                done = f"{request.pids[0]} saved in" if request.pids else "Loaded from"
+                post(self, self.main.say, f"{done} {request.saved_in}", Tone.NEWS)
             self._queued.pop(worker, None)
             self._transitions.discard(worker)
 

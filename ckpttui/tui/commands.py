@@ -44,7 +44,7 @@ def help_text(keys: Mapping[str, str], readonly: bool, palette: Palette) -> Text
     notes = (
         "running → locked → checkpointed, and back. Checkpointed is frozen.",
         "FDS and VMAS count what is open and mapped of /dev/nvidia*.",
-        "IDLE is at least how long it has given the GPU no work.",
+        "IDLE is how long it has given the GPU no work; ≥ means at least.",
         "SERVICE is the driver's thread in the process: ready, or busy with a step.",
         "? is unknown, - is nothing, ~ is an estimate. ↑ is GPU→host, ↓ host→GPU.",
     )

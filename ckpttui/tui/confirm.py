@@ -11,6 +11,7 @@ from textual.screen import ModalScreen
 from ckpttui.control.device_map import compatible
 from ckpttui.control.plan import make_plan
 from ckpttui.control.runner import may_wait
+from ckpttui.control.saved_plan import plan_save_or_load
 from ckpttui.model import Goal, Gpu, Snapshot, Step
 from ckpttui.model.events import MAX_NOTE_LENGTH, Plan, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
@@ -33,6 +34,7 @@ class ActionDialog(ModalScreen[Request | None]):
         ("k", "switch('keep_image')"),
         ("x", "switch('trace')"),
         ("t", "switch('tree')"),
+        ("s", "switch('stop')"),
         ("w", "switch('wait')"),
         ("!", "switch('force')"),
         ("g", "next_gpu"),
@@ -81,7 +83,8 @@ class ActionDialog(ModalScreen[Request | None]):
         if self._checking:
             self._confirm_when_clear = True
         elif self.plan and (not self.plan.refusals or may_wait(self.request, self.plan)):
-            members = tuple(member.id for member in self.plan.members)
+            # The members of a load do not exist yet.
+            members = (x.id for x in self.plan.members if self.request.goal is not Goal.LOAD)
             self.dismiss(replace(self.request, seen=(*self.request.seen, *members)))
 
     def action_switch(self, option: str) -> None:
@@ -147,18 +150,24 @@ class ActionDialog(ModalScreen[Request | None]):
         request, monitor = self.request, self._monitor.sibling()
         self._checking, self._confirm_when_clear = True, False
         self._paint()
+
+        def look() -> tuple[Snapshot, Plan]:
+            snapshot = monitor.snapshot(request.selection)
+            return snapshot, (plan_save_or_load if request.saved_in else make_plan)(
+                request, snapshot
+            )
+
         in_background(
             self,
-            lambda: monitor.snapshot(request.selection),
-            lambda snapshot: self._checked(request, snapshot),
+            look,
+            lambda found: self._checked(request, *found),
             lambda error: self.query_one("#plan", Painted).show(paint.line(error)),
         )
 
-    def _checked(self, request: Request, snapshot: Snapshot) -> None:
-        if request.selection != self.request.selection:
+    def _checked(self, request: Request, snapshot: Snapshot, plan: Plan) -> None:
+        if replace(request, note=self.request.note) != self.request:
             return  # a later look is on its way
-        self._checking, self._snapshot = False, snapshot
-        self.plan = make_plan(self.request, snapshot)
+        self._checking, self._snapshot, self.plan = False, snapshot, plan
         self._paint()
         # An Enter that came before the checks counts only if they found nothing to read.
         clear = all(check.verdict is Verdict.PASS for check in self.plan.checks)
@@ -180,15 +189,20 @@ class ActionDialog(ModalScreen[Request | None]):
             "boost": ("b", "boost", copies),
             "keep_image": ("k", "keep image", copies and request.boost),
             "trace": ("x", "trace", copies),
-            "tree": ("t", "tree", True),
-            "wait": ("w", "wait for room", self._taking(Step.RESTORE)),
+            "tree": ("t", "tree", not request.saved_in),
+            "stop": ("s", "end it afterwards", request.goal is Goal.SAVE),
+            "wait": (
+                "w",
+                "wait for room",
+                self._taking(Step.RESTORE) and request.goal is not Goal.SAVE,
+            ),
             "force": ("!", "force", request.force or any(each.forceable for each in refusals)),
         }
         return {name: (key, label) for name, (key, label, applies) in offered.items() if applies}
 
     def _gpu_choices(self) -> list[Gpu]:
         """The GPU that a thaw would fill, then those that could take its place."""
-        if not (self.plan and self._snapshot):
+        if not (self.plan and self._snapshot) or self.request.goal is Goal.SAVE:
             return []
         returning = {move.pid for move in self.plan.moves if move.step is Step.RESTORE}
         uuids = {

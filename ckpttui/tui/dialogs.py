@@ -1,15 +1,17 @@
-"""The small dialogs: help, the log, a signal, a question."""
+"""The small dialogs: help, the log, a signal, a directory, a question."""
 
 import signal
+from collections.abc import Callable
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import VerticalScroll
+from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 
 from ckpttui.model import Process, State
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_order, palette_of
+from ckpttui.tui.field import Field, directory_named
 
 _SIGNALS = tuple(
     signal.Signals[f"SIG{name}"]
@@ -39,6 +41,28 @@ class TextDialog(ModalScreen[bool]):
             box.border_title = paint.line(self._heading)
             yield Painted(self._body + "\n")
             yield Painted(paint.hints(keys, palette_of(self)), classes="keys")
+
+
+class DirectoryDialog(ModalScreen[None]):
+    BINDINGS = in_order(("escape", "dismiss"))
+
+    def __init__(self, question: str, on_answer: Callable[[str], None]) -> None:
+        super().__init__()
+        self._question, self._on_answer = question, on_answer
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog") as box:
+            box.border_title = paint.line(self._question)
+            yield Field(self._accept, placeholder="/scratch/job-17")
+            yield Painted(paint.hints([("Enter", "check it"), ("Esc", "cancel")], palette_of(self)))
+
+    def on_mount(self) -> None:
+        self.set_focus(self.query_one(Field))
+
+    def _accept(self, answer: str) -> None:
+        if answer.strip():
+            self.dismiss()
+            self._on_answer(directory_named(answer.strip()))
 
 
 class SignalDialog(ModalScreen[signal.Signals | None]):

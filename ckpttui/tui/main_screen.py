@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
 from textual.app import ComposeResult
 from textual.message import Message
 from textual.screen import Screen
@@ -24,7 +25,7 @@ from ckpttui.support import files
 from ckpttui.tui import advice, commands, filtering, paint
 from ckpttui.tui.advice import Proposal
 from ckpttui.tui.base import in_background, in_order, palette_of
-from ckpttui.tui.dialogs import SignalDialog, TextDialog
+from ckpttui.tui.dialogs import DirectoryDialog, SignalDialog, TextDialog
 from ckpttui.tui.field import Field
 from ckpttui.tui.memory import ScreenMemory, Tone
 from ckpttui.tui.overview import Overview
@@ -91,6 +92,23 @@ class MainScreen(Screen[None]):
             self._confirm(*map(Proposal, requests, (each.why for each in pairings)))
         else:
             self.say("A swap needs one running process and one frozen process.")
+
+    def action_save(self) -> None:
+        chosen = self._chosen()
+        if len(chosen) > 1:
+            self.say("A save takes one process, with its children. Esc clears the marks.")
+        elif chosen:
+            request = replace(self._request(Goal.SAVE, chosen), tree=True)
+            self._confirm_with_directory(f"Save {chosen[0].pid} in a new directory", request)
+
+    def action_load(self) -> None:
+        self._confirm_with_directory("Load from a directory", self._request(Goal.LOAD, []))
+
+    def _confirm_with_directory(self, question: str, request: Request) -> None:
+        def answered(directory: str) -> None:
+            self._confirm(Proposal(replace(request, saved_in=directory)))
+
+        self.app.push_screen(DirectoryDialog(question, answered))
 
     def action_signal(self) -> None:
         def send(number: signal.Signals | None) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckpttui.history.diagnosis import diagnose
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Death, Pending, Process, ProcessId, Snapshot, State
-from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan
+from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Task
 from ckpttui.support.py310 import StrEnum
 
 _KEPT_LINES, _KEPT_TIMELINES = 200, 16
@@ -112,8 +112,12 @@ class ScreenMemory:
             self._at_rest[key] = process
 
     def _note_departure(self, process: Process) -> None:
+        latest = self.timeline_for(process.pid)
+        last = latest.legs[-1] if latest else None
+        if last and last.step is Task.DUMP and last.finished and not last.finished.error:
+            self.say(f"{process.label} has ended after its save", Tone.QUIET)
         # One that a transition has just thawed may have exited before the next look.
-        if self._told.get(process.pid, process.state) is State.CHECKPOINTED:
+        elif self._told.get(process.pid, process.state) is State.CHECKPOINTED:
             cause = Death(process.pid, process.helper.guarded).likely_cause
             self.say(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
         else:

@@ -33,8 +33,13 @@ def describe(
         )
     if request.disk:
         lines.append(paint.line(("The image goes to ", palette.muted), request.disk))
+    if request.saved_in:
+        way = "Into " if request.pids else "From "
+        lines.append(paint.line((way, palette.muted), request.saved_in))
+    if request.stop:
+        lines.append(paint.line(("Afterwards the processes are ended", f"bold {palette.locked}")))
     if seconds := plan_seconds(plan, snapshot, request.boost):
-        slower = ", plus what the disk takes" * bool(request.disk)
+        slower = ", plus what the disk takes" * bool(request.disk or request.saved_in)
         lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold"), slower))
     elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk):
         lines.append(paint.line("There is nothing to do."))

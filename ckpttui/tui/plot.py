@@ -155,6 +155,8 @@ def _legend(
         parts.append(("█ GPU→host", palette.to_host))
     if Task.RESTORE in steps:
         parts.append(("█ host→GPU", palette.to_gpu))
+    if steps & {Task.SPILL, Task.DUMP, Task.LOAD}:
+        parts.append(("• files", palette.staging))
     if ceiling:
         parts.append((f"┄ link {text.rate(ceiling).split()[0]}", palette.muted))
     if gaps:

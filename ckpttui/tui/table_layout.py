@@ -18,7 +18,7 @@ from ckpttui.tui.rowlist import Cells, Row
 # Unless the config names them, these are part of the command's cell.
 _WITH_THE_COMMAND = ("container", "title")
 _NARROW = 160  # below this, figures lose their units' tails and SERVICE its tid
-_NARROW_WIDTHS = {"state": 15, "gpu_mem": 6, "idle": 4, "age": 4, "rss_anon": 7, "service": 5}
+_NARROW_WIDTHS = {"state": 15, "gpu_mem": 6, "idle": 5, "age": 4, "rss_anon": 7, "service": 5}
 _NARROW_TITLES = {"gpu_mem": "GPUMEM", "service": "SVC"}
 _LEAST_FOR_COMMAND = 9
 # In the order in which they are given up, each with the room that it must leave to the command.

@@ -17,8 +17,8 @@ from ckpttui.tui.lines import Lines
 from ckpttui.tui.trends import KEPT_SECONDS, Change, Reading, Trends
 
 _LABEL_WIDTH = 19
-_COLUMN_SECONDS = (2, 4, 6, 10, 20)
-_TICK_SECONDS = (30, 60, 120, 300, 600)
+_COLUMN_SECONDS = (0.5, 1, 2, 4, 6, 10, 20)
+_TICK_SECONDS = (10, 30, 60, 120, 300, 600)
 
 
 class Lane(NamedTuple):
@@ -35,7 +35,7 @@ class TimeAxis(NamedTuple):
 
     now: float
     columns: int
-    seconds: int  # of one column
+    seconds: float  # of one column
 
     def column(self, at: float) -> int:
         return self.columns - 1 - int(self.now // self.seconds - at // self.seconds)
@@ -58,7 +58,7 @@ class TimeAxis(NamedTuple):
 class TrendPlot(Lines):
     def __init__(self, trends: Trends, refresh: float) -> None:
         super().__init__(classes="pane")
-        self._trends, self._gap = trends, 2 * refresh + 2
+        self._trends, self._refresh, self._gap = trends, refresh, 2 * refresh + 2
 
     def plot(self, snapshot: Snapshot, process: Process | None) -> None:
         palette, (width, height) = palette_of(self), self.content_size
@@ -91,7 +91,7 @@ class TrendPlot(Lines):
         """It starts fine, and grows coarser as there is more to show."""
         now = self._trends.now
         seen = min(now - self._trends.readings[key][0].at, KEPT_SECONDS / 2)
-        fitting = (each for each in _COLUMN_SECONDS if each * columns >= seen)
+        fitting = (each for each in _COLUMN_SECONDS if each >= max(self._refresh, seen / columns))
         return TimeAxis(now, columns, next(fitting, _COLUMN_SECONDS[-1]))
 
     def _lanes(
@@ -147,9 +147,9 @@ def _draw(lane: Lane, rows: int, palette: Palette) -> list[Text]:
 def _ticks(axis: TimeAxis) -> str:
     step = next(each for each in _TICK_SECONDS if each >= 12 * axis.seconds)
     placed = [(axis.columns - 4, "now│")]
-    for ago in range(step, axis.columns * axis.seconds, step):
+    for ago in range(step, int(axis.columns * axis.seconds), step):
         minutes, seconds = divmod(ago, 60)
-        placed.append((axis.columns - 1 - ago // axis.seconds, f"│-{minutes}:{seconds:02}"))
+        placed.append((axis.columns - 1 - int(ago / axis.seconds), f"│-{minutes}:{seconds:02}"))
     return chart.labels(placed, axis.columns)
 
 

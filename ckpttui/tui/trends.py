@@ -8,7 +8,7 @@ from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State
 
 KEPT_SECONDS = 600
 # Around a transfer, snapshots come much faster than the plot could show.
-_CLOSEST_SECONDS = 0.9
+_CLOSEST_SECONDS = 0.45
 
 Figures = tuple[float | None, ...]
 

@@ -1,0 +1,123 @@
+"""What the keys ask for, on made-up hosts. No request is carried out."""
+
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+from pictures import screen_text, until
+from screens import crowded_host, headless, showing, small_host
+from textual.events import Key
+
+from ckpttui.control.plan import make_plan
+from ckpttui.history import recording
+from ckpttui.model import Goal
+from ckpttui.model.events import Plan
+from ckpttui.settings.config import Config
+from ckpttui.settings.keys import rebound
+from ckpttui.tui import confirm
+
+
+@asynccontextmanager
+async def asking(**options):
+    async with showing(small_host(), (100, 30), **options) as pilot:
+        started = []
+        pilot.app.start = started.append
+        yield pilot, started
+
+
+async def accept(pilot, words):
+    await until(pilot, words)
+    await until(pilot, lambda: not pilot.app.screen._checking)
+    await pilot.press("enter")
+    await pilot.pause()
+
+
+@headless
+async def test_marks_that_the_filter_hides_are_counted_and_left_alone():
+    async with asking() as (pilot, started):
+        await pilot.press("space", "space", "slash", *"llm-a", "enter")
+        await until(pilot, "2 marked · 1 of them hidden")
+        await pilot.press("f")
+        await accept(pilot, "Takes about")
+        await pilot.press("f")
+        await until(pilot, "The filter hides every marked process")
+    assert [each.pids for each in started] == [(5310,)]
+
+
+@headless
+async def test_a_burst_of_keys_does_not_freeze_a_busy_process_unseen(monkeypatch):
+    def without_warnings(request, snapshot):
+        return replace(make_plan(request, snapshot), checks=())
+
+    monkeypatch.setattr(confirm, "make_plan", without_warnings)
+    async with asking() as (pilot, started):
+        for key in ("slash", *"lr", "enter", "f"):
+            pilot.app.post_message(Key(key, {"slash": "/", "enter": None}.get(key, key)))
+        await until(pilot, "It is busy on the GPU (93%): ml's work stops")
+        pilot.app.screen._check()
+        pilot.app.screen.action_confirm()  # as an Enter that comes before the checks
+        await until(pilot, lambda: started or not pilot.app.screen._checking)
+        await pilot.pause()
+        assert not started and pilot.app.main.overview.view.query == "lr"
+
+
+@headless
+async def test_the_image_goes_to_the_configured_directory_or_a_typed_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "b").mkdir()
+    async with asking(config=Config(spill_directory=str(tmp_path))) as (pilot, started):
+        for keys in (["f"], ["f", "d"], ["f", "D", "ctrl+u", "b", "enter"]):
+            await pilot.press(*keys)
+            await accept(pilot, "Takes about")
+    assert [each.disk for each in started] == [None, str(tmp_path), str(tmp_path / "b")]
+    assert {each.spill for each in started} == {str(tmp_path)}
+
+
+@headless
+async def test_save_and_load_ask_for_a_directory(monkeypatch):
+    members = small_host().processes[:1]
+    monkeypatch.setattr(confirm, "plan_save_or_load", lambda *_: Plan(members, (), ()))
+    async with asking() as (pilot, started):
+        await pilot.press("W", "slash", "a", "enter", "s")
+        await accept(pilot, "Afterwards the processes are ended")
+        await pilot.press("O", "slash", "a", "enter")
+        await accept(pilot, "From /a")
+    save, load = started
+    assert (save.goal, save.pids, save.saved_in, save.stop) == (Goal.SAVE, (4121,), "/a", True)
+    assert (load.goal, load.pids, load.seen, load.saved_in) == (Goal.LOAD, (), (), "/a")
+
+
+@headless
+async def test_keys_can_be_exchanged_and_be_any_character():
+    keys = rebound({"freeze": "r", "thaw": "f", "log": ",", "help": "g"})
+    async with asking(config=Config(keys=keys)) as (pilot, _):
+        await until(pilot, "r freeze  f thaw")
+        for key, title in (("r", " Freeze "), ("f", " Thaw "), ("comma", "Log,"), ("g", " Keys ")):
+            await pilot.press(key)
+            await until(pilot, title)
+            await pilot.press("escape")
+        assert not pilot.app.main.overview.view.by_gpu
+
+
+@headless
+async def test_a_result_stays_until_the_operator_moves_on():
+    async with asking() as (pilot, _):
+        for event in recording.load(recording.SHIPPED / "stock.json").events:
+            pilot.app.offer_event("recorded", event)
+        await until(pilot, "GPU→host")
+        pilot.app.offer_snapshot(small_host())
+        await pilot.pause()
+        assert "recent history" not in screen_text(pilot.app)
+        await pilot.press("down")
+        await until(pilot, "GPU 0 and 5310, recent history")
+
+
+@headless
+async def test_the_cursor_passes_over_a_gpus_caption():
+    async with showing(crowded_host()) as pilot:
+        overview = pilot.app.main.overview
+        await pilot.press("g", "up")
+        assert overview.selected.pid == 1000
+        overview.table.action_move(24)
+        for key, pid in (("down", 1001), ("up", 1192)):
+            await pilot.press(key)
+            assert overview.selected.pid == pid
