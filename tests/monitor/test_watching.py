@@ -56,13 +56,13 @@ def test_every_monitor_shows_another_ckpttuis_transfer_from_its_own_events(paced
 
 def test_another_tools_step_is_done_only_if_the_state_says_so(make_rig):
     rig = make_rig(paced=True, mib=512)
-    job = rig.start(200)
+    job = rig.start(128)
     next_transition = watching(rig)
     by_another_tool(job.pid, "lock", "checkpoint")
     seen = next_transition()
     assert seen.legs[0].started.observed and seen.finished.outcome is Outcome.DONE
 
-    job = rig.start(300)
+    job = rig.start(160)
     next_transition = watching(rig, lambda _: os.kill(job.pid, signal.SIGKILL))
     with pytest.raises(DriverError):
         by_another_tool(job.pid, "lock", "checkpoint")
