@@ -12,25 +12,23 @@ def test_work_shows_as_utilisation_until_it_is_switched_off_or_frozen(rig):
     nvml.gpus()
 
     def load():
-        return nvml.activity(0, int((time.time() - 0.5) * 1e6))
+        return nvml.activity(0), nvml.process_loads(0, time.time() - 0.5)
 
-    cold = load()
-    assert (cold.utilization, cold.by_pid) == (0, {})
+    def is_hot():
+        hot, by_pid = load()
+        warmer = hot.celsius > cold.celsius and hot.watts > cold.watts
+        return by_pid.keys() == {busy.pid} and 70 < hot.utilization <= 80 and warmer
+
+    cold, by_pid = load()
+    assert (cold.utilization, by_pid) == (0, {})
     for stop in (
         lambda: busy.order("work", percent=0),
         lambda: by_another_tool(busy.pid, "lock", "checkpoint"),
     ):
         busy.order("work", percent=80)
-        eventually(
-            lambda: (
-                (hot := load()).by_pid.keys() == {busy.pid}
-                and 70 < hot.utilization <= 80
-                and hot.celsius > cold.celsius
-                and hot.watts > cold.watts
-            )
-        )
+        eventually(is_hot)
         stop()
-        eventually(lambda: load() == cold)
+        eventually(lambda: load() == (cold, {}))
     assert idle.order("verify")
 
 
