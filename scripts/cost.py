@@ -24,11 +24,12 @@ import psutil
 
 from ckpttui.demo import fleet
 from ckpttui.host import procfs
+from ckpttui.host.discovery import target_of
 from ckpttui.monitor.activity import ActivityTracker
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE, open_host
 from ckpttui.support.text import GIB, MIB
-from ckpttui.workloads.pattern import start_cuda_workload, target_of
+from ckpttui.workloads.pattern import start_cuda_workload
 
 CKPTTUI = [sys.executable, "-m", "ckpttui"]
 

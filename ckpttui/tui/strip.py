@@ -1,7 +1,5 @@
 """The host's line and the GPUs' lines at the top of the screen."""
 
-import math
-
 from rich.text import Text
 
 from ckpttui.model import Gpu, Snapshot, State
@@ -28,12 +26,12 @@ def host_line(snapshot: Snapshot, readonly: bool, width: int, palette: Palette) 
     if total and available is not None:
         used = total - available
         images = min(used, sum(each.image_ram_bytes or 0 for each in snapshot.processes))
-        filled, held = round(used / total * bar_width), math.ceil(images / total * bar_width)
+        filled, held = round(used / total * bar_width), round(images / total * bar_width)
         memory = paint.line(
             ("  RAM ", palette.muted),
             ("█" * (filled - held), paint.load_colour(used / total, palette)),
             ("▒" * held, palette.frozen),
-            ("░" * (bar_width - max(filled, held)), palette.border),
+            ("░" * (bar_width - filled), palette.border),
             f" {used / GIB:.0f}/{total / GIB:.0f} GiB",
             (f"  {text.size(images)} in images" * bool(images), palette.frozen),
         )

@@ -17,7 +17,7 @@ from ckpttui.tui.lines import Lines
 from ckpttui.tui.trends import KEPT_SECONDS, Change, Reading, Trends
 
 _LABEL_WIDTH = 19
-_COLUMN_SECONDS = (0.5, 1, 2, 4, 6, 10, 20)
+_COLUMN_SECONDS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 10, 20)
 _TICK_SECONDS = (10, 30, 60, 120, 300, 600)
 
 
