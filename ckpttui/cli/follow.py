@@ -28,10 +28,11 @@ def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
     ):
         try:
             for event in worker.events():
+                repeated = event == timeline.plan  # which is how a save or load ends a wait
                 timeline.apply(event)
                 queued = isinstance(event, Notice) and event.queued
                 stepping = isinstance(event, Plan) or (stepping and not queued)
-                if not (quiet and isinstance(event, Plan)):
+                if not (repeated or (quiet and isinstance(event, Plan))):
                     _show(event, request, timeline, line)
                 if queued and not hinted:
                     hinted = True

@@ -30,7 +30,7 @@ _REMEDIES = {
     r"File exists|do not match expected": "One of its pids was taken meanwhile. Try again",
     r"bad (size|build-ID|mode)": "That file has changed since the save. Put it back, or save again",
     r"Can't open file|No such file": "Put that file back as it was at the save, or save again",
-    r"External socket|half of stream": "It is connected to a program outside its tree. Close that connection first",
+    r"External socket|half of stream": "Close its socket to a program outside its tree",
     r"Operation not permitted": "In a container, CRIU needs --privileged",
 }
 

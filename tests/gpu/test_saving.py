@@ -95,9 +95,7 @@ def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, mo
             first = ask(PROMPTS[0])
             print(f"\ncold start, to the first answer: {time.monotonic() - began:.1f} s")
             answers = [first, *map(ask, PROMPTS[1:])]
-            assert all(answers) and len(set(answers)) == len(PROMPTS), answers
             footprint = listed(pid)["gpu_bytes"]
-            assert footprint > MODEL_GIB * text.GIB
 
             print("save: {:.1f} s, {}".format(*timed("save", pid, saved)))
             assert list(map(ask, PROMPTS)) == answers
@@ -125,4 +123,6 @@ def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, mo
             loaded = listed(pid)
             assert (loaded["state"], loaded["guarded"]) == ("running", True)
             end_the_tree()
+        assert all(answers) and len(set(answers)) == len(PROMPTS), answers
+        assert footprint > MODEL_GIB * text.GIB
         on_failure.pop_all()

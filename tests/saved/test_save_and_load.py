@@ -184,7 +184,7 @@ def test_a_save_that_fails_or_is_interrupted_leaves_it_running_and_no_directory(
         child.order("eval", code="globals().update(link=socket.socket(socket.AF_UNIX))")
         child.order("eval", code=f"link.connect('{outsider.getsockname()}')")
         with outsider.accept()[0]:
-            assert_undone("connected to a program outside its tree")
+            assert_undone("socket to a program outside its tree")
 
 
 def test_a_full_disk_is_refused_and_if_forced_undone(rig, place, namespaces):
@@ -282,3 +282,11 @@ def test_doctor_tells_of_a_criu_that_is_too_old(tmp_path):
     (tmp_path / "criu").write_text("#!/bin/sh\necho Version: 3.17.1")
     old = finding()
     assert old["level"] == "warn" and "3.17.1 is too old" in old["message"] and "4.2" in old["fix"]
+
+
+def test_the_api_names_a_directory_that_is_not_one():
+    for wrong in ("", b"bytes", 7, "a\0b", "\udcff"):
+        with pytest.raises(ckpttui.Refused, match="`directory` must be"):
+            ckpttui.load(wrong)
+        with pytest.raises(ckpttui.Refused, match="`disk` must be"):
+            ckpttui.freeze(1, disk=wrong)
