@@ -29,7 +29,11 @@ class StepFailed(CkpttuiError):
 
 
 class HelperUnavailable(CkpttuiError):
-    """Boost cannot be used here. The stock path still can."""
+    """The helper cannot be loaded into this process. The stock path still works."""
+
+
+class HelperHindered(HelperUnavailable):
+    """What keeps the helper out is likely to pass."""
 
 
 class Refused(CkpttuiError):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttui.bench.disk_speed import measure_disk
 from ckpttui.bench.guard_cost import GuardCost, measure_guard
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
@@ -27,8 +28,9 @@ from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
 NVIDIAS_TOOL = "cuda-checkpoint"
+DISK = "disk"
 # The stock paths come first: once boost is in a process, it stays.
-VARIANTS = ("pipes", "api", NVIDIAS_TOOL, "boost", "prepared", "huge-pages", "ready-image")
+VARIANTS = ("pipes", "api", NVIDIAS_TOOL, "boost", "prepared", "huge-pages", "ready-image", DISK)
 GUARD = "guard"  # not a cycle: it measures what the guard costs a running process
 STOCK = VARIANTS[:3]
 _ONE_SPEEDUP = {
@@ -48,6 +50,8 @@ class Cycle:
     commands: float = 0  # both whole commands, from start to exit
     paused: float = 0  # lock to unlock, less the time spent frozen
     image_bytes: int | None = None
+    image_ram_bytes: int | None = None
+    image_disk_bytes: int | None = None
     steps: dict[str, float] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=dict)  # such as "checkpoint.copy"
 
@@ -63,6 +67,8 @@ class Report:
     cycles: list[Cycle] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     guard: GuardCost | None = None
+    zeros: float = 0.0  # the share of the workload's memory
+    disk: dict[str, float] = field(default_factory=dict)  # its own bytes a second
 
     def medians(self) -> Iterator[Cycle]:
         """For each size and variant, the cycle whose commands took the median time."""
@@ -80,25 +86,35 @@ def room_for(gpu: Gpu, snapshot: Snapshot) -> int:
     return min(gpu.free_bytes or 0, on_host) - _CONTEXT_ALLOWANCE
 
 
-def start_workload(host: Host, gpu: Gpu, workload_bytes: int) -> Child:
+def start_workload(host: Host, gpu: Gpu, workload_bytes: int, zeros: float) -> Child:
     if host.simulated:
         simulation = Simulation(host.ledger.directory.parent)
-        return fleet.start_stand_in(simulation, "stand-in bench", workload_bytes, gpu=gpu.index)
+        return fleet.start_stand_in(
+            simulation, "stand-in bench", workload_bytes, gpu=gpu.index, zeros=zeros
+        )
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
-    return start_cuda_workload(workload_bytes, environment=environment)
+    return start_cuda_workload(workload_bytes, zeros=zeros, environment=environment)
 
 
 class Bench:
     def __init__(
-        self, host: Host, gpu: Gpu, snapshot: Snapshot, announce: Callable[[str], None]
+        self,
+        host: Host,
+        gpu: Gpu,
+        snapshot: Snapshot,
+        announce: Callable[[str], None],
+        zeros: float,
+        directory: str | None,
     ) -> None:
         self._host, self._gpu, self._announce = host, gpu, announce
+        self._directory = directory
         self.report = Report(
             f"{gpu.name}, {gpu.link}",
             snapshot.driver_version,
             len(os.sched_getaffinity(0)),
             snapshot.thp,
             snapshot.simulated,
+            zeros=zeros,
         )
 
     def measure_guard(self) -> None:
@@ -113,7 +129,7 @@ class Bench:
 
     def measure(self, workload_bytes: int, variants: list[str], repeat: int) -> None:
         with (
-            start_workload(self._host, self._gpu, workload_bytes) as workload,
+            start_workload(self._host, self._gpu, workload_bytes, self.report.zeros) as workload,
             tempfile.TemporaryDirectory() as scratch,
         ):
             # Neither the user's config nor their history has any part in this.
@@ -123,10 +139,14 @@ class Bench:
                     for _ in range(repeat):
                         self._announce(f"{size(workload_bytes)}, {variant}")
                         cycle = Cycle(variant, workload_bytes)
-                        _Cycling(workload.pid, cycle, environment).run()
+                        _Cycling(workload.pid, cycle, environment, self._directory).run()
                         if not workload.order("verify"):
                             raise Failed(f"GPU memory differs after a {variant} cycle. Report this")
                         self.report.cycles.append(cycle)
+                    if variant == DISK and self._directory:
+                        self.report.disk = measure_disk(
+                            self._directory, cycle.image_disk_bytes or 0
+                        )
                 except _Unavailable as reason:
                     if (line := f"{variant}: {reason}") not in self.report.skipped:
                         self.report.skipped.append(line)
@@ -140,7 +160,10 @@ class _Unavailable(CkpttuiError):
 
 
 class _Cycling:
-    def __init__(self, pid: int, cycle: Cycle, environment: dict[str, str]) -> None:
+    def __init__(
+        self, pid: int, cycle: Cycle, environment: dict[str, str], directory: str | None
+    ) -> None:
+        self._directory = directory
         self._pid, self._cycle, self._environment = pid, cycle, environment
 
     def run(self) -> None:
@@ -151,11 +174,14 @@ class _Cycling:
         if variant in _ONE_SPEEDUP:
             speedups = {SPEEDUPS_VARIABLE: str(int(_ONE_SPEEDUP[variant]))}
             self._environment = self._environment | speedups
+        if variant == DISK and not self._directory:
+            raise _Unavailable("name a directory with --disk")
+        to_disk = ["--disk", str(self._directory)] * (variant == DISK)
         if variant == "prepared":
             self._command("prepare")
         for goal in ("freeze", "thaw"):
             began = time.monotonic()
-            report = self._command(goal, *flags)
+            report = self._command(goal, *flags, *to_disk * (goal == "freeze"))
             self._cycle.commands += time.monotonic() - began
             self._note(report)
         if variant not in STOCK:
@@ -167,6 +193,9 @@ class _Cycling:
     def _note(self, report: dict[str, Any]) -> None:
         cycle = self._cycle
         cycle.paused += report["seconds"]
+        for place in ("image_ram_bytes", "image_disk_bytes"):
+            if (held := report["processes"][0][place]) is not None:
+                setattr(cycle, place, held)
         for step in report["steps"]:
             name = step["step"]
             cycle.steps[name] = step["seconds"]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckpttui.cli.common import Globals
 
 _COMPATIBLE_FLAGS = ("--get-state", "--get-restore-tid", "--action", "--toggle", "--pid", "-p")
+_HASTY = ("freeze", "thaw", "swap")
 
 
 def main() -> None:
@@ -25,6 +26,10 @@ def main() -> None:
             from ckpttui.host.nvml import warm_up
 
             warm_up()
+        elif arguments and arguments[0] in _HASTY and "--demo" not in arguments:
+            from ckpttui.control.client import start_worker_early
+
+            start_worker_early()
         from ckpttui.cli import common
 
         options = common.Globals()

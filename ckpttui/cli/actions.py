@@ -37,6 +37,12 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "keep": click.option(
         "--keep-image", is_flag=True, help="Boost, and hold the image's memory between cycles."
     ),
+    "disk": click.option(
+        "--disk",
+        metavar="DIR",
+        type=click.Path(exists=True, file_okay=False, resolve_path=True),
+        help="Put the image in a file there, also if the process is frozen already.",
+    ),
     "trace": click.option("--trace", is_flag=True, help="Count the driver's ioctls."),
     "timeout": click.option(
         "--timeout",
@@ -86,7 +92,7 @@ def _command(goal: Goal, options: str, summary: str, example: str) -> click.Comm
         chosen.setdefault("lock_timeout", given.config.lock_timeout)
         chosen.setdefault("guard", given.config.guard)
         chosen["boost"] = chosen.get("keep_image") or chosen.get("boost", given.config.boost)
-        request = Request(goal, route=given.route, **chosen)
+        request = Request(goal, route=given.route, spill=given.config.spill_directory, **chosen)
         timeline = follow(request)
         if timeline.finished:
             (_report_json if as_json else _report)(request, timeline, timeline.finished)
@@ -178,7 +184,7 @@ def _report_json(request: Request, timeline: Timeline, finished: Finished) -> No
 
 freeze = _command(
     Goal.FREEZE,
-    "guard boost keep trace timeout note",
+    "guard boost keep disk trace timeout note",
     "Move GPU state to host memory, freeing the GPU.",
     '4121 --note "lent to the eval run"',
 )
@@ -190,7 +196,7 @@ thaw = _command(
 )
 swap = _command(
     Goal.SWAP,
-    "guard boost keep trace timeout wait wait-timeout note map",
+    "guard boost keep disk trace timeout wait wait-timeout note map",
     "Freeze OUT and thaw IN.\n\nIf IN cannot come, OUT gets the GPU back.",
     "4121 5310 --keep-image",
 )
@@ -198,7 +204,7 @@ lock = _command(
     Goal.LOCK, "guard boost timeout", "One step: running to locked.", "4121 --timeout 30s"
 )
 checkpoint = _command(
-    Goal.CHECKPOINT, "guard boost keep trace note", "One step: locked to checkpointed.", "4121"
+    Goal.CHECKPOINT, "guard boost keep disk trace note", "One step: locked to checkpointed.", "4121"
 )
 restore = _command(
     Goal.RESTORE,

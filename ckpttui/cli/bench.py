@@ -46,6 +46,13 @@ def _variants(value: str) -> list[str]:
     help=f"Any of {', '.join(_CHOICES)}. Default: all.",
 )
 @click.option("--repeat", default=1, type=click.IntRange(1), help="Cycles each; shows the median.")
+@click.option("--zeros", default=0, type=click.IntRange(0, 99), help="Percent of the memory.")
+@click.option(
+    "--disk",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Where the disk variant puts its image.",
+)
 @click.option("--gpu", "gpu_index", default=0, help="The GPU's index.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write JSON.")
 @common.json_option
@@ -55,6 +62,8 @@ def bench(
     sizes: list[int] | None,
     variants: list[str],
     repeat: int,
+    zeros: int,
+    disk: str | None,
     gpu_index: int,
     output: Path | None,
     as_json: bool,
@@ -83,7 +92,9 @@ def bench(
             f"{text.size(max(sizes))} does not fit: there is room for {fits}. Lower --sizes"
         )
 
-    running = Bench(options.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."))
+    running = Bench(
+        options.host, gpu, snapshot, lambda now: common.tell(f"{now} ..."), zeros / 100, disk
+    )
     cycles = [variant for variant in variants if variant != GUARD]
     for size in sizes if cycles else ():
         running.measure(size, cycles, repeat)
@@ -120,6 +131,8 @@ def _say_report(report: Report) -> None:
         common.say()
         longest = max(cycle.commands for cycle in group)
         common.say_table([[each.variant, _bar(each, longest)] for each in group])
+        for each in group:
+            _say_holdings(each, report)
     if cycles:
         common.say()
         common.say("Seconds. paused: lock to unlock. link: the copy against the pinned link.")
@@ -134,6 +147,17 @@ def _say_report(report: Report) -> None:
         common.say(f"{line}.")
     for line in report.skipped:
         common.say(f"Skipped {line}")
+
+
+def _say_holdings(cycle: Cycle, report: Report) -> None:
+    if cycle.image_disk_bytes and report.disk:
+        for step, way in (("checkpoint", "write"), ("restore", "read")):
+            speed, own = cycle.image_disk_bytes / cycle.steps[step], report.disk[way]
+            share = f"{speed / own:.0%} of the disk's own {text.rate(own)}"
+            common.say(f"{cycle.variant}: the whole {step} at {text.rate(speed)}, {share}")
+    elif report.zeros and cycle.image_ram_bytes:
+        held = text.size(cycle.image_ram_bytes)
+        common.say(f"{cycle.variant}: with {report.zeros:.0%} zeros, the image takes {held}")
 
 
 def _row(cycle: Cycle, group: list[Cycle], report: Report) -> list[str]:

@@ -6,18 +6,19 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from ckpttui.control import guarding
+from ckpttui.control.checks import risky
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.driver import Driver
-from ckpttui.errors import HelperUnavailable, StepFailed
-from ckpttui.model import Process, Step
-from ckpttui.model.events import Check, Event, Notice, Plan, Request, Verdict
+from ckpttui.errors import HelperHindered, HelperUnavailable, StepFailed
+from ckpttui.model import Process, Snapshot, Step
+from ckpttui.model.events import Check, Event, Move, Notice, Plan, Request, Verdict
 
 
 def attach_members(
     request: Request,
     plan: Plan,
     driver: Driver,
-    driver_version: str | None,
+    snapshot: Snapshot,
     cleanup: ExitStack,
     emit: Callable[[Event], None],
 ) -> dict[int, HelperSession]:
@@ -37,13 +38,18 @@ def attach_members(
         try:
             helper = HelperSession(member.target, driver, request.trace)
         except (HelperUnavailable, OSError) as error:  # neither may stand in the way of a thaw
+            passing = isinstance(error, HelperHindered | OSError)
+            if passing and request.guard and Move(member.pid, Step.CHECKPOINT) in plan.moves:
+                unguarded = f"{member.pid} cannot be guarded just now"
+                heed(risky(guarding.GUARD, unguarded, f"The cause: {error}", member.pid))
+                continue
             for check in guarding.without_helper(member, request, plan.moves, str(error)):
                 heed(check)
             continue
         cleanup.callback(helper.close)
         helpers[member.pid] = helper
-        if request.boost or request.keep_image:
-            helper.boost(driver_version, request.keep_image)
+        if request.boost or request.keep_image or request.disk:
+            helper.boost(snapshot.driver_version, request.keep_image, snapshot.gpus_of(member))
         pausing = any(move.pid == member.pid and move.step.pauses for move in plan.moves)
         if request.guard and (obstacle := helper.switch_guard(on=True)) and freezing:
             heed(guarding.unguarded(member, obstacle))
@@ -57,5 +63,5 @@ def _gets_helper(member: Process, request: Request, plan: Plan) -> bool:
         return False  # the plan has said so
     moving = any(move.pid == member.pid and move.step is not Step.UNLOCK for move in plan.moves)
     # One that is there already has to be told what is switched off, too.
-    has_one = member.helper.boosted or member.helper.guarded
+    has_one = member.helper.boosted or member.helper.guarded or member.image.span
     return bool(has_one and moving) or guarding.wants_helper(member, request, plan.moves)

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -19,28 +20,34 @@ from ckpttui.support.spawn import python_module
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
+class _Started(NamedTuple):
+    requests: BinaryIO
+    events: BinaryIO
+    await_exit: Callable[[], object]
+
+
+_started_early: list[_Started] = []
+
+
+def start_worker_early() -> None:
+    """For a command that will need one: it then loads while the command reads its arguments."""
+    with suppress(OSError):  # the command will try again, and say what is wrong
+        _started_early.append(_start(_fork_worker))
+
+
 class WorkerClient:
     def __init__(self, request: Request, fork: bool = False) -> None:
         """`fork` saves an interpreter's start. It suits a caller with no threads and no NVML."""
         line = msgspec.json.encode(request) + b"\n"
-        start = _fork_worker if fork and threading.active_count() == 1 else _spawn_worker
+        how = _fork_worker if fork and threading.active_count() == 1 else _spawn_worker
         try:
-            with ExitStack() as theirs, ExitStack() as ours:
-                worker_requests, requests = os.pipe()
-                theirs.callback(os.close, worker_requests)
-                self._requests = ours.enter_context(os.fdopen(requests, "wb", buffering=0))
-                events, worker_events = os.pipe()
-                theirs.callback(os.close, worker_events)
-                self._events = ours.enter_context(os.fdopen(events, "rb"))
-                worker_errors = log.open_for_output()
-                theirs.callback(os.close, worker_errors)
-                self._await_exit = start(worker_requests, worker_events, worker_errors)
-                ours.pop_all()
+            started = _started_early.pop() if _started_early else _start(how)
         except OSError as error:
             raise Refused(
                 f"The process that runs the {request.goal} cannot be started: {error.strerror}. "
                 "Nothing was touched. Check the limits in `ulimit -a`"
             ) from None
+        self._requests, self._events, self._await_exit = started
         self._over = self._cancelled = False
         with suppress(BrokenPipeError):
             while line:
@@ -93,6 +100,21 @@ class WorkerClient:
             yield event
 
 
+def _start(how: Callable[[int, int, int], Callable[[], object]]) -> _Started:
+    with ExitStack() as theirs, ExitStack() as ours:
+        worker_requests, our_end = os.pipe()
+        theirs.callback(os.close, worker_requests)
+        requests = ours.enter_context(os.fdopen(our_end, "wb", buffering=0))
+        our_end, worker_events = os.pipe()
+        theirs.callback(os.close, worker_events)
+        events = ours.enter_context(os.fdopen(our_end, "rb"))
+        worker_errors = log.open_for_output()
+        theirs.callback(os.close, worker_errors)
+        await_exit = how(worker_requests, worker_events, worker_errors)
+        ours.pop_all()
+    return _Started(requests, events, await_exit)
+
+
 def _spawn_worker(requests: int, events: int, errors: int) -> Callable[[], object]:
     command = python_module("ckpttui.control.worker")
     worker = subprocess.Popen(
@@ -112,8 +134,14 @@ def _fork_worker(*streams: int) -> Callable[[], object]:
         for number, fd in enumerate(movable):
             os.dup2(fd, number)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        gc.disable()  # importing makes many objects and no garbage
+        from ckpttui.host.nvml import warm_up
+
+        warm_up()
         from ckpttui.control.worker import serve
 
+        gc.freeze()
+        gc.enable()
         serve()
     except Exception as error:
         log.write("The worker failed", error)

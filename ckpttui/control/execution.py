@@ -1,20 +1,24 @@
 """Takes a plan's steps and, if one fails, brings the group back to where it was."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from itertools import groupby
 
 from msgspec.structs import replace
 
-from ckpttui.control import gaps, room, turns
+from ckpttui.control import gaps, placement, room, turns
 from ckpttui.control.attaching import attach_members
 from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.descriptors import reserved_for_rollback
+from ckpttui.control.guarding import wants_helper
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.locks import Locks
 from ckpttui.control.plan import route
 from ckpttui.control.reporting import Reporter
 from ckpttui.control.staging import release, stage
+from ckpttui.control.together import all_at_once
 from ckpttui.driver import Driver
 from ckpttui.errors import (
     CkpttuiError,
@@ -44,6 +48,7 @@ from ckpttui.support import log
 
 _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
+_MOST_AT_ONCE = 8
 _RETRY_INTERVAL = 0.2
 
 
@@ -76,6 +81,7 @@ class Execution:
         self._books = Bookkeeper(host.ledger, request, emit)
         self._reporter = Reporter(host, emit, self._books.found_image)
         self._helpers: dict[int, HelperSession] = {}
+        self._placements = placement.place(request, plan.members, plan.moves, snapshot)
         self._touched: set[int] = set()
         self._said = set(plan.checks)
         # Set if it ended because the room that the plan had found was gone, or could not be seen.
@@ -83,7 +89,13 @@ class Execution:
 
     def run(self, once_recorded: Callable[[], None]) -> Finished:
         """`once_recorded` is called when every monitor shows the transition, before any step."""
-        moving = {move.pid for move in self._plan.moves}
+        # Attaching and spilling make the service thread work, which would outdate its record.
+        moving = {move.pid for move in self._plan.moves} | {
+            pid
+            for pid, member in self._members.items()
+            if pid in self._placements
+            or (wants_helper(member, self._request, ()) and member.helper.guarded is False)
+        }
         error = None
         with ExitStack() as cleanup:
             for pid in moving:
@@ -92,9 +104,11 @@ class Execution:
             try:
                 with reserved_for_rollback():
                     self._attach(cleanup)
+                    self._give_files()
                     self._prepare()
-                    for move in self._plan.moves:
-                        self._take(move, self._plan.gpu_pairs, self._request.force)
+                    for moves in self._in_batches():
+                        self._take(moves, self._plan.gpu_pairs, self._request.force)
+                    self._spill()
             except Exception as failure:  # even after a bug of ours, nobody stays locked
                 self.obstacle = failure.check if isinstance(failure, _Obstructed) else None
                 error = _words_for(failure)
@@ -103,62 +117,127 @@ class Execution:
             standings = tuple(self._standing(member) for member in self._plan.members)
         for standing in (each for each in standings if each.pid in moving):
             self._books.close(self._members[standing.pid], standing.state)
+        frozen = {move.pid for move in self._plan.moves if move.step is Step.CHECKPOINT}
+        for lost in (each for each in standings if each.pid in frozen and not each.state):
+            error = error or f"{lost.pid} was frozen, but then {lost.problem}"
         if error is None:
             return Finished(Outcome.DONE, standings)
         outcome = Outcome.FAILED if self._touched else Outcome.REFUSED
         return Finished(outcome, standings, error)
 
     def _attach(self, cleanup: ExitStack) -> None:
-        driver, version = self._driver, self._snapshot.driver_version
         self._helpers = attach_members(
-            self._request, self._plan, driver, version, cleanup, self._emit
+            self._request, self._plan, self._driver, self._snapshot, cleanup, self._emit
         )
+
+    def _give_files(self) -> None:
+        """Before any lock, so that a full disk or a quota touches nothing."""
+        for check in placement.check_directory(self._request, self._plan, self._snapshot):
+            raise StepFailed(check.text)
+        for pid, helper in self._helpers.items():
+            if pid not in self._placements:
+                helper.drop_file()
+        for pid, where in self._placements.items():
+            if pid not in self._helpers:
+                raise StepFailed(f"The image of {pid} cannot go to disk without the helper")
+            try:
+                self._helpers[pid].give_file(where)
+            except OSError as error:
+                failed = f"No file for the image of {pid} in {where.directory}: {error.strerror}"
+                raise StepFailed(f"{failed}. Name another directory") from None
+
+    def _spill(self) -> None:
+        for pid, where in self._placements.items():
+            member, helper = self._members[pid], self._helpers[pid]
+            if member.state is State.CHECKPOINTED:
+                self._touched.add(pid)
+                with self._reported(member, Task.SPILL, {}):
+                    helper.spill()
+                    if problem := helper.disk_problem:
+                        raise DriverError(
+                            f"{problem} in {where.directory}. The rest stays in memory"
+                        )
+            elif problem := helper.disk_problem:
+                kept = f"so part of the image of {pid} stays in host memory"
+                self._emit(Notice(f"warning: {problem} in {where.directory}, {kept}"))
+
+    def _in_batches(self) -> Iterator[list[Move]]:
+        """Boosted members copy at the same time. The others' bytes could not be told apart on
+        the link, and forced restores could each wait with a part of the room."""
+        for step, group in groupby(self._plan.moves, lambda move: move.step):
+            moves = list(group)
+            helpers = [self._helpers.get(move.pid) for move in moves]
+            boosted = all(each and Option.PARALLEL_COPY in each.options for each in helpers)
+            if step.moves_bytes and boosted and not self._request.force:
+                yield from (
+                    moves[at : at + _MOST_AT_ONCE] for at in range(0, len(moves), _MOST_AT_ONCE)
+                )
+            else:
+                yield from ([move] for move in moves)
 
     def _prepare(self) -> None:
         """Stages each image while its process still runs, which shortens the pause."""
         for pid, helper in self._helpers.items():
-            if {Move(pid, Step.LOCK), Move(pid, Step.CHECKPOINT)} <= set(self._plan.moves):
+            freezing = {Move(pid, Step.LOCK), Move(pid, Step.CHECKPOINT)} <= set(self._plan.moves)
+            if freezing and helper.stages_first:
                 stage(self._members[pid], helper, self._reporter, self._snapshot)
 
-    def _take(self, move: Move, gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
-        pid, step = move.pid, move.step
+    def _take(self, moves: list[Move], gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
+        """The moves are all the same step, and are taken at the same time."""
+        step = moves[0].step
         pairs = gpu_pairs if step is Step.RESTORE else ()
-        member = self._recheck(move, dict(pairs), force) if step.moves_bytes else self._members[pid]
-        helper = self._helpers.get(pid)
-        self._books.before(member, step, guarded=bool(helper and helper.guarded))
-        self._touched.add(pid)
-        boost = helper if step.moves_bytes else None
+        members = [self._members[move.pid] for move in moves]
+        if step.moves_bytes:
+            members = self._recheck(moves, dict(pairs), force)
+        for member in members:
+            helper = self._helpers.get(member.pid)
+            if helper and step.moves_bytes:
+                helper.share_cpus(among=len(members))
+            self._books.before(member, step, guarded=bool(helper and helper.guarded))
+            self._touched.add(member.pid)
+        all_at_once([partial(self._perform, member, step, pairs) for member in members])
+
+    def _perform(self, member: Process, step: Step, pairs: tuple[tuple[str, str], ...]) -> None:
+        helper = self._helpers.get(member.pid) if step.moves_bytes else None
+        target, timeout = self._target(member.pid), self._request.lock_timeout
         with (
             self._reported(member, Task(step), dict(pairs)),
-            boost.watching(step) if boost else nullcontext(),
+            helper.watching(step) if helper else nullcontext(),
         ):
-            self._driver.perform(self._target(pid), step, self._request.lock_timeout, pairs)
+            if helper and step is Step.RESTORE:
+                helper.verify_file()
+            watch = helper.check_not_stalled if helper else None
+            self._driver.perform(target, step, timeout, pairs, watch)
 
-    def _recheck(self, move: Move, pairs: dict[str, str], force: bool) -> Process:
-        """Room is looked at again just before it is needed. Returns the member as it is now."""
-        pid, restoring = move.pid, move.step is Step.RESTORE
-        if restoring:
+    def _recheck(self, moves: list[Move], pairs: dict[str, str], force: bool) -> list[Process]:
+        """Room is looked at again just before it is needed. Returns the members as they are now."""
+        pids, restoring = tuple(move.pid for move in moves), moves[0].step is Step.RESTORE
+        for pid in pids if restoring else ():
             self._await_turn(pid, pairs)
-        snapshot = self._snapshot = self._monitor.snapshot(Selection((pid,)))
-        for check in gaps.hiding_members(Request(self._request.goal, (pid,)), snapshot):
-            raise _refusal_of(move, check)
-        member = snapshot.process(pid)
-        if member is None or member.id != self._members[pid].id:
-            raise StepFailed(f"{pid} exited before its {move.step}")
-        if member.state is not move.step.before:
-            found = member.state or f"unknown ({member.problem})"
-            raise StepFailed(f"The state of {pid} changed to {found} before its {move.step}")
+        snapshot = self._snapshot = self._monitor.snapshot(Selection(pids))
+        for check in gaps.hiding_members(Request(self._request.goal, pids), snapshot):
+            raise _refusal_of(moves, check)
+        members = [self._still_ready(move, snapshot) for move in moves]
         if restoring:
-            member = self._with_footprint(member)
-            checks = room.on_gpus([member], [], snapshot, pairs)
-            if force and self._expects_a_wait_in_vain(member, snapshot):
+            members = [self._with_footprint(member) for member in members]
+            checks = room.on_gpus(members, [], snapshot, pairs)
+            if force and any(self._expects_a_wait_in_vain(each, snapshot) for each in members):
                 remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
                 force, checks = False, (replace(check, remedy=remedy) for check in checks)
         else:
-            checks = room.in_host_memory([member], snapshot)
+            checks = room.in_host_memory(members, snapshot, self._placements)
         for check in checks:
             if check.verdict is Verdict.REFUSE and not force:
-                raise _refusal_of(move, check)
+                raise _refusal_of(moves, check)
+        return members
+
+    def _still_ready(self, move: Move, snapshot: Snapshot) -> Process:
+        member = snapshot.process(move.pid)
+        if member is None or member.id != self._members[move.pid].id:
+            raise StepFailed(f"{move.pid} exited before its {move.step}")
+        if member.state is not move.step.before:
+            found = member.state or f"unknown ({member.problem})"
+            raise StepFailed(f"The state of {move.pid} changed to {found} before its {move.step}")
         return member
 
     def _expects_a_wait_in_vain(self, member: Process, snapshot: Snapshot) -> bool:
@@ -214,7 +293,7 @@ class Execution:
         for move in route(journeys):
             try:
                 if move.pid not in stuck:
-                    self._take(move, gpu_pairs=(), force=False)
+                    self._take([move], gpu_pairs=(), force=False)
             except Exception as failure:
                 stuck.add(move.pid)
                 self._emit(Notice(_words_for(failure)))
@@ -223,7 +302,7 @@ class Execution:
             standing = self._standing(self._members[pid])
             if standing.state is State.LOCKED and standing.before is not State.LOCKED:
                 try:
-                    self._take(Move(pid, Step.UNLOCK), gpu_pairs=(), force=False)
+                    self._take([Move(pid, Step.UNLOCK)], gpu_pairs=(), force=False)
                 except Exception as failure:
                     self._emit(Notice(_words_for(failure)))
 
@@ -232,6 +311,8 @@ class Execution:
         for pid, helper in self._helpers.items():
             if not self._members[pid].helper.spare_bytes:
                 release(pid, helper, self._emit)
+            with suppress(DriverError, OSError):  # the next transition tries again
+                helper.drop_file()
 
     def _standing(self, member: Process) -> Standing:
         """A member whose state is unknown cannot be put back, so one failure is not the end."""
@@ -244,8 +325,19 @@ class Execution:
                     break
                 time.sleep(_RETRY_INTERVAL)
             else:
-                return Standing(member.pid, member.state, state)
+                return self._with_image(Standing(member.pid, member.state, state))
         return Standing(member.pid, member.state, None, problem)
+
+    def _with_image(self, standing: Standing) -> Standing:
+        helper = self._helpers.get(standing.pid)
+        if not helper or standing.state is not State.CHECKPOINTED:
+            return standing
+        store = helper.page.read_store()
+        if not (store.image_ram_bytes or store.image_disk_bytes):
+            return standing  # an older helper does not say
+        return replace(
+            standing, image_ram_bytes=store.image_ram_bytes, image_disk_bytes=store.image_disk_bytes
+        )
 
     def _target(self, pid: int) -> Target:
         target = self._members[pid].target
@@ -253,9 +345,10 @@ class Execution:
         return target
 
 
-def _refusal_of(move: Move, check: Check) -> StepFailed:
-    message = f"No {move.step} for {move.pid}: {check.text}"
-    return _Obstructed(message, check) if move.step is Step.RESTORE else StepFailed(message)
+def _refusal_of(moves: list[Move], check: Check) -> StepFailed:
+    step, pids = moves[0].step, ", ".join(str(move.pid) for move in moves)
+    message = f"No {step} for {pids}: {check.text}"
+    return _Obstructed(message, check) if step is Step.RESTORE else StepFailed(message)
 
 
 def _words_for(failure: Exception) -> str:

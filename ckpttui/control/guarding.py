@@ -17,8 +17,8 @@ def ends_frozen(member: Process, request: Request, moves: tuple[Move, ...]) -> b
 def wants_helper(member: Process, request: Request, moves: tuple[Move, ...]) -> bool:
     """Whether to load it if it is not there. A lock counts, since a checkpoint comes next."""
     if any(move.pid == member.pid and move.step is not Step.UNLOCK for move in moves):
-        return request.guard or request.boost or request.trace
-    return request.guard and ends_frozen(member, request, moves)
+        return bool(request.guard or request.boost or request.trace or request.disk)
+    return bool(request.guard or request.disk) and ends_frozen(member, request, moves)
 
 
 def check_helper(member: Process, request: Request, moves: tuple[Move, ...]) -> Iterator[Check]:

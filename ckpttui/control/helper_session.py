@@ -1,23 +1,28 @@
 """The helper's part in a transition, for one process."""
 
+import errno
+import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ckpttui.control.placement import Placement
 from ckpttui.control.room import IMAGE_OVERHEAD
 from ckpttui.driver import Driver
-from ckpttui.errors import DriverError, ProcessGone
-from ckpttui.helper import library
+from ckpttui.errors import DriverError, NoAnswer, ProcessGone
+from ckpttui.helper import image_file, library, numa
 from ckpttui.helper.attach import attach
 from ckpttui.helper.report import guard_obstacle
 from ckpttui.helper.status import Command, GuardState, Option, Status
 from ckpttui.host import procfs
 from ckpttui.measure.ioctls import histogram
-from ckpttui.model import Step, Target
+from ckpttui.model import Gpu, Step, Target
 from ckpttui.model.events import Inside
 
 _COMMAND_DEADLINE = 5.0
 _STALL_DEADLINE = 5.0
+_DISK_PATIENCE = 2.0
 _LOOK_INTERVAL = 0.002
 _NANOSECOND = 1e-9
 
@@ -30,16 +35,32 @@ class HelperSession:
         self.inside: Inside | None = None
         self._options = Option(self.page.read().options & 0xFFFF) & ~Option.TRACE
         self._boosting, self._tracing = False, trace
-        cpus = 0
+        self._stalled_at: float | None = None
+        self._cpu_limit = 0
         with suppress(OSError):
-            cpus = library.cpu_limit(target.id.pid)
-        self.page.write(cpu_limit=cpus, options=self.options)
+            self._cpu_limit = library.cpu_limit(target.id.pid)
+        self.page.write(cpu_limit=self._cpu_limit, options=self.options)
 
-    def boost(self, driver_version: str | None, keep_image: bool) -> None:
+    def boost(self, driver_version: str | None, keep_image: bool, gpus: tuple[Gpu, ...]) -> None:
         self._boosting = True
         self._options &= ~Option.ALL_SPEEDUPS
         self._options |= library.boost_options(driver_version) | (Option.KEEP_IMAGE * keep_image)
+        if self.page.read_guard().state == GuardState.ABSENT:
+            self._options &= ~Option.SPARSE  # the first release's helper stages everything
+        else:
+            self.page.write_near_cpus(numa.near_cpus(gpus))
         self.page.write(options=self.options)
+
+    @property
+    def stages_first(self) -> bool:
+        """A sparse image is staged as it is copied, since only then is it known what is zero."""
+        whole = Option.SPARSE not in self.options or Option.KEEP_IMAGE in self.options
+        return whole and not self.page.read_store().file_fd
+
+    def share_cpus(self, among: int) -> None:
+        """Threads that spin need cores to themselves, so crews that run at once divide them."""
+        cpus = self._cpu_limit or len(os.sched_getaffinity(self._target.service.tid))
+        self.page.write(cpu_limit=max(1, cpus // among) if among > 1 else self._cpu_limit)
 
     def stop_keeping_the_image(self) -> None:
         self._options &= ~Option.KEEP_IMAGE
@@ -67,7 +88,7 @@ class HelperSession:
         return guard_obstacle(self.page.read_guard()) or unheard
 
     def close(self) -> None:
-        self.page.write(options=self._options)
+        self.page.write(options=self._options, cpu_limit=self._cpu_limit)
         self.page.close()
 
     def prepare(self, footprint: int) -> None:
@@ -86,6 +107,55 @@ class HelperSession:
     def release(self) -> None:
         if self.page.read().spare_bytes:
             self._command(Command.RELEASE)
+
+    def give_file(self, where: Placement) -> None:
+        """For the next checkpoint, or for `spill`. Raises `OSError`."""
+        pid = self._target.id.pid
+        self.page.write(ram_budget=where.ram_budget, ram_limit=where.ram_limit, disk_error=0)
+        if self.page.read_store().image_disk_bytes:
+            return  # part of the image is in one already
+        self.drop_file()
+        self.release()
+        with image_file.new_file(where.directory, pid, where.start, where.most_bytes) as file:
+            self._command(Command.OFFER_SOCKET)
+            sent = image_file.send(file, pid, self.page.read_store().socket_fd)
+            self._command(Command.TAKE_FILE, 0 if sent else os.getpid() << 32 | file.fileno())
+        if not (store := self.page.read_store()).file_fd:
+            reason = image_file.describe(store.disk_error)
+            raise OSError(errno.EIO, f"the process could not take the file ({reason})")
+
+    def drop_file(self) -> None:
+        """One that holds nothing, as a freeze that failed or was killed leaves it."""
+        store = self.page.read_store()
+        if store.file_fd and not store.image_disk_bytes:
+            self._command(Command.DROP_FILE)
+
+    def spill(self) -> None:
+        self._command(Command.SPILL, patience=math.inf)
+
+    def verify_file(self) -> None:
+        """Before a restore, which could only stall at what cannot be read."""
+        if self.page.read_store().image_disk_bytes:
+            self._command(Command.VERIFY, patience=math.inf)
+            if problem := self.disk_problem:
+                raise DriverError(f"its image on disk cannot be read: {problem}. It stays frozen")
+
+    @property
+    def disk_problem(self) -> str | None:
+        error = self.page.read_store().disk_error
+        return image_file.describe(error) if error else None
+
+    def check_not_stalled(self) -> None:
+        """Ends our wait for a step that the disk holds up. The step itself cannot be ended."""
+        if not self.page.read_store().stalled_threads:
+            self._stalled_at = None
+        elif time.monotonic() > (self._stalled_at or math.inf) + _DISK_PATIENCE:
+            raise DriverError(
+                f"its image's file fails: {self.disk_problem}. The process is alive, and tries "
+                "again until that is mended. Then thaw it"
+            )
+        else:
+            self._stalled_at = self._stalled_at or time.monotonic()
 
     @contextmanager
     def watching(self, step: Step) -> Iterator[None]:
@@ -107,15 +177,20 @@ class HelperSession:
                 ioctls=histogram(trace_before, self.page.read_trace()),
             )
 
-    def _command(self, command: Command, size: int = 0) -> None:
+    def _command(
+        self, command: Command, size: int = 0, patience: float = _COMMAND_DEADLINE
+    ) -> None:
         self.page.write(command_bytes=size, command=command)
-        until = time.monotonic() + _COMMAND_DEADLINE
+        until = time.monotonic() + patience
         try:
-            # Boost has no thread of its own to wake: any message makes the service thread look.
-            self._driver.state(self._target, _COMMAND_DEADLINE)
+            # The helper has no thread of its own: any message makes the service thread look.
+            with suppress(NoAnswer):  # it may obey first, and answer long after
+                self._driver.state(self._target, _COMMAND_DEADLINE)
             while self.page.read().command:
+                if not procfs.is_alive(self._target.id):
+                    raise ProcessGone
                 if time.monotonic() > until:
-                    raise DriverError("boost did not take the command")
+                    raise DriverError("the helper did not take the command")
                 time.sleep(_LOOK_INTERVAL / 4)
         finally:
             self.page.write(command=Command.NONE)

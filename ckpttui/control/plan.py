@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, gaps, guarding, room, staging
+from ckpttui.control import checks, gaps, guarding, placement, room, staging
 from ckpttui.control.checks import warn
 from ckpttui.control.device_map import complete_map, is_from_another_host
 from ckpttui.control.names import check_names
@@ -76,7 +76,7 @@ def _plan_steps(
     found += gaps.hiding_peers(leaving, snapshot)
     found += room.for_return(leaving, snapshot)
     found += checks.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
-    found += room.in_host_memory(leaving, snapshot)
+    found += placement.check(request, members, moves, snapshot)
     found += room.on_gpus(returning, leaving, snapshot, pairs)
     for member in reachable:
         found += guarding.check_helper(member, request, moves)

@@ -49,7 +49,7 @@ class Reporter:
         pid, uuids = member.pid, gpus_filled_by([member], snapshot, pairs)
         gpus = tuple(gpu for gpu in snapshot.gpus if gpu.uuid in uuids)
         before = self._looks.get(pid) or self._look(pid)
-        sampled = task not in (Task.LOCK, Task.UNLOCK)
+        sampled = task not in (Task.LOCK, Task.UNLOCK, Task.SPILL)
         started = StepStarted(
             pid,
             task,

@@ -1,7 +1,7 @@
 """Is there room: on the GPU for a restore, in host memory for an image? Pure."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ckpttui.control.checks import risky, warn
 from ckpttui.control.device_map import is_from_another_host
@@ -15,6 +15,7 @@ _RETURN = "way-back"
 _GPU_MARGIN = 8 * MIB
 # The image is 9 MiB larger than the footprint.
 IMAGE_OVERHEAD = 16 * MIB
+IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
 _PAGE_TABLE_SHARE = 1 / 512
 _HOST_RESERVE = 256 * MIB
 _HOLDERS_NAMED = 3
@@ -167,7 +168,23 @@ def _holders(gpu: Gpu, gone: set[int], snapshot: Snapshot) -> Iterator[str]:
         yield f"NVML names no holder for {size(gpu.unlisted_bytes)}"
 
 
-def in_host_memory(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
+def most_image_bytes(process: Process, snapshot: Snapshot) -> int:
+    known = process.image_bytes
+    most = sum(_most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
+    return (most if known is None else known) + IMAGE_OVERHEAD
+
+
+def host_room(process: Process, snapshot: Snapshot) -> int:
+    """What its tightest limit leaves for its image."""
+    limits = process.traits.limits if process.traits else ()
+    available = (snapshot.memory_available_bytes or 0) - _HOST_RESERVE
+    return max(0, min([available, *(limit.room_bytes for limit in limits)]))
+
+
+def in_host_memory(
+    leaving: list[Process], snapshot: Snapshot, with_file: Collection[int] = ()
+) -> Iterator[Check]:
+    """Each image counts in full, zeros included, unless its pid is among those `with_file`."""
     if not leaving:
         return
     total = 0
@@ -190,9 +207,11 @@ def in_host_memory(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check
             yield warn("cgroup", hidden, "In a container, use --cgroupns=host", process.pid)
         image = int((footprint + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
         need = max(0, image - process.helper.spare_bytes)
-        total += need
+        resident = min(need, IN_FLIGHT) if process.pid in with_file else need
+        total += resident
         for limit in process.traits.limits if process.traits else ():
-            needs[limit.name] += need
+            # An image takes its addresses wherever its bytes are.
+            needs[limit.name] += need if limit.name.startswith("RLIMIT_AS") else resident
             rooms[limit.name] = limit.room_bytes
             if limit.soft:
                 soft.add(limit.name)
@@ -204,7 +223,7 @@ def in_host_memory(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check
     spare = sum(
         process.helper.spare_bytes for process in snapshot.processes if process not in leaving
     )
-    remedy = "Free memory or raise the limit"
+    remedy = "Free memory, raise the limit, or use --disk"
     if spare:
         remedy += f". `ckpttui release` can free {size(spare)} of prepared images"
 

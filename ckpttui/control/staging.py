@@ -57,7 +57,9 @@ def run(
         try:
             with closing(HelperSession(member.target, driver)) as helper:
                 if preparing:
-                    helper.boost(snapshot.driver_version, request.keep_image)
+                    helper.boost(
+                        snapshot.driver_version, request.keep_image, snapshot.gpus_of(member)
+                    )
                     if request.guard:
                         helper.switch_guard(on=True)
                     stage(member, helper, reporter, snapshot)

@@ -1,7 +1,7 @@
 """Talks to one process's service thread, through its pipes or through libcuda."""
 
 from ckpttui.driver.dialects import DIALECTS, branch_of
-from ckpttui.driver.interface import GpuPairs
+from ckpttui.driver.interface import GpuPairs, Watch
 from ckpttui.driver.libcuda import ApiDriver
 from ckpttui.driver.peer import plain_errors
 from ckpttui.driver.pipes import PipeDriver
@@ -27,10 +27,15 @@ class Driver:
         return self._way_to(target).state(target, deadline)
 
     def perform(
-        self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
+        self,
+        target: Target,
+        step: Step,
+        lock_timeout: float,
+        gpu_pairs: GpuPairs = (),
+        watch: Watch = None,
     ) -> None:
         """Run one step to its end, however long that takes. Raises `DriverError`."""
-        self._way_to(target).perform(target, step, lock_timeout, gpu_pairs)
+        self._way_to(target).perform(target, step, lock_timeout, gpu_pairs, watch)
 
     def _way_to(self, target: Target) -> PipeDriver | ApiDriver:
         return _PIPES if self.route_to(target) is Route.PIPES else _API

@@ -1,11 +1,13 @@
 """What both ways to the driver offer, and the driver's answers in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckpttui.errors import DriverError
 from ckpttui.model import State, Step
 
 GpuPairs = Sequence[tuple[str, str]]
+# Called now and then while a step runs. It raises to stop the waiting; the step goes on.
+Watch = Callable[[], None] | None
 
 OUT_OF_MEMORY = 2
 OPERATING_SYSTEM = 304

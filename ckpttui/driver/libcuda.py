@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from ckpttui.driver import dialects, interface
-from ckpttui.driver.interface import GpuPairs
+from ckpttui.driver.interface import GpuPairs, Watch
 from ckpttui.driver.peer import (
     LIVENESS_INTERVAL,
     Peer,
@@ -81,7 +81,12 @@ class ApiDriver:
         return answer.state
 
     def perform(
-        self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
+        self,
+        target: Target,
+        step: Step,
+        lock_timeout: float,
+        gpu_pairs: GpuPairs = (),
+        watch: Watch = None,
     ) -> None:
         pairs = ctypes.create_string_buffer(interface.pack_gpu_pairs(gpu_pairs))
         arguments = ctypes.create_string_buffer(_ARGUMENT_BYTES)
@@ -89,7 +94,7 @@ class ApiDriver:
             struct.pack_into("I", arguments, 0, interface.timeout_milliseconds(lock_timeout))
         elif gpu_pairs:
             struct.pack_into("PI", arguments, 0, ctypes.addressof(pairs), len(gpu_pairs))
-        with _vetted(target, _STEP_PATIENCE) as peer:
+        with _vetted(target, _STEP_PATIENCE, watch) as peer:
             function = getattr(load_libcuda(), f"cuCheckpointProcess{step.capitalize()}")
             code = _while_target_lives(peer, lambda: function(target.id.pid, arguments))
             interface.check_result(code, step)
@@ -126,6 +131,7 @@ def _while_target_lives(peer: Peer, call: Callable[[], int]) -> int:
         with suppress(queue.Empty):
             return results.get(timeout=LIVENESS_INTERVAL)
         peer.check_still_there()
+        peer.watch()
 
 
 @functools.cache
@@ -135,9 +141,9 @@ def _own_branch() -> int:
 
 
 @contextmanager
-def _vetted(target: Target, patience: float) -> Iterator[Peer]:
+def _vetted(target: Target, patience: float, watch: Watch = None) -> Iterator[Peer]:
     """libcuda trusts the thread's name and assumes its own dialect, so both are checked here."""
-    with reach(target) as peer:
+    with reach(target, watch) as peer:
         request_fd, answer_fd = request_and_answer_fds(target.service.name)
         requests = peer.open_pipe(request_fd, os.O_WRONLY)
         answers = peer.open_pipe(answer_fd, os.O_RDONLY)

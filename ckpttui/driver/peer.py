@@ -12,7 +12,7 @@ import stat
 import sys
 import termios
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone
@@ -33,6 +33,7 @@ def request_and_answer_fds(thread_name: str) -> tuple[int, int]:
 class Peer:
     def __init__(self, target: Target, cleanup: ExitStack) -> None:
         self.target = target
+        self.watch: Callable[[], None] = lambda: None  # may raise, to give up a wait
         self.process = process = target.id
         self._cleanup = cleanup
         # The directory stays bound to this very process, whatever becomes of its pid.
@@ -75,6 +76,7 @@ class Peer:
                     data += piece
             else:
                 self.check_still_there()
+                self.watch()
             if len(data) < count and until is not None and time.monotonic() > until:
                 raise NoAnswer("its service thread does not answer. Try again when it is idle")
         return data
@@ -121,9 +123,10 @@ class Peer:
 
 
 @contextmanager
-def reach(target: Target) -> Iterator[Peer]:
+def reach(target: Target, watch: Callable[[], None] | None = None) -> Iterator[Peer]:
     with ExitStack() as cleanup, plain_errors(target):
         peer = Peer(target, cleanup)
+        peer.watch = watch or peer.watch
         peer.check_still_there()
         # A question to a stopped thread would wait for ever: better not to start.
         if procfs.service_thread(target.id.pid, target.service.tid).stopped:

@@ -11,7 +11,7 @@ import msgspec
 
 from ckpttui.driver import interface
 from ckpttui.driver.dialects import DIALECTS, Dialect, branch_of
-from ckpttui.driver.interface import GpuPairs
+from ckpttui.driver.interface import GpuPairs, Watch
 from ckpttui.driver.peer import Peer, claim, clear_shared_pipe, reach, request_and_answer_fds
 from ckpttui.errors import DriverError, NoAnswer
 from ckpttui.model import State, Step, Target
@@ -32,7 +32,12 @@ class PipeDriver:
         return interface.decode_state(state)
 
     def perform(
-        self, target: Target, step: Step, lock_timeout: float, gpu_pairs: GpuPairs = ()
+        self,
+        target: Target,
+        step: Step,
+        lock_timeout: float,
+        gpu_pairs: GpuPairs = (),
+        watch: Watch = None,
     ) -> None:
         timeout = interface.timeout_milliseconds(lock_timeout) if step is Step.LOCK else 0
         arguments = struct.pack("<III", list(Step).index(step), timeout, len(gpu_pairs))
@@ -40,7 +45,7 @@ class PipeDriver:
         if 4 + len(arguments) > MESSAGE_BYTES:
             raise DriverError("the device map lists more GPUs than the driver takes")
         until = time.monotonic() + _CONNECT_DEADLINE
-        result, _ = _exchange(target, ACTION, arguments, until, answer_until=None)
+        result, _ = _exchange(target, ACTION, arguments, until, answer_until=None, watch=watch)
         interface.check_result(result, step)
 
 
@@ -71,10 +76,15 @@ def _message(opcode: int, arguments: bytes = b"") -> bytes:
 
 
 def _exchange(
-    target: Target, opcode: int, arguments: bytes, until: float, answer_until: float | None
+    target: Target,
+    opcode: int,
+    arguments: bytes,
+    until: float,
+    answer_until: float | None,
+    watch: Watch = None,
 ) -> tuple[int, int]:
     """Send one message, if our turn comes by `until`. Returns the CUresult and the state."""
-    with reach(target) as peer:
+    with reach(target, watch) as peer:
         request_fd, answer_fd = request_and_answer_fds(target.service.name)
         answers = peer.open_pipe(answer_fd, os.O_RDONLY)
         requests = peer.open_pipe(request_fd, os.O_WRONLY)

@@ -3,6 +3,7 @@
 The library travels as a memfd made by the target, so the target need not see our files.
 """
 
+import errno
 import os
 import re
 import struct
@@ -10,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckpttui.errors import HelperUnavailable
+from ckpttui.errors import HelperHindered, HelperUnavailable
 from ckpttui.helper import library, seccomp
 from ckpttui.helper.ptrace import SIGRETURN_STUB, IdleThread
 from ckpttui.helper.status import StatusPage
@@ -21,6 +22,7 @@ from ckpttui.model import Target
 _SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
 _MFD_CLOEXEC = 1  # conda's Python leaves it out of `os`
 _CALL_DEADLINE = 5.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EINTR)
 _LOADER_PATIENCE = 3.0
 _MUTEX, _RECURSIVE = struct.Struct("=5I"), 1  # the start of a pthread_mutex_t, and its kind
 _SECCOMP_FILTER_MODE = 2
@@ -33,7 +35,8 @@ def obstacle(target: Target) -> str | None:
         _check(target)
         os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
     except (HelperUnavailable, OSError) as error:
-        return _explain(error)
+        # A shortage of ours says nothing of the process, and the attach will try for itself.
+        return None if getattr(error, "errno", None) in _SHORTAGES else _explain(error)
     return None
 
 
@@ -48,7 +51,8 @@ def attach(target: Target) -> StatusPage:
         if page := StatusPage.find(pid):
             return page
     except (OSError, OverflowError, LookupError, struct.error) as error:
-        raise HelperUnavailable(_explain(error)) from None
+        passing = isinstance(error, OSError) and error.errno in _SHORTAGES
+        raise (HelperHindered if passing else HelperUnavailable)(_explain(error)) from None
     raise HelperUnavailable("its libcuda lacks the relocation entries that boost rewrites")
 
 
@@ -59,6 +63,8 @@ def _explain(error: Exception) -> str:
         return f"ptrace is denied. Run with sudo. Or: {_WITHOUT_PTRACE.lower()}"
     if isinstance(error, FileNotFoundError | ProcessLookupError):
         return "the process has exited"
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return f"ckpttui ran short ({error.strerror}). Try again"
     return f"its memory is not laid out as expected ({error})"
 
 
@@ -122,7 +128,7 @@ def _await_free_loader(memory: int, mappings: list[procfs.Mapping]) -> None:
     until = time.monotonic() + _LOADER_PATIENCE
     while _holds_a_lock(loader.variable("_rtld_global") or b""):
         if time.monotonic() > until:
-            raise HelperUnavailable("it is in the middle of loading a library. Try again later")
+            raise HelperHindered("it is in the middle of loading a library. Try again later")
         time.sleep(0.001)
 
 

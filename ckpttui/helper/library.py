@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ckpttui.errors import HelperUnavailable
@@ -12,7 +13,8 @@ from ckpttui.model import driver_branch
 PATH = Path(__file__).with_name("libckpttui-helper.so")
 # For the benchmark, which measures some of the speed-ups alone.
 SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
-_BRANCHES_WITH_KNOWN_IOCTLS = {580}
+_KNOWN_IN_DEPTH = {580}
+_HUGE_ZERO_PAGE = Path("/sys/kernel/mm/transparent_hugepage/use_zero_page")
 
 
 def require() -> Path:
@@ -23,14 +25,17 @@ def require() -> Path:
     return PATH
 
 
-def can_wait_for_room(driver_version: str | None) -> bool:
-    return driver_branch(driver_version) in _BRANCHES_WITH_KNOWN_IOCTLS
+def is_known_in_depth(driver_version: str | None) -> bool:
+    """Its ioctls' layout is known, and that it reaches the image through memcpy alone."""
+    return driver_branch(driver_version) in _KNOWN_IN_DEPTH
 
 
 def boost_options(driver_version: str | None) -> Option:
-    patience = Option.WAIT_FOR_ROOM if can_wait_for_room(driver_version) else Option.NONE
+    patience = Option.WAIT_FOR_ROOM if is_known_in_depth(driver_version) else Option.NONE
     chosen = os.environ.get(SPEEDUPS_VARIABLE, "")
     speedups = Option.ALL_SPEEDUPS & int(chosen) if chosen.isdecimal() else Option.ALL_SPEEDUPS
+    with suppress(OSError):
+        speedups |= Option.HUGE_ZERO_PAGE * (_HUGE_ZERO_PAGE.read_text().strip() == "1")
     return speedups | patience
 
 
@@ -55,3 +60,6 @@ def preload_environment(options: Option) -> dict[str, str]:
         "CKPTTUI_BOOST_OPTIONS": str(int(options)),
         "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
     }
+
+
+can_wait_for_room = is_known_in_depth

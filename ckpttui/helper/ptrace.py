@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ckpttui.errors import HelperUnavailable
+from ckpttui.errors import HelperHindered, HelperUnavailable
 from ckpttui.host import procfs
 
 SIGRETURN_STUB = bytes.fromhex("48c7c00f0000000f05")  # mov $15, %rax; syscall
@@ -104,7 +104,7 @@ class IdleThread:
                     self._stack_pointer = call[7]
                     return call
             time.sleep(0.0003)
-        raise HelperUnavailable("its service thread did not come to rest")
+        raise HelperHindered("its service thread did not come to rest")
 
     def _await_stop(self) -> int:
         """The signal that the thread was about to take, if that is why it stopped."""
@@ -116,7 +116,7 @@ class IdleThread:
             if tid:
                 return 0 if status >> 16 == _EVENT_STOP else os.WSTOPSIG(status)
             time.sleep(0.0001)
-        raise HelperUnavailable("its service thread did not stop for ptrace")
+        raise HelperHindered("its service thread did not stop for ptrace")
 
     def _rewind(self, registers: dict[str, int], expected: list[int]) -> bool:
         names = ("rdi", "rsi", "rdx", "r10", "r8", "r9", "rsp", "rip")

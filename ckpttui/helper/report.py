@@ -1,16 +1,19 @@
 """What a process's helper says of it, as the model wants it."""
 
+import os
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from ckpttui.errors import HelperUnavailable
-from ckpttui.helper.status import GuardState, GuardStatus, StatusPage
+from ckpttui.helper.status import GuardState, GuardStatus, StatusPage, StoreStatus
 from ckpttui.host import clock, procfs
-from ckpttui.model import HelperState, Process, Span
+from ckpttui.model import HelperState, ImagePlace, Process, Span
 
+OLDER_HELPER = "it holds an older helper, which has no guard. Restart it to get one"
 _WHY_NO_GUARD: dict[int, str] = {
-    GuardState.ABSENT: "it holds an older helper, which has no guard. Restart it to get one",
+    GuardState.ABSENT: OLDER_HELPER,
     GuardState.UNSUPPORTED: "its libcuda's entry points are not of a shape that the guard knows",
 }
 
@@ -26,7 +29,7 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         return replace(process, helper=HelperState(guarded=None if unseen else False))
     try:
         with StatusPage(process.pid, status_fd) as page:
-            status, guard = page.read(), page.read_guard()
+            status, guard, store = page.read(), page.read_guard(), page.read_store()
         waited = _seconds_since(guard.waiting_since, process.pid) if guard.gate else None
         unused_for = _seconds_since(guard.last_work_at, process.pid)
     except (HelperUnavailable, PermissionError, *procfs.GONE):
@@ -43,8 +46,25 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
     if status.image_bytes:
         span = Span(status.image_address, status.image_bytes)
         image = replace(image, bound_bytes=span.size, span=span)
+        if guard.state != GuardState.ABSENT:
+            image = _with_store(image, store, process.pid)
+    if store.stalled_threads:
+        stalled = f"its image's file fails: {image_file.describe(store.disk_error)}"
+        process = replace(process, problem=stalled)
     waiting = True if waited is not None else None
     return replace(process, helper=helper, image=image, waiting=waiting, waiting_seconds=waited)
+
+
+def _with_store(image: ImagePlace, store: StoreStatus, pid: int) -> ImagePlace:
+    image = replace(image, ram_bytes=store.image_ram_bytes, disk_bytes=store.image_disk_bytes)
+    if not store.file_fd:
+        return image
+    with suppress(OSError):
+        path = os.readlink(f"{procfs.ROOT}/{pid}/fd/{store.file_fd}")
+        image = replace(
+            image, directory=os.fsencode(os.path.dirname(path)).decode(errors="replace")
+        )
+    return image
 
 
 def _seconds_since(nanoseconds: int, pid: int) -> float | None:

@@ -49,6 +49,8 @@ def write(
 ) -> None:
     """`shown` and `old` are what the operator confirmed. If either has changed, refuse."""
     pid = shown.process.pid
+    if shown.process.image_disk_bytes:
+        raise Refused("An image on disk cannot be changed. Thaw it, and freeze it without --disk")
     with Locks(host.ledger.directory) as locks:
         if not locks.take_process(pid):
             raise Refused(f"Another ckpttui is working on {pid}. Try again when that is over")

@@ -2,14 +2,16 @@
 
 import ctypes
 import os
+import stat
 import struct
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckpttui.control.room import IMAGE_OVERHEAD
 from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.holdings import read_holdings
 from ckpttui.host.system import Host
@@ -39,6 +41,7 @@ class Image:
     simulated: bool
     doubt: str | None = None  # why its bounds are not certain
     ambiguous: bool = False  # another mapping could be it
+    file_fd: int = 0  # in the process, if part of it is on disk
 
     @property
     def size(self) -> int:
@@ -56,6 +59,21 @@ class Image:
         if _libc.process_vm_readv(self.process.pid, local, 1, remote, 1, 0) != count:
             self.check_unchanged()
             raise CkpttuiError(f"The image cannot be read. {_NEEDS_PTRACE}")
+        if self.file_fd:
+            self._add_from_file(address, offset, count)
+
+    def _add_from_file(self, address: int, offset: int, count: int) -> None:
+        """A byte is in memory or at the same offset of the file, and is zero in the other."""
+        path = f"/proc/{self.process.pid}/fd/{self.file_fd}"
+        with ExitStack() as cleanup:
+            handle = os.open(path, os.O_PATH)
+            cleanup.callback(os.close, handle)
+            # The process names the fd, and opening a device or a FIFO could have effects.
+            if not stat.S_ISREG(os.fstat(handle).st_mode):
+                raise CkpttuiError(f"{self.process.pid} no longer holds its image's file")
+            file = cleanup.enter_context(open(f"/proc/self/fd/{handle}", "rb", 0))
+            stored = np.frombuffer(os.pread(file.fileno(), count, offset), np.uint8)
+        np.ctypeslib.as_array((ctypes.c_uint8 * len(stored)).from_address(address))[:] |= stored
 
     def read(self, offset: int, count: int) -> bytes:
         self.check_range(offset, count)
@@ -93,7 +111,7 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
     try:
         work = procfs.stat(pid, process.service.tid).work
         if span := _known_span(process):
-            return Image(process, span, work, snapshot.simulated)
+            return Image(process, span, work, snapshot.simulated, file_fd=_file_fd(process))
         spans = read_holdings(pid, host.device_prefix).private_memory or ()
         found = _candidates(pid, spans)
     except PermissionError:
@@ -108,6 +126,14 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
     if rivals:
         doubt = f"Unsure: a mapping of {size(rivals[0].size)} could be the image instead"
     return Image(process, found[0], work, snapshot.simulated, doubt, ambiguous=bool(rivals))
+
+
+def _file_fd(process: Process) -> int:
+    page = StatusPage.find(process.pid) if process.image_disk_bytes else None
+    if page is None:
+        return 0
+    with page:
+        return page.read_store().file_fd
 
 
 def _known_span(process: Process) -> Span | None:

@@ -15,6 +15,9 @@ def cells(classes: Bytes, pages_per_cell: int) -> list[PageClass]:
 def headline(image: Image) -> str:
     process = image.process
     line = f"Image of {process.pid}: {text.size(image.size)} at {image.span.start:#x}"
+    if process.image.ram_bytes is not None:
+        held = (process.image_ram_bytes or 0) + (process.image_disk_bytes or 0)
+        line += f", held in {text.size(held)}"
     if process.image_is_estimate:
         return f"{line}; its GPU footprint was not recorded"
     footprint = process.image_bytes or 0

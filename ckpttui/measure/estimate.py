@@ -5,7 +5,7 @@ from ckpttui.model.events import Plan
 from ckpttui.support.text import GIB
 
 # Bytes a second on an H100 with PCIe 5 x16, stock and boosted. See docs/performance.md.
-_STAGING = {False: 2.8 * GIB, True: 42 * GIB}
+_STAGING = {False: 2.8 * GIB, True: 60 * GIB}
 _COPYING = {False: 5.5 * GIB, True: 39 * GIB}
 _USABLE_SHARE_OF_LINK = 0.8
 _FIXED_SECONDS = 0.15

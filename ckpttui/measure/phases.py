@@ -26,7 +26,7 @@ class PhaseTracker:
         threshold = 0 if exact else self._noise * seconds
         # While the image is still being mapped, any traffic is some other tenant's.
         staging = self._phase is Phase.STAGE and not exact and (staged or 0) > max(threshold, moved)
-        if moved > threshold and not staging and self._phase is not Phase.RELEASE:
+        if moved > threshold and not staging and (exact or self._phase is not Phase.RELEASE):
             self._phase = Phase.COPY
             self._copied += moved
         elif self._phase is Phase.COPY and self._copied >= self._nearly_all > 0:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ckpttui.measure.timeline import Timeline
+from msgspec.structs import replace
+
+from ckpttui.measure.timeline import Leg, Timeline
 from ckpttui.model.events import Sample, Source
 from ckpttui.support.text import MIB
 
@@ -26,11 +28,11 @@ class Mark(NamedTuple):
 
 def lines(timeline: Timeline, quantity: Quantity, resolution: float) -> Iterator[list[Point]]:
     """Unbroken runs of points at least `resolution` seconds long. No byte is lost or made up."""
-    for leg in timeline.legs:
+    for legs in _overlapping(timeline.legs):
         start = timeline.legs[0].started.at
-        link = leg.started.link_bytes_per_second
+        link, samples = legs[0].started.link_bytes_per_second, _as_one(legs)
         shortest = max(resolution, _SMALLEST_BUCKET / link if link else 0)
-        for missing, run in groupby(leg.samples, lambda each: getattr(each, quantity) is None):
+        for missing, run in groupby(samples, lambda each: getattr(each, quantity) is None):
             if not missing:
                 yield [
                     Point(bucket[-1].at - start, seconds, _total(bucket, quantity) / seconds)
@@ -51,7 +53,7 @@ def gaps(timeline: Timeline) -> list[float]:
 
 def marks(timeline: Timeline) -> Iterator[Mark]:
     """Where each step, or each phase of a copying step, begins."""
-    for leg in timeline.legs:
+    for leg, *_ in _overlapping(timeline.legs):
         start = timeline.legs[0].started.at
         if not (leg.copies and leg.samples):
             yield Mark(leg.started.at - start, leg.step)
@@ -59,6 +61,26 @@ def marks(timeline: Timeline) -> Iterator[Mark]:
         for phase, run in groupby(leg.samples, lambda sample: sample.phase):
             first = next(run)
             yield Mark(max(0.0, first.at - first.seconds - start), phase)
+
+
+def _overlapping(legs: list[Leg]) -> list[list[Leg]]:
+    """In groups that ran at the same time."""
+    groups: list[list[Leg]] = []
+    for leg in legs:
+        if groups and any(not x.finished or x.ended_at > leg.started.at for x in groups[-1]):
+            groups[-1].append(leg)
+        else:
+            groups.append([leg])
+    return groups
+
+
+def _as_one(legs: list[Leg]) -> list[Sample]:
+    """The samples of all in order, each covering the time since the one before."""
+    if len(legs) == 1:
+        return legs[0].samples
+    samples = sorted((sample for leg in legs for sample in leg.samples), key=lambda x: x.at)
+    starts = [legs[0].started.at, *(sample.at for sample in samples)]
+    return [replace(x, seconds=x.at - start) for x, start in zip(samples, starts, strict=False)]
 
 
 def _buckets(samples: list[Sample], shortest: float) -> list[tuple[list[Sample], float]]:

@@ -15,6 +15,7 @@ from ckpttui.model.events import (
     Plan,
     Sample,
     Source,
+    Standing,
     StepFinished,
     StepStarted,
     Task,
@@ -143,12 +144,16 @@ class Timeline:
                 self.late_checks.append(check)
             case StepStarted():
                 self.legs.append(Leg(event))
-            case Sample() if self.legs:
-                self.legs[-1].add(event)
-            case StepFinished() if self.legs:
-                self.legs[-1].finished = event
+            case Sample() if leg := self.latest_leg(event.pid):
+                leg.add(event)
+            case StepFinished() if leg := self.latest_leg(event.pid):
+                leg.finished = event
             case Finished():
                 self.finished = event
+
+    def latest_leg(self, pid: int) -> Leg | None:
+        """The members of a group may be in a step at the same time."""
+        return next((leg for leg in reversed(self.legs) if leg.started.pid == pid), None)
 
     def frozen_copy(self) -> Self:
         """For another thread to read, while events go on arriving here."""
@@ -160,12 +165,14 @@ class Timeline:
 
     @property
     def current(self) -> Leg | None:
-        unfinished = self.legs and not self.legs[-1].finished and not self.finished
-        return self.legs[-1] if unfinished else None
+        unfinished = (leg for leg in self.legs if not leg.finished)
+        return None if self.finished else next(unfinished, None)
 
     @property
     def seconds(self) -> float:
-        return self.legs[-1].ended_at - self.legs[0].started.at if self.legs else 0.0
+        if not self.legs:
+            return 0.0
+        return max(leg.ended_at for leg in self.legs) - self.legs[0].started.at
 
     @property
     def pids(self) -> list[int]:
@@ -194,12 +201,18 @@ class Timeline:
             copies = [leg for leg in legs if leg.bytes_per_second]
             if standing.problem:
                 line += f": {standing.problem}"
-            elif standing.state is standing.before:
+            elif standing.state is standing.before and all(x.step is not Task.SPILL for x in legs):
                 line += ", as before"
             elif copies:
                 size, seconds = copies[-1].started.image_bytes or 0, sum(x.seconds for x in legs)
                 speed = text.rate(size / seconds) + (", boosted" * copies[-1].started.boosted)
                 about = "about " * copies[-1].started.estimated
                 line += f": {about}{text.size(size)} in {text.duration(seconds)} ({speed})"
-            lines.append(line)
+            lines.append(line + _where_the_image_is(standing) * bool(legs))
         return lines
+
+
+def _where_the_image_is(standing: Standing) -> str:
+    places = {"in RAM": standing.image_ram_bytes, "on disk": standing.image_disk_bytes}
+    held = [f"{text.size(count)} {place}" for place, count in places.items() if count]
+    return f"; it takes {' and '.join(held)}" * bool(held)

@@ -189,6 +189,9 @@ class Standing(Struct, frozen=True):
     before: State | None
     state: State | None
     problem: str | None = None
+    # What its image takes up, if it is frozen and the helper says.
+    image_ram_bytes: int | None = None
+    image_disk_bytes: int | None = None
 
 
 class Finished(Struct, frozen=True, tag=True):

@@ -54,7 +54,7 @@ class Tracker:
             return self._with_waiting(replace(process, problem=NO_SERVICE_THREAD))
         if target.service.busy:
             self._signs_when_asked = None
-            return self._with_waiting(replace(process, problem=BUSY))
+            return self._with_waiting(replace(process, problem=process.problem or BUSY))
         signs = (
             target.service.tid,
             process.usage.nvidia_fds,

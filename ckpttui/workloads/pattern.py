@@ -22,16 +22,21 @@ _LINK_TEST_BYTES = GIB
 _LINK_TEST_RUNS = 3
 
 # Word i holds a hash of i and the seed, with a bit set in each byte so that none is zero.
+# Of each `period` words (a power of two), only the first `data` hold that, and the rest are zero.
 # With `errors` null the kernel writes the words; otherwise it counts those that differ.
 _PTX = """
 .version 6.0
 .target sm_50
 .address_size 64
-.visible .entry pattern(.param .u64 base, .param .u64 words, .param .u64 seed, .param .u64 errors)
+.visible .entry pattern(.param .u64 base, .param .u64 words, .param .u64 seed, .param .u64 errors,
+                        .param .u64 period, .param .u64 data)
 {
     .reg .pred %p;
     .reg .u32 %r<5>;
-    .reg .u64 %base, %words, %seed, %errors, %i, %stride, %at, %want, %have;
+    .reg .u64 %base, %words, %seed, %errors, %i, %stride, %at, %want, %have, %mask, %data;
+    ld.param.u64 %mask, [period];
+    sub.u64 %mask, %mask, 1;
+    ld.param.u64 %data, [data];
     ld.param.u64 %base, [base];
     ld.param.u64 %words, [words];
     ld.param.u64 %seed, [seed];
@@ -51,6 +56,9 @@ LOOP:
     shr.u64 %have, %want, 29;
     xor.b64 %want, %want, %have;
     or.b64 %want, %want, 0x0101010101010101;
+    and.b64 %have, %i, %mask;
+    setp.ge.u64 %p, %have, %data;
+    @%p mov.u64 %want, 0;
     mad.lo.u64 %at, %i, 8, %base;
     add.u64 %i, %i, %stride;
     setp.eq.u64 %p, %errors, 0;
@@ -65,23 +73,25 @@ LOOP:
 
 
 class Workload:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, zeros: float) -> None:
         self._cuda = Cuda(_PTX)
         self._size = size
         self._memory = self._cuda.allocate(size)
         self._differs = self._cuda.allocate(4)
         self._pattern = self._cuda.kernel("pattern", _THREADS)
         self._seed = 0
+        period = min(GIB, 1 << size.bit_length() - 1) // 8
+        self._layout = (period, round(period * (1 - zeros)))
         self.fill()
 
     def fill(self) -> None:
         """A new pattern each time, so that an old image cannot pass for a new one."""
         self._seed = int.from_bytes(os.urandom(8), "little")
-        self._pattern(self._memory, self._size // 8, self._seed, 0)
+        self._pattern(self._memory, self._size // 8, self._seed, 0, *self._layout)
 
     def is_intact(self) -> bool:
         self._cuda.write_u32(self._differs, 0)
-        self._pattern(self._memory, self._size // 8, self._seed, self._differs)
+        self._pattern(self._memory, self._size // 8, self._seed, self._differs, *self._layout)
         return self._cuda.read_u32(self._differs) == 0
 
     def spoil(self, offset: int) -> None:
@@ -115,16 +125,22 @@ class Workload:
 
 
 def start_cuda_workload(
-    size: int, *, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None
+    size: int,
+    *,
+    zeros: float = 0.0,
+    wrapper: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
 ) -> Child:
     return Child(
-        [*wrapper, *python_module("ckpttui.workloads.pattern")], {"size": size}, environment
+        [*wrapper, *python_module("ckpttui.workloads.pattern")],
+        {"size": size, "zeros": zeros},
+        environment,
     )
 
 
 def main() -> None:
     try:
-        workload = Workload(json.loads(sys.stdin.readline())["size"])
+        workload = Workload(**json.loads(sys.stdin.readline()))
         print(json.dumps({"pid": os.getpid()}), flush=True)
         for line in sys.stdin:
             print(json.dumps(workload.obey(json.loads(line))), flush=True)

@@ -289,13 +289,13 @@ def test_the_library_exports_one_symbol_and_needs_no_glibc_version():
     [["-fsanitize=address,undefined"], ["-fsanitize=thread"], ["-DBOOST_PORTABLE"]],
     ids=str,
 )
-def test_the_c_under_the_sanitizers(compile_c, flags):
+def test_the_c_under_the_sanitizers(compile_c, flags, tmp_path):
     native = ROOT / "ckpttui/helper/native"
     sources = [path for path in native.glob("*.c") if path.name not in ("hooks.c", "entry.c")]
     options = ["-O1", "-g", "-pthread", "-fno-sanitize-recover=all", "-Wl,--wrap=usable_cpus"]
     program = compile_c("exercise_boost.c", "exercise", f"-I{native}", *sources, *options, *flags)
     # The sanitizers of some compilers cannot cope with a recent kernel's address randomisation.
-    done = subprocess.run(["setarch", "-R", program], capture_output=True, text=True)
+    done = subprocess.run(["setarch", "-R", program, tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "all cycles intact\n", "")
 
 

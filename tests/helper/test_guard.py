@@ -1,5 +1,6 @@
 """The guard, on stand-ins whose libcuda kills a checkpointed process as the real one does."""
 
+import errno
 import json
 import os
 import signal
@@ -343,6 +344,27 @@ def test_where_nothing_can_be_attached_one_warning_names_the_risk(rig, monkeypat
     assert run(Request(Goal.FREEZE, (job.pid,)), rig.host, events.append).outcome is Outcome.DONE
     (warning,) = (each.text for each in events[0].checks if each.verdict is Verdict.WARN)
     assert "kill" in warning and "Install gcc" in warning
+
+
+def test_a_passing_shortage_refuses_the_freeze_instead_of_dropping_the_guard(rig, monkeypatch):
+    def short(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    job = rig.start()
+    monkeypatch.setattr("ckpttui.helper.attach._load", short)
+    finished = run(Request(Goal.FREEZE, (job.pid,)), rig.host, lambda _: None)
+    assert finished.outcome is Outcome.REFUSED and "Too many open files" in finished.error
+
+
+def test_a_sleeper_is_woken_by_held_work_and_not_by_a_heartbeat(rig):
+    job = rig.start()
+    job.order("keep calling", names=HEARTBEAT, interval=0.001)
+    cli("freeze", job.pid)
+    with attach(target_of(job.pid)) as page, ThreadPoolExecutor() as pool:
+        assert not page.await_work(0.2)
+        woken = pool.submit(page.await_work, 100)
+        job.order("keep calling", names=["cuLaunchKernel"], interval=1)
+        assert woken.result(timeout=30)
 
 
 def test_jax_is_refused_without_the_guard_unless_forced(rig, jax, monkeypatch, tmp_path):

@@ -40,7 +40,9 @@ def cli_json(*arguments, code=0):
 
 def boosted(*arguments):
     """Runs a command, and tells whether boost made each of its steps."""
-    return all(step["boosted"] for step in cli_json(*arguments)["steps"])
+    steps = cli_json(*arguments)["steps"]
+    assert steps
+    return all(step["boosted"] for step in steps)
 
 
 def start_cli(*arguments):

@@ -2,6 +2,7 @@
 #include "hooks.c"
 
 #include <assert.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -44,6 +45,32 @@ static void cycle(size_t bytes, size_t skew)
     assert(status->bytes_to_host - sent == bytes && status->bytes_to_gpu - received == bytes);
 }
 
+/* Runs of zeros of every length, and a jump back that replaces data with zeros. */
+static void cycle_with_zeros(size_t bytes, const char *directory)
+{
+    char *mixed = calloc(1, bytes);
+    for (size_t at = 0, run = 1; at + 2 * run < bytes; at += 2 * run, run = run * 3 + 1)
+        memcpy(mixed + at, gpu + at, run);
+    if (directory) {
+        int file = open(directory, O_TMPFILE | O_RDWR, 0600);
+        status->ram_budget = 2 * PIECE;
+        back_to_poll(COMMAND_TAKE_FILE, (uint64_t)getpid() << 32 | (uint64_t)file);
+        assert(disk_is_open() && close(file) == 0);
+    }
+    char *image = hooked_mmap(NULL, bytes + 5, PROT_READ | PROT_WRITE, IMAGE_FLAGS, -1, 0);
+    copy_all(image + 5, gpu, bytes - PIECE);
+    copy_all(image + 5, mixed, bytes);
+    back_to_poll(COMMAND_NONE, 0);
+    assert(status->image_ram_bytes < bytes * 3 / 4);
+
+    memset(returned, 1, bytes);
+    copy_all(returned, image + 5, bytes);
+    assert(hooked_munmap(image, bytes + 5) == 0 && !disk_is_open());
+    back_to_poll(COMMAND_NONE, 0);
+    assert(memcmp(mixed, returned, bytes) == 0);
+    free(mixed);
+}
+
 /* Every byte, whatever the size and alignment, and none beside them. */
 static void odd_pieces(void)
 {
@@ -73,8 +100,9 @@ static void *application(void *stop)
     return NULL;
 }
 
-int main(void)
+int main(int count, char **arguments)
 {
+    assert(count == 2); /* a directory on a disk */
     const size_t most = 13 * MIB;
     gpu = malloc(most), returned = malloc(most + 1);
     for (size_t at = 0; at < most; at++)
@@ -94,6 +122,8 @@ int main(void)
         status->options = ALL_SPEEDUPS;
         odd_pieces();
         cycle(9 * MIB + 12345, 7);
+        cycle_with_zeros(most, NULL);
+        cycle_with_zeros(most, arguments[1]);
         /* A prepared image that is too large, one that is short, and one that is far too small. */
         for (size_t prepared = 12 * MIB; prepared >= 4 * MIB; prepared -= 4 * MIB) {
             back_to_poll(COMMAND_PREPARE, prepared);

@@ -5,14 +5,18 @@
  * fetched ahead, and claims it a slice at a time. Then it takes the slices that others have left:
  * cores differ in speed, above all in a virtual machine, and the slowest must not set the pace.
  */
-#include "helper.h"
+#include "store.h"
 
 #include <string.h>
 
-#define SPINS_BEFORE_SLEEP 20000
-#define SLEEP_BETWEEN_LOOKS 50000 /* ns */
 #define SMALL_CREW 3
+#ifndef MAX_CREW
 #define MAX_CREW 14
+#endif
+#ifndef SPARED
+#define SPARED 2
+#endif
+#define DISK_CREW 4 /* enough to keep up with any disk */
 #define SLICES_PER_PART 8
 #define SLICE_ALIGNMENT KIB
 
@@ -36,17 +40,6 @@ static struct {
     _Alignas(2 * CACHE_LINE) word slices_left;
 } piece;
 
-static void relax(unsigned *spins)
-{
-    if (++*spins > SPINS_BEFORE_SLEEP)
-        pause_for(SLEEP_BETWEEN_LOOKS);
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    __asm__ volatile("yield");
-#endif
-}
-
 /* Every slice of a piece is claimed before the next piece comes, so a late thread gets none. */
 static bool claim_slice(size_t part, uint64_t number, size_t *slice)
 {
@@ -60,17 +53,35 @@ static bool claim_slice(size_t part, uint64_t number, size_t *slice)
     return false;
 }
 
+static void copy_plainly(char *to, const char *from, size_t bytes)
+{
+    memmove(to, from, bytes);
+}
+
+static void copy_as_crew(char *to, const char *from, size_t bytes)
+{
+    /* A small crew is itself the bottleneck, so tending the caches would only slow it. */
+    if (part_count < SMALL_CREW)
+        memmove(to, from, bytes);
+    else
+        stream_copy(to, from, bytes, piece.direction == TO_GPU ? TO_GPU : TO_HOST);
+}
+
+static void copy_with(copier *copy, char *to, const char *from, size_t bytes, enum direction way)
+{
+    if (way == TO_HOST_UNLESS_ZERO)
+        copy_unless_zero(to, from, bytes, copy);
+    else
+        copy(to, from, bytes);
+}
+
 static void copy_slice(size_t slice)
 {
     size_t start = slice * piece.slice_bytes;
     if (start >= piece.bytes)
         return;
     size_t left = piece.bytes - start, bytes = left < piece.slice_bytes ? left : piece.slice_bytes;
-    /* A small crew is itself the bottleneck, so tending the caches would only slow it. */
-    if (part_count < SMALL_CREW)
-        memmove(piece.to + start, piece.from + start, bytes);
-    else
-        stream_copy(piece.to + start, piece.from + start, bytes, piece.direction);
+    copy_with(copy_as_crew, piece.to + start, piece.from + start, bytes, piece.direction);
 }
 
 /* The image is read in order, so the wait for the link can go to fetching the next part.
@@ -102,10 +113,13 @@ static void copy_free_slices(size_t own, uint64_t number, bool read_ahead)
 
 static void *run_copier(void *argument)
 {
-    name_helper_thread();
+    become_helper_thread();
     size_t index = (size_t)((struct part *)argument - parts);
     uint64_t seen = 0;
     for (unsigned spins = 0; !piece.dismissed;) {
+        /* Each piece frees one more chunk to stage, so just enough threads leave the copy. */
+        if (stage_one_ahead())
+            spins = 0;
         uint64_t number = piece.number;
         if (number == seen) {
             relax(&spins);
@@ -122,8 +136,9 @@ static void *run_copier(void *argument)
 static size_t crew_size(void)
 {
     size_t cpus = usable_cpus();
-    size_t crew = cpus - (cpus >= 8 ? 2 : cpus >= 4);
-    return crew < MAX_CREW ? crew : MAX_CREW;
+    size_t crew = cpus - (cpus >= 8 ? SPARED : cpus >= 4);
+    size_t most = disk_is_open() && !status->ram_budget ? DISK_CREW : MAX_CREW;
+    return crew < most ? crew : most;
 }
 
 static void assemble_crew(void)
@@ -141,6 +156,10 @@ static void assemble_crew(void)
 
 void copy_piece(char *to, const char *from, size_t bytes, enum direction direction)
 {
+    if (bytes < SMALLEST_PIECE || !enabled(OPTION_PARALLEL_COPY)) {
+        copy_with(copy_plainly, to, from, bytes, direction);
+        return;
+    }
     if (!part_count)
         assemble_crew();
     piece.to = to;

@@ -190,9 +190,11 @@ static enum verdict await_turn(struct caller *caller, enum call_kind kind)
             return PASS;
         if (verdict == ANSWER)
             return ANSWER;
-        if (verdict == HOLD)
-            atomic_compare_exchange_strong(&status->waiting_since, &(uint64_t){0}, now());
         int error = errno;
+        /* ckpttui sleeps on the low half of this word, which is therefore never 0. */
+        if (verdict == HOLD &&
+            atomic_compare_exchange_strong(&status->waiting_since, &(uint64_t){0}, now() | 1))
+            syscall(SYS_futex, &status->waiting_since, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
         syscall(SYS_futex, &gate, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
         errno = error;
     }

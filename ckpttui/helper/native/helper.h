@@ -17,8 +17,10 @@
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
+#define HUGE_PAGE (2 * MIB)
 #define CACHE_LINE 64
 #define MAX_THREADS 32
+#define CPU_MASK_WORDS 16
 #define MILLISECOND ((uint64_t)1000000) /* in nanoseconds */
 
 /* status.c: the page shared with ckpttui, which finds it as a memfd. status.py mirrors it. */
@@ -35,9 +37,20 @@ enum option {
     OPTION_WAIT_FOR_ROOM = 1 << 5,
     OPTION_TRACE = 1 << 6,
     OPTION_GUARD = 1 << 8,
+    OPTION_SPARSE = 1 << 9,
+    OPTION_HUGE_ZERO_PAGE = 1 << 10,
 };
 
-enum command { COMMAND_NONE, COMMAND_PREPARE, COMMAND_RELEASE };
+enum command {
+    COMMAND_NONE,
+    COMMAND_PREPARE,
+    COMMAND_RELEASE,
+    COMMAND_OFFER_SOCKET,
+    COMMAND_TAKE_FILE,
+    COMMAND_DROP_FILE,
+    COMMAND_SPILL,
+    COMMAND_VERIFY,
+};
 
 typedef _Atomic uint64_t word;
 
@@ -75,6 +88,21 @@ struct status {
     word gate;  /* enum phase */
     word waiting_since;
     word last_work_at;
+
+    /* Written by ckpttui. With a file, chunks beyond the budget go there. Those that cannot be
+     * written may stay in memory up to the limit. */
+    word ram_budget;
+    word ram_limit;
+    /* Written by the store. An fd of 0 is none. */
+    word image_ram_bytes;
+    word image_disk_bytes;
+    word bytes_to_disk; /* it only ever grows */
+    word file_fd;
+    word socket_fd;
+    word disk_error; /* an errno; EBADMSG for damaged bytes */
+    word stalled_threads;
+
+    word near_cpus[CPU_MASK_WORDS]; /* written by ckpttui: those on the GPU's NUMA node */
 };
 
 extern struct status *status;
@@ -96,15 +124,20 @@ uint64_t now(void);
 void pause_for(uint64_t nanoseconds);
 size_t usable_cpus(void);
 bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
-void name_helper_thread(void);
+void become_helper_thread(void);
+void relax(unsigned *spins);
+/* Runs `work` on this thread and on one more for each other CPU, and waits for them all. */
+void on_every_cpu(void (*work)(void));
 
 /* hooks.c */
 
 #define ALL_SPEEDUPS \
-    (OPTION_HUGE_PAGES | OPTION_PARALLEL_STAGING | OPTION_PARALLEL_COPY | OPTION_LATE_RELEASE)
+    (OPTION_HUGE_PAGES | OPTION_PARALLEL_STAGING | OPTION_PARALLEL_COPY | OPTION_LATE_RELEASE | \
+     OPTION_SPARSE)
 
 bool in_forked_child(void);
 bool on_service_thread(void);
+void finish_step(void);
 /* `code` is an address that must lie in libcuda, or NULL for whichever libcuda is loaded. */
 void install_hooks(const void *code, uint64_t options, uint64_t cpu_limit);
 
@@ -142,7 +175,10 @@ void image_forget(void);
 
 /* copy.c and kernels.c */
 
-enum direction { TO_HOST, TO_GPU };
+#define SMALLEST_PIECE (256 * KIB) /* a shorter copy is not worth sharing out */
+
+enum direction { TO_HOST, TO_GPU, TO_HOST_UNLESS_ZERO };
+typedef void copier(char *to, const char *from, size_t bytes);
 
 void copy_piece(char *to, const char *from, size_t bytes, enum direction direction);
 void copy_finish(void);
@@ -150,6 +186,9 @@ void copy_forget(void);
 
 void choose_kernels(size_t threads);
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction);
+bool is_zero(const char *bytes, size_t count);
+/* Takes lines that were only read out of this core's caches, as stream_copy() does. */
+void release_lines(const char *start, size_t bytes);
 
 /* ioctls.c */
 

@@ -1,5 +1,6 @@
 /* What libcuda calls in place of libc. Only the service thread's calls are treated specially. */
 #include "guard.h"
+#include "store.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -11,7 +12,6 @@
 
 #define IMAGE_FLAGS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE)
 #define SMALLEST_IMAGE (4 * MIB)
-#define SMALLEST_PIECE (256 * KIB)
 
 static _Atomic pid_t installed_in;
 
@@ -62,15 +62,17 @@ static int hooked_munmap(void *address, size_t bytes)
 /* memmove, because an unversioned memcpy binds to glibc's oldest and slowest one. */
 static void *hooked_memcpy(void *to, const void *from, size_t bytes)
 {
-    bool to_image = image_contains(to);
-    if (!(bytes >= SMALLEST_PIECE || to_image || image_contains(from)) || !on_service_thread())
+    bool to_image = image_contains(to), from_image = image_contains(from);
+    if (!bytes || !(bytes >= SMALLEST_PIECE || to_image || from_image) || !on_service_thread())
         return memmove(to, from, bytes);
 
     uint64_t began = now();
-    if (bytes >= SMALLEST_PIECE && enabled(OPTION_PARALLEL_COPY))
-        copy_piece(to, from, bytes, to_image ? TO_HOST : TO_GPU);
+    if (to_image)
+        store_write(to, from, bytes);
+    else if (from_image)
+        store_read(to, from, bytes);
     else
-        memmove(to, from, bytes);
+        copy_piece(to, from, bytes, TO_GPU);
     uint64_t ended = now();
 
     if (bytes >= SMALLEST_PIECE) {
@@ -99,20 +101,42 @@ static int hooked_ioctl(int fd, unsigned long request, void *argument)
     return result;
 }
 
+static void obey(enum command command, uint64_t argument)
+{
+    if (command == COMMAND_PREPARE)
+        image_prepare(argument);
+    else if (command == COMMAND_RELEASE)
+        image_release_spare();
+    else if (command == COMMAND_OFFER_SOCKET)
+        offer_socket();
+    else if (command == COMMAND_TAKE_FILE)
+        take_file(argument);
+    else if (command == COMMAND_DROP_FILE && !status->image_disk_bytes)
+        disk_close();
+    else if (command == COMMAND_SPILL && disk_is_open())
+        store_spill();
+    else if (command == COMMAND_VERIFY && disk_is_open())
+        disk_verify();
+}
+
+void finish_step(void)
+{
+    copy_finish();
+    store_settle();
+}
+
 /* The service thread is back at its poll: whatever it was asked to do is over. */
 static void between_messages(void)
 {
-    copy_finish();
+    finish_step();
     last_piece_read = NULL;
     restore_comes_next = status->image_bytes != 0;
 
-    uint64_t command = status->command;
-    if (command == COMMAND_PREPARE)
-        image_prepare(status->command_bytes);
-    else if (command == COMMAND_RELEASE)
-        image_release_spare();
-    if (command != COMMAND_NONE)
+    enum command command = (enum command)status->command;
+    if (command != COMMAND_NONE) {
+        obey(command, status->command_bytes);
         status->command = COMMAND_NONE;
+    }
 }
 
 static int hooked_poll(struct pollfd *fds, nfds_t count, int timeout)

@@ -1,11 +1,10 @@
-/* The image's memory: faulted in by many threads, ahead of time if asked, and given back late. */
-#include "helper.h"
+/* The image's mapping: staged ahead of time if asked, and given back late. */
+#include "store.h"
 
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define HUGE_PAGE (2 * MIB)
 #define RELEASE_CHUNK (64 * MIB)
 #define HELPER_CHECK_INTERVAL 100000 /* ns */
 
@@ -93,7 +92,7 @@ static void stage_chunks(void)
 static void *run_stager(void *unused)
 {
     (void)unused;
-    name_helper_thread();
+    become_helper_thread();
     stage_chunks();
     return end_helper(&staging.threads);
 }
@@ -123,7 +122,7 @@ static void finish_staging(void)
 static void *run_releaser(void *unused)
 {
     (void)unused;
-    name_helper_thread();
+    become_helper_thread();
     /* In chunks, so that the application's own mmap calls are not held up for long. */
     for (size_t left = release.region.bytes; left;) {
         size_t bytes = left % RELEASE_CHUNK ? left % RELEASE_CHUNK : RELEASE_CHUNK;
@@ -153,7 +152,7 @@ static struct region reserve(size_t bytes)
 {
     bytes = whole_pages(bytes);
     char *wide = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (wide == MAP_FAILED)
         return (struct region){NULL, 0};
 
@@ -213,8 +212,16 @@ static struct region take_spare(size_t bytes, size_t *staged)
     return taken;
 }
 
-static void *map_and_stage(void *address, size_t bytes, int flags)
+/* An image that is kept between cycles holds all its memory anyway. */
+static bool wants_sparse_image(void)
 {
+    return disk_is_open() || (enabled(OPTION_SPARSE) && !enabled(OPTION_KEEP_IMAGE));
+}
+
+/* Sets `populated` to the bytes, from its start, that have memory. */
+static void *map_and_stage(void *address, size_t bytes, int flags, size_t *populated)
+{
+    bool sparse = wants_sparse_image();
     size_t staged = 0;
     struct region region = address ? (struct region){NULL, 0} : take_spare(bytes, &staged);
     if (!region.base) {
@@ -223,8 +230,11 @@ static void *map_and_stage(void *address, size_t bytes, int flags)
         if (!address && enabled(OPTION_HUGE_PAGES | OPTION_PARALLEL_STAGING))
             region = reserve(bytes);
     }
+    *populated = sparse ? staged : bytes;
     if (!region.base)
-        return mmap(address, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+        return mmap(address, bytes, PROT_READ | PROT_WRITE, flags & ~(MAP_POPULATE * sparse), -1, 0);
+    if (sparse)
+        return region.base;
 
     status->staged_bytes = staged;
     size_t helpers = bytes - staged > 4 * HUGE_PAGE ? staging_threads() - 1 : 0;
@@ -241,11 +251,16 @@ static void set_image(void *base, size_t bytes)
 
 void *image_map(void *address, size_t bytes, int flags)
 {
-    void *base = map_and_stage(address, bytes, flags);
-    if (base != MAP_FAILED) {
-        image_is_placed = address != NULL;
-        set_image(base, bytes);
+    size_t populated;
+    void *base = map_and_stage(address, bytes, flags, &populated);
+    if (base == MAP_FAILED)
+        return base;
+    if (!store_open(base, whole_pages(bytes), populated, wants_sparse_image())) {
+        munmap(base, bytes);
+        return MAP_FAILED;
     }
+    image_is_placed = address != NULL;
+    set_image(base, bytes);
     return base;
 }
 
@@ -255,6 +270,7 @@ int image_unmap(void *address, size_t bytes)
     bool known = image_bytes != 0;
     bool whole = (uintptr_t)address == image_base && region.bytes == whole_pages(image_bytes);
     set_image(NULL, 0);
+    store_close();
     /* The driver may map something else where it placed the image, so that goes at once. */
     if (known && (!whole || image_is_placed))
         return munmap(address, bytes);
@@ -283,6 +299,7 @@ bool image_contains(const void *address)
 void image_forget(void)
 {
     image_base = image_bytes = 0;
+    store_forget();
     spare = staging.region = (struct region){NULL, 0};
     staging.threads = release.threads = 0;
 }

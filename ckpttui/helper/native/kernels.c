@@ -8,6 +8,18 @@
 
 #include <string.h>
 
+/* Data is nearly always told from its first byte. */
+bool is_zero(const char *bytes, size_t count)
+{
+    static const char zeros[4 * KIB];
+    for (size_t at = 0; at < count; at += sizeof zeros) {
+        size_t length = count - at < sizeof zeros ? count - at : sizeof zeros;
+        if (bytes[at] || memcmp(bytes + at, zeros, length) != 0)
+            return false;
+    }
+    return true;
+}
+
 #if defined(__x86_64__) && !defined(BOOST_PORTABLE)
 
 #include <cpuid.h>
@@ -54,12 +66,16 @@ static void stream_sse2(char *to, const char *from, size_t n)
         _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
 }
 
-__attribute__((target("clflushopt"))) static void stream_and_flush(char *to, const char *from,
-                                                                   size_t n)
+__attribute__((target("clflushopt"))) static void flush_lines(const char *start, size_t n)
+{
+    for (size_t at = 0; at < n; at += CACHE_LINE)
+        _mm_clflushopt((void *)(start + at));
+}
+
+static void stream_and_flush(char *to, const char *from, size_t n)
 {
     stream_avx(to, from, n);
-    for (size_t at = 0; at < n; at += CACHE_LINE)
-        _mm_clflushopt((void *)(from + at));
+    flush_lines(from, n);
 }
 
 static kernel *kernels[] = {[TO_HOST] = stream_sse2, [TO_GPU] = stream_sse2};
@@ -78,6 +94,14 @@ void choose_kernels(size_t threads)
     }
 }
 
+void release_lines(const char *start, size_t bytes)
+{
+    if (kernels[TO_HOST] == stream_and_flush)
+        flush_lines(start, bytes);
+    for (size_t at = 0; kernels[TO_HOST] == demote_source && at < bytes; at += CACHE_LINE)
+        demote(start + at);
+}
+
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction)
 {
     size_t head = -(uintptr_t)to % CACHE_LINE;
@@ -94,6 +118,8 @@ void stream_copy(char *to, const char *from, size_t bytes, enum direction direct
 #else
 
 void choose_kernels(size_t threads) { (void)threads; }
+
+void release_lines(const char *start, size_t bytes) { (void)start, (void)bytes; }
 
 void stream_copy(char *to, const char *from, size_t bytes, enum direction direction)
 {

@@ -182,6 +182,7 @@ ssize_t guarded_write(int fd, const void *buffer, size_t bytes)
     if (bytes != sizeof reply || !current.opcode || !on_service_thread() || !pipe_identity(fd))
         return write(fd, buffer, bytes);
     memmove(&reply, buffer, sizeof reply);
+    finish_step(); /* whoever gets the reply may dump or read the image at once */
     on_reply(&reply);
     return write(fd, &reply, sizeof reply);
 }

@@ -2,12 +2,16 @@
 #include "helper.h"
 
 #include <signal.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define NANOSECONDS 1000000000
+#define SPINS_BEFORE_SLEEP 20000
+#define SLEEP_BETWEEN_LOOKS 50000 /* ns */
+#define MOST_NUMA_NODES 8
 
 uint64_t now(void)
 {
@@ -22,17 +26,46 @@ void pause_for(uint64_t nanoseconds)
     nanosleep(&time, NULL);
 }
 
+void relax(unsigned *spins)
+{
+    if (++*spins > SPINS_BEFORE_SLEEP)
+        pause_for(SLEEP_BETWEEN_LOOKS);
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("yield");
+#endif
+}
+
+static size_t count_cpus(const uint64_t *mask)
+{
+    size_t cpus = 0;
+    for (size_t i = 0; i < CPU_MASK_WORDS; i++)
+        cpus += (size_t)__builtin_popcountl(mask[i]);
+    return cpus;
+}
+
+/* Fills `mask` with this thread's CPUs. True if it was narrowed to those near the GPU. */
+static bool choose_cpus(uint64_t *mask)
+{
+    /* A raw call: an unversioned sched_getaffinity binds to glibc's oldest, other signature. */
+    uint64_t allowed[128] = {0};
+    syscall(SYS_sched_getaffinity, 0, sizeof allowed, allowed);
+    for (size_t i = 0; i < CPU_MASK_WORDS; i++)
+        mask[i] = allowed[i] & status->near_cpus[i];
+    /* A few near cores would be slower than many far ones. */
+    if (count_cpus(mask) && count_cpus(mask) >= count_cpus(allowed) / MOST_NUMA_NODES)
+        return true;
+    memmove(mask, allowed, CPU_MASK_WORDS * sizeof *mask);
+    return false;
+}
+
 /* Within the thread's affinity, and within the cgroup quota that ckpttui passes on. */
 size_t usable_cpus(void)
 {
-    /* A raw call: an unversioned sched_getaffinity binds to glibc's oldest, other signature. */
-    unsigned long mask[128] = {0};
-    size_t cpus = 0;
-    if (syscall(SYS_sched_getaffinity, 0, sizeof mask, mask) > 0)
-        for (size_t i = 0; i < sizeof mask / sizeof *mask; i++)
-            cpus += (size_t)__builtin_popcountl(mask[i]);
-
-    size_t limit = status->cpu_limit;
+    uint64_t mask[CPU_MASK_WORDS];
+    choose_cpus(mask);
+    size_t cpus = count_cpus(mask), limit = status->cpu_limit;
     if (limit && cpus > limit)
         cpus = limit;
     return cpus < 1 ? 1 : cpus > MAX_THREADS ? MAX_THREADS : cpus;
@@ -49,8 +82,30 @@ bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
     return started;
 }
 
-/* A new thread inherits the service thread's name, by which other tools would find it. */
-void name_helper_thread(void)
+void become_helper_thread(void)
 {
+    /* A new thread inherits the service thread's name, by which other tools would find it. */
     prctl(PR_SET_NAME, HELPER_THREAD_NAME);
+    /* The pages that it faults in then come from the GPU's node too, while that has room. */
+    uint64_t mask[CPU_MASK_WORDS];
+    if (choose_cpus(mask))
+        syscall(SYS_sched_setaffinity, 0, sizeof mask, mask);
+}
+
+static void *run_work(void *work)
+{
+    become_helper_thread();
+    (*(void (**)(void))work)();
+    return NULL;
+}
+
+void on_every_cpu(void (*work)(void))
+{
+    pthread_t threads[MAX_THREADS];
+    size_t started = 0, wanted = usable_cpus() - 1;
+    while (started < wanted && start_thread(&threads[started], run_work, &work))
+        started++;
+    work();
+    while (started)
+        pthread_join(threads[--started], NULL);
 }

@@ -1,0 +1,30 @@
+"""Runs jobs at the same time, and never returns while one of them is still running."""
+
+import threading
+from collections.abc import Callable
+
+
+def all_at_once(jobs: list[Callable[[], None]]) -> None:
+    """Raises the first failure. An executor would give up on jobs that it could not start."""
+    failures: list[Exception] = []
+
+    def attempt(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as failure:
+            failures.append(failure)
+
+    threads, here = [], jobs[:1]
+    for job in jobs[1:]:
+        thread = threading.Thread(target=attempt, args=(job,))
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # no more threads are allowed
+            here.append(job)
+    for job in here:
+        attempt(job)
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,246 @@
+"""Images that take only what they hold, in host memory or on disk."""
+
+import os
+import resource
+import signal
+import stat
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import by_another_tool, cli, cli_json, customised, eventually, listed, state
+
+from ckpttui.control.runner import run
+from ckpttui.helper import image_file, numa
+from ckpttui.host import procfs, system
+from ckpttui.measure.series import lines
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model import Goal
+from ckpttui.model.events import Outcome, Request
+from ckpttui.support.text import MIB
+
+pytestmark = pytest.mark.usefixtures("helper_built")
+
+
+@pytest.fixture
+def disk(tmp_path):
+    if image_file.is_in_memory(str(tmp_path)):
+        pytest.skip("pytest's temporary directory is on tmpfs")
+    (tmp_path / "images").mkdir()
+    return tmp_path / "images"
+
+
+def rss(job):
+    return procfs.status(job.pid).number("RssAnon")
+
+
+def image_files(pid):
+    found = procfs.open_files(pid).items()
+    return [Path(f"/proc/{pid}/fd/{fd}") for fd, path in found if "/images/" in path]
+
+
+def flip_a_byte(path, offset, keep_time=False):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte[0] ^ 1]))
+        file.flush()
+        os.fsync(file.fileno())
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_zeros_take_no_memory_and_the_image_tools_see_them(rig):
+    job = rig.start(128, zeros=0.75)
+    before = rss(job)
+    assert "; it takes 3" in cli("freeze", job.pid).stdout
+    seen = listed(job.pid)
+    assert (seen["frozen_bytes"], seen["image_disk_bytes"]) == (128 * MIB, 0)
+    assert 32 * MIB <= seen["image_ram_bytes"] < 34 * MIB
+    assert cli_json("image", "map", job.pid)["pages"]["dense"] * 4096 == 32 * MIB
+    assert rss(job) - before < 36 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify") and listed(job.pid)["image_ram_bytes"] == 0
+
+
+def test_an_image_on_disk_is_private_nameless_and_gone_after_the_thaw(rig, disk):
+    job = rig.start(64, zeros=0.5)
+    before = rss(job)
+    cli("freeze", job.pid, "--disk", disk)
+    (file,), seen = image_files(job.pid), listed(job.pid)
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600 and not list(disk.iterdir())
+    assert 32 * MIB <= seen["image_disk_bytes"] == file.stat().st_blocks * 512 < 64 * MIB
+    assert seen["image_ram_bytes"] == 0 and rss(job) - before < 4 * MIB
+    assert cli_json("image", "map", job.pid)["pages"]["dense"] * 4096 == 32 * MIB
+    assert "on disk" in cli("image", "write", job.pid, 0, "--u32", 1, "--yes", code=3).stderr
+    by_another_tool(job.pid, "restore", "unlock")
+    assert job.order("verify")
+    eventually(lambda: not image_files(job.pid), timeout=10)
+
+
+def test_on_its_way_to_disk_and_back_it_holds_at_most_256_mib(make_rig, disk):
+    rig = make_rig(mib=1024)
+    job, done = rig.start(512), threading.Event()
+    sizes = [rss(job)]
+
+    def watch():
+        while not done.wait(0.002):
+            sizes.append(rss(job))
+
+    threading.Thread(target=watch).start()
+    try:
+        cli("freeze", job.pid, "--disk", disk)
+        cli("thaw", job.pid)
+    finally:
+        done.set()
+    assert max(sizes) - sizes[0] < 256 * MIB and job.order("verify")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-boost"]])
+def test_a_frozen_processs_image_moves_to_disk(rig, disk, flags):
+    job = rig.start(32)
+    cli("freeze", job.pid, "--note", "lent", *flags)
+    assert "MiB on disk" in cli("freeze", job.pid, "--disk", disk).stdout
+    seen = listed(job.pid)
+    assert (seen["image_ram_bytes"], seen["note"]) == (0, "lent") and rss(job) < 32 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_an_image_that_the_helper_never_saw_is_not_guessed_at(rig, disk):
+    job = rig.start()
+    by_another_tool(job.pid, "lock", "checkpoint")
+    assert "without the helper" in cli("freeze", job.pid, "--disk", disk, code=3).stderr
+
+
+def test_the_spill_directory_takes_what_does_not_fit(make_rig, disk, monkeypatch):
+    rig = make_rig(mib=1024)
+    job, events = rig.start(384), []
+    monkeypatch.setattr(system, "memory", lambda: (1 << 40, 600 * MIB))
+    request = Request(Goal.FREEZE, (job.pid,))
+    assert run(request, rig.host, events.append).outcome is Outcome.REFUSED
+    request = Request(Goal.FREEZE, (job.pid,), spill=str(disk))
+    (standing,) = run(request, rig.host, events.append).standings
+    assert 0 < standing.image_ram_bytes <= 66 * MIB
+    assert standing.image_ram_bytes + standing.image_disk_bytes >= 384 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_tmpfs_is_called_what_it_is(rig):
+    job = rig.start()
+    for flags in ([], ["--dry-run"]):
+        done = cli("freeze", job.pid, "--disk", "/dev/shm", *flags, code=3)
+        assert "tmpfs, which is host memory" in done.stdout + done.stderr
+    assert job.order("report")["steps"] == []
+
+
+def test_a_file_that_cannot_get_its_room_touches_nothing(rig, disk):
+    job = rig.start(32)
+    small = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))  # noqa: E731
+    assert "too large" in cli("freeze", job.pid, "--disk", disk, code=3, preexec_fn=small).stderr
+    assert job.order("report")["steps"] == [] and not image_files(job.pid)
+
+
+def test_what_cannot_be_written_stays_in_memory(rig, disk):
+    job = rig.start(32)
+    cli("prepare", job.pid)
+    psutil.Process(job.pid).rlimit(resource.RLIMIT_FSIZE, (20 * MIB, 20 * MIB))
+    assert "stays in host memory" in cli("freeze", job.pid, "--disk", disk).stderr
+    assert listed(job.pid)["image_ram_bytes"] >= 20 * MIB and listed(job.pid)["image_disk_bytes"]
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_a_changed_file_is_found_before_the_restore_begins(rig, disk):
+    job = rig.start(32)
+    cli("freeze", job.pid, "--disk", disk)
+    flip_a_byte(*image_files(job.pid), 20 * MIB)
+    assert "not those that were written" in cli("thaw", job.pid, code=1).stderr
+    assert state(job.pid) == "checkpointed" and "restore" not in job.order("report")["steps"]
+    flip_a_byte(*image_files(job.pid), 20 * MIB)
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_silent_damage_stalls_the_restore_until_it_is_mended(rig, disk):
+    job = rig.start(32)
+    cli("freeze", job.pid, "--disk", disk)
+    (file,) = image_files(job.pid)
+    flip_a_byte(file, 20 * MIB, keep_time=True)
+    assert "not those that were written" in cli("thaw", job.pid, code=1).stderr
+    assert "not those that were written" in listed(job.pid)["problem"]
+    flip_a_byte(file, 20 * MIB)
+    eventually(lambda: listed(job.pid)["alarm"] == "left locked")
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_a_failed_freeze_leaves_no_file(rig, disk):
+    job = rig.start()
+    job.order("fail", step="lock", code=999)
+    cli("freeze", job.pid, "--disk", disk, code=1)
+    eventually(lambda: not image_files(job.pid), timeout=10)
+
+
+def test_a_forked_child_does_not_keep_the_file(rig, disk):
+    on_signal = """
+import os, signal
+signal.signal(signal.SIGUSR1, lambda *_: os.fork() or os._exit(len(os.read(0, 1))))
+"""
+    job = rig.start(wrapper=customised(on_signal))
+    cli("freeze", job.pid, "--disk", disk)
+    os.kill(job.pid, signal.SIGUSR1)
+    (child,) = eventually(psutil.Process(job.pid).children)
+    eventually(lambda: not image_files(child.pid), timeout=10)
+    child.kill()
+
+
+def test_it_reaches_a_process_that_cannot_see_the_directory(rig, disk, namespaces):
+    hidden = ["unshare", "-mn", "sh", "-c", f'mount -t tmpfs none {disk} && exec "$@"', "sh"]
+    job = rig.start(wrapper=hidden)
+    cli("freeze", job.pid, "--disk", disk)
+    assert image_files(job.pid)[0].stat().st_dev == disk.stat().st_dev
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_without_ptrace_the_process_opens_the_file_itself(rig, disk, monkeypatch):
+    job = rig.start()
+    monkeypatch.setattr(image_file, "send", lambda *_: False)
+    finished = run(Request(Goal.FREEZE, (job.pid,), disk=str(disk)), rig.host, lambda _: None)
+    assert finished.standings[0].image_disk_bytes >= 8 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_a_groups_members_move_at_once_and_the_plot_adds_them_up(paced_rig):
+    jobs, events = [paced_rig.start(64), paced_rig.start(64)], []
+    run(Request(Goal.FREEZE, tuple(job.pid for job in jobs)), paced_rig.host, events.append)
+    timeline = Timeline.of(events)
+    first, second = (leg for leg in timeline.legs if leg.copies)
+    assert second.started.at < first.ended_at and first.copied_bytes == 64 * MIB
+    (curve,) = (run for run in lines(timeline, "to_host", 0.01) if run)
+    assert sum(point.rate * point.seconds for point in curve) == pytest.approx(128 * MIB)
+    assert sum(point.seconds for point in curve) <= timeline.seconds
+
+
+def test_its_threads_keep_to_the_cpus_near_the_gpu(paced_rig, tmp_path, monkeypatch):
+    (tmp_path / "none").mkdir()
+    near = max(os.sched_getaffinity(0))
+    (tmp_path / "none/local_cpus").write_text(f"00000000,{1 << near:08x}\n")
+    monkeypatch.setattr(numa, "PCI_DEVICES", tmp_path)
+    job, seen = paced_rig.start(32), set()
+
+    def look(event):
+        names = procfs.thread_names(job.pid).items()
+        for tid in (tid for tid, name in names if name == "ckpttui-boost"):
+            with suppress(ProcessLookupError):
+                seen.add(frozenset(os.sched_getaffinity(tid)))
+
+    run(Request(Goal.FREEZE, (job.pid,), disk=str(tmp_path)), paced_rig.host, look)
+    assert frozenset({near}) in seen
