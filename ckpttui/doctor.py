@@ -64,7 +64,7 @@ def _driver(snapshot: Snapshot) -> Iterator[Finding]:
         return
     features = ["reached through its pipes" if branch in DIALECTS else "reached through its API"]
     features.append("device maps" if branch >= 580 else "no device maps")
-    waits = library.can_wait_for_room(snapshot.driver_version)
+    waits = library.is_known_in_depth(snapshot.driver_version)
     features.append(f"a boosted restore {'can' if waits else 'cannot'} wait for room")
     yield Finding("driver", Level.OK, f"{snapshot.driver_version}: {', '.join(features)}")
 

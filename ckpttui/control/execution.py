@@ -132,8 +132,6 @@ class Execution:
 
     def _give_files(self) -> None:
         """Before any lock, so that a full disk or a quota touches nothing."""
-        for check in placement.check_directory(self._request, self._plan, self._snapshot):
-            raise StepFailed(check.text)
         for pid, helper in self._helpers.items():
             if pid not in self._placements:
                 helper.drop_file()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, descriptors, gaps, room, staging, turns
+from ckpttui.control import checks, descriptors, gaps, placement, room, staging, turns
 from ckpttui.control.execution import Execution
 from ckpttui.control.locks import Locks
 from ckpttui.control.plan import make_plan, override
@@ -201,6 +201,8 @@ class _Runner:
         return snapshot
 
     def _with_turn(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
+        unusable = placement.check_directory(self._request, plan, snapshot)
+        plan = replace(plan, checks=(*unusable, *plan.checks))
         if plan.refusals or self._request.dry_run:
             return plan
         gpus = _gpus_to_fill(plan, snapshot)

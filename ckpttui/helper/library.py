@@ -60,6 +60,3 @@ def preload_environment(options: Option) -> dict[str, str]:
         "CKPTTUI_BOOST_OPTIONS": str(int(options)),
         "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
     }
-
-
-can_wait_for_room = is_known_in_depth

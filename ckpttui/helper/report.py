@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ckpttui.errors import HelperUnavailable
+from ckpttui.helper import image_file
 from ckpttui.helper.status import GuardState, GuardStatus, StatusPage, StoreStatus
 from ckpttui.host import clock, procfs
 from ckpttui.model import HelperState, ImagePlace, Process, Span
