@@ -14,7 +14,7 @@ import stage
 from PIL import Image
 from stage import pictures
 
-SIZE = (104, 28)
+SIZE = (101, 28)
 _ZOOM = 0.7
 _LEAD_IN_SECONDS = 14  # not filmed: it fills the plot
 _FRAME_AT_REST, _FRAME_IN_TRANSFER = 0.7, 0.1

@@ -115,7 +115,7 @@ def key_latency(start, size):
         terminal.wait_for(str(large.pid).encode())
         # Without boost, or the transfer would be over within a few keys.
         slowly = [*CKPTTUI, "freeze", "--no-boost", str(large.pid)]
-        freeze = subprocess.Popen(slowly, stdout=subprocess.DEVNULL)
+        freeze = subprocess.Popen(slowly, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         assert terminal.wait_for(b"staging"), "the transfer was not plotted"
         delays = []
         while freeze.poll() is None or not delays:

@@ -53,7 +53,7 @@ async def drive(directory, large, small):
         await command("freeze", small, "--trace")
         await command("thaw", small, "--trace")
         await command("freeze", small, "--trace", "--note", "lent to the large run")
-        await until(pilot, "lent to")
+        await until(pilot, lambda: (seen := app.main.overview.selected.freezer) and seen.note)
         await pilot.press("enter")
         await until(pilot, "RM_")
         await shoot("ioctls")

@@ -29,7 +29,7 @@ def describe(
     """`before` is the process on the other side of its last transfer."""
     colour = paint.state_colour(process, palette)
     state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
-    lines = [paint.line(state, (_helper_words(process), palette.accent))]
+    lines = [paint.line(state, _helper_words(process, palette))]
     if width >= len(" → ".join(LADDER)):
         rungs = ((each, colour if each is process.state else palette.muted) for each in LADDER)
         lines.append(paint.line((" → ", palette.muted)).join(map(paint.line, rungs)))
@@ -71,9 +71,13 @@ def describe(
     return [lines[0], *wrapped(remarks[:urgent]), *lines[1:], *wrapped(remarks[urgent:])]
 
 
-def _helper_words(process: Process) -> str:
-    guard = {True: " guarded", False: " unguarded", None: ""}[process.helper.guarded]
-    return guard + " boosted" * process.helper.boosted
+def _helper_words(process: Process, palette: Palette) -> Text:
+    guard = (" guarded" * bool(process.helper.guarded), palette.accent)
+    if process.helper.guarded is False:
+        # A running process gets its guard with the freeze, so that is no cause for alarm.
+        running = process.state is State.RUNNING
+        guard = (" no guard yet", palette.muted) if running else (" unguarded", palette.locked)
+    return paint.line(guard, (" boosted" * process.helper.boosted, palette.accent))
 
 
 def _image_words(process: Process) -> str:

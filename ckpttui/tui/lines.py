@@ -1,7 +1,10 @@
 """A pane of lines that is cheap to keep up to date."""
 
+import functools
 from itertools import zip_longest
 
+from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual.geometry import Region
 from textual.message import Message
@@ -36,11 +39,25 @@ class Lines(Widget):
         return ""  # or Textual would draw the widget's name under its lines
 
     def render_line(self, y: int) -> Strip:
-        width, style = self.content_size.width, self.rich_style
         line = self._lines[y] if y < len(self._lines) else Text()
-        if line.cell_len > width:
-            line = line.copy()
-            line.truncate(max(1, width), overflow="ellipsis")
-        return (
-            Strip(line.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
-        )
+        return strip_of(line, self.content_size.width, self.rich_style)
+
+
+def strip_of(line: Text, width: int, base: Style) -> Strip:
+    """For a line from `paint`, whose spans never overlap. Rich's own way takes twice as long."""
+    if line.cell_len > width:
+        line = line.copy()
+        line.truncate(max(1, width), overflow="ellipsis")
+    plain, done, segments = line.plain, 0, []
+    for start, end, style in line.spans:
+        if start > done:
+            segments.append(Segment(plain[done:start], base))
+        segments.append(Segment(plain[start:end], _over(base, style)))
+        done = end
+    segments.append(Segment(plain[done:] + " " * (width - line.cell_len), base))
+    return Strip(segments, max(width, line.cell_len))
+
+
+@functools.lru_cache(maxsize=512)
+def _over(base: Style, style: Style | str) -> Style:
+    return base + (Style.parse(style) if isinstance(style, str) else style)

@@ -105,9 +105,9 @@ class Overview(Vertical):
         # The table gets the lines it needs, up to a share; the plot gets the rest.
         left = height - 2 - len(gpu_lines) - len(warnings) - self._log_lines()
         self._most_rows = max(self._most_rows, len(snapshot.processes))
-        rows = self._most_rows + len(snapshot.gpus) * self.view.by_gpu
+        rows = self._most_rows + (len(snapshot.gpus) + 1) * self.view.by_gpu
         table_lines = min(max(rows + 1, 6), max(5, left // 2 - 1, left - 9 - 5 * (height >= _TALL)))
-        self._lower.display = height >= _SHORT - 1
+        self._lower.display = height >= _SHORT - 1 and bool(snapshot.gpus or snapshot.processes)
         self._lower.styles.height = min(left - table_lines, 26)
         self._detail.display = width >= 70
         self._detail.styles.width = 44 if width >= 130 else 33 if width >= 100 else 28

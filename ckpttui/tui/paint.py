@@ -12,6 +12,7 @@ from ckpttui.model import Process, State
 from ckpttui.settings.themes import Palette
 from ckpttui.support.text import printable
 
+METER = "▇"
 Part = str | tuple[str, str] | Text
 
 
@@ -32,9 +33,9 @@ def block(lines: Iterable[Part]) -> Text:
     return Text("\n").join(map(line, lines))
 
 
-def bar(fraction: float | None, width: int, colour: str, palette: Palette) -> Text:
+def bar(fraction: float | None, width: int, colour: str, palette: Palette, sign: str = "█") -> Text:
     filled = round(min(1, max(0, fraction or 0)) * width)
-    return line(("█" * filled, colour), ("░" * (width - filled), palette.border))
+    return line((sign * filled, colour), ("░" * (width - filled), palette.border))
 
 
 def load_colour(fraction: float | None, palette: Palette) -> str:
@@ -46,7 +47,8 @@ def load_colour(fraction: float | None, palette: Palette) -> str:
 
 
 def meter(fraction: float | None, width: int, palette: Palette) -> Text:
-    return bar(fraction, width, load_colour(fraction, palette), palette)
+    """A bar in its load's colour, which does not merge with one in the line above."""
+    return bar(fraction, width, load_colour(fraction, palette), palette, METER)
 
 
 def hints(pairs: Iterable[tuple[str, str]], palette: Palette) -> Text:

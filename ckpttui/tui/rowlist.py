@@ -13,6 +13,7 @@ from textual.strip import Strip
 
 from ckpttui.tui import paint
 from ckpttui.tui.base import in_order, palette_of
+from ckpttui.tui.lines import strip_of
 
 GUTTER = 2
 
@@ -126,12 +127,8 @@ class RowList(ScrollView, can_focus=True):
             style += Style(bgcolor=palette.selection if chosen else None)
         elif not self.rows and 0 <= y - 2 < len(self._when_empty):
             text = paint.line(" " * GUTTER, self._when_empty[y - 2])
-        width = self.scrollable_content_region.width
         text.rstrip()
-        text.truncate(max(1, width), overflow="ellipsis", pad=True)
-        return (
-            Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
-        )
+        return strip_of(text, self.scrollable_content_region.width, style)
 
     def _nearest(self, index: int, direction: int) -> int:
         """The closest row that can be selected. A caption always has one right below it."""

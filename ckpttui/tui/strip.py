@@ -29,7 +29,7 @@ def host_line(snapshot: Snapshot, readonly: bool, width: int, palette: Palette) 
         filled, held = round(used / total * bar_width), round(images / total * bar_width)
         memory = paint.line(
             ("  RAM ", palette.muted),
-            ("█" * (filled - held), paint.load_colour(used / total, palette)),
+            (paint.METER * (filled - held), paint.load_colour(used / total, palette)),
             ("▒" * held, palette.frozen),
             ("░" * (bar_width - filled), palette.border),
             f" {used / GIB:.0f}/{total / GIB:.0f} GiB",

@@ -28,7 +28,7 @@ _DISPENSABLE = {
     "gpu_util": 16,
     **dict.fromkeys(("user", "gpu", "service", "vmas", "fds", "idle"), _LEAST_FOR_COMMAND),
 }
-_ROOM_BESIDE_IMAGE, _LEAST_FOR_IMAGE = 14, len("16.0 GiB, ops, 10 min ago…")
+_ROOM_BESIDE_IMAGE, _LEAST_FOR_IMAGE = 11, len("16.0 GiB, ops, 10 min ago…")
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The pane that plots the last minutes of the selected process and of its GPU."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -113,7 +114,7 @@ class TrendPlot(Lines):
             held, anon = (series(process.id, figure) for figure in range(2))
             top = _top(held[0] + anon[0])  # one scale, so that a freeze shows as a move
             lanes += [
-                Lane("it holds", *held, top, text.size, palette.accent),
+                Lane("it holds", *held, top, text.size, palette.running),
                 Lane("RssAnon", *anon, top, text.size, palette.staging),
             ]
         return lanes
@@ -139,9 +140,14 @@ def _draw(lane: Lane, rows: int, palette: Palette) -> list[Text]:
     for y, row in enumerate(chart.area(heights, rows)):
         level = (rows - y) / rows
         shade = lane.colour or paint.load_colour(level - 0.5 / rows, palette)
-        shade = Color.parse(palette.background).blend(Color.parse(shade), 0.4 + 0.45 * level).hex
+        shade = _faded(shade, palette.background, 0.4 + 0.45 * level)
         lines.append(paint.line(labels[y] if y < 2 else " " * _LABEL_WIDTH, (row, shade)))
     return lines
+
+
+@functools.lru_cache(maxsize=128)
+def _faded(colour: str, background: str, strength: float) -> str:
+    return Color.parse(background).blend(Color.parse(colour), strength).hex
 
 
 def _ticks(axis: TimeAxis) -> str:
