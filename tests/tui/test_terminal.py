@@ -63,6 +63,7 @@ def demo_about_to_freeze(tmux, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     app = tmux.start("--demo")
     tmux.wait_for("checkpointed")
+    tmux("send-keys", "/train", "Enter")  # the demo's jobs get their pids in any order
     tmux.press("f", until="Takes about")
     return app
 
