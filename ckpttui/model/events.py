@@ -32,6 +32,9 @@ class Request(Struct, frozen=True):
     spill: str | None = None  # the directory for those that do not fit in host memory
     saved_in: str | None = None  # the directory of a save or a load
     stop: bool = False  # after a save, the processes end instead of running on
+    # A freeze that ends by itself, with whichever comes first. Its worker stays on to see to that.
+    wake: bool = False  # when a member has work
+    thaw_after: float | None = None  # this many seconds after the freeze
 
     @property
     def selection(self) -> Selection:
@@ -115,6 +118,7 @@ class Phase(StrEnum):
     WAIT = "wait"  # a boosted restore waits for room on the GPU
     COPY = "copy"
     RELEASE = "release"  # GPU memory, or the image, is given back
+    DISK = "disk"  # CRIU writes or reads its files
 
 
 class Source(StrEnum):
