@@ -3,8 +3,9 @@
 import functools
 import re
 
-from ckpttui.support.text import printable
+from ckpttui.support.text import clip, printable
 
+_SHORTEST_END = 3  # less of it would tell nothing
 _DIRECTORY_OF_PROGRAM = re.compile(r"^\S*/(?=\S)")
 _PYTHON_AND_ITS_FLAGS = re.compile(r"^python[0-9.]*( -[uBOsEIP]+)*( -m)? (?!-)")
 _DIRECTORIES = re.compile(r"(?<![^\s=])[~.]*/?(?:[^\s/=:]+/)+(?=[^\s/])")
@@ -23,5 +24,7 @@ def shorten(command: str, width: int) -> str:
             short = needless.sub("", short)
     if len(short) <= width:
         return short
-    start = max(0, min(width - 1, max(len(short.partition(" ")[0]), width // 2)))
-    return f"{short[:start]}…{short[len(short) - (width - 1 - start) :]}"[: max(0, width)]
+    end = width - 1 - max(len(short.partition(" ")[0]), width // 2)
+    if end < _SHORTEST_END:
+        return clip(short, width) if width > 0 else ""
+    return f"{short[: width - 1 - end]}…{short[-end:]}"

@@ -96,7 +96,7 @@ class ScreenMemory:
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
         }
         for key in waiting - self._waiting:
-            self.say(f"{now[key].label} is waiting: it has work for the GPU", Tone.WARNING)
+            self.say(f"{key.pid} is waiting: it has work for the GPU", Tone.WARNING)
         self._waiting = waiting | {key for key in self._waiting & now.keys() if now[key].waiting}
         self._at_rest = {}
         for key, process in now.items():

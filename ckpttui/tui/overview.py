@@ -27,7 +27,7 @@ _SHORT, _TALL = 20, 36
 
 
 def _clipped(entry: Entry, width: int) -> Entry:
-    return entry._replace(words=text.clip(entry.words, max(10, width)))
+    return entry._replace(words=text.clip(entry.words, max(10, width - len("00:00:00 "))))
 
 
 class Overview(Vertical):
@@ -119,15 +119,14 @@ class Overview(Vertical):
     def redraw_log(self) -> None:
         count = self._log_lines()
         self._recent.styles.height = count
-        entries = list(self._memory.entries)[-count:]
-        # An aside gets one line here, so that it does not push out the result that it explains.
-        entries = [
-            _clipped(x, self.size.width - 11) if x.tone is Tone.QUIET else x for x in entries
-        ]
-        lines = [line for entry in entries for line in self.log_lines(entry, self.size.width - 2)]
-        # A long entry is read from its start, at the cost of older ones.
-        newest = self.log_lines(entries[-1], self.size.width - 2) if entries else []
-        self._recent.show(newest[:count] if len(newest) > count else lines[-count:])
+        width, entries = self.size.width - 2, list(self._memory.entries)[-2 * count :]
+        # A result must stay in sight, so asides and older entries get one line at most.
+        older = [each for each in entries[:-1] if count > 2 or each.tone is not Tone.QUIET]
+        lines = [line for each in older for line in self.log_lines(_clipped(each, width), width)]
+        for newest in entries[-1:]:
+            shown = _clipped(newest, width) if newest.tone is Tone.QUIET else newest
+            lines += self.log_lines(shown, width)[:count]
+        self._recent.show(lines[-count:])
 
     def log_lines(self, entry: Entry, width: int) -> list[Text]:
         palette = palette_of(self)

@@ -37,7 +37,10 @@ class Tmux:
         self.wait_for(until)
 
     def wait_for(self, words):
-        eventually(lambda: words in self("capture-pane", "-p"))
+        try:
+            eventually(lambda: words in self("capture-pane", "-p"))
+        except AssertionError:
+            pytest.fail(f"{words!r} never came:\n{self('capture-pane', '-p')}")
 
 
 @pytest.fixture
