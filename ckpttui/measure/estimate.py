@@ -1,31 +1,44 @@
 """About how long a transfer takes, before there is anything to measure."""
 
-from ckpttui.model import Snapshot, Step
+from ckpttui.model import Process, Snapshot, Step
 from ckpttui.model.events import Plan
 from ckpttui.support.text import GIB
 
-# Bytes a second on an H100 with PCIe 5 x16, stock and boosted. See docs/performance.md.
-_STAGING = {False: 2.8 * GIB, True: 60 * GIB}
-_COPYING = {False: 5.5 * GIB, True: 39 * GIB}
+# Bytes a second on an H100 with PCIe 5 x16. See docs/performance.md.
+_STOCK_STAGING, _STOCK_COPYING = 2.8 * GIB, 5.5 * GIB
+_BOOSTED_COPYING = 42.5 * GIB  # a restore, or a checkpoint into a prepared image
+_BOOSTED_WHILE_STAGING = 22 * GIB
 _USABLE_SHARE_OF_LINK = 0.8
-_FIXED_SECONDS = 0.15
+_FIXED_SECONDS = 0.175
+_DISK_CHECK = "disk"  # a plan has a check of this name for each image that gets a file
 
 
 def copy_seconds(size: float, boosted: bool, link: float | None) -> float:
-    return size / min(_COPYING[boosted], _USABLE_SHARE_OF_LINK * (link or float("inf")))
+    rate = _BOOSTED_COPYING if boosted else _STOCK_COPYING
+    return size / min(rate, _USABLE_SHARE_OF_LINK * (link or float("inf")))
 
 
 def plan_seconds(plan: Plan, snapshot: Snapshot, boost: bool) -> float | None:
+    """`None` if a size is unknown, or if an image goes to or from a disk, whose speed is."""
+    if any(check.name == _DISK_CHECK for check in plan.checks):
+        return None
     members = {member.pid: member for member in plan.members}
     total = 0.0
     for move in (move for move in plan.moves if move.step.moves_bytes):
         member = members[move.pid]
-        if member.image_bytes is None:
+        if member.image_bytes is None or member.image_disk_bytes:
             return None
         boosted = boost and not (member.traits and member.traits.helper_obstacle)
-        total += _FIXED_SECONDS + copy_seconds(
-            member.image_bytes, boosted, snapshot.link_of(member)
-        )
-        if move.step is Step.CHECKPOINT:
-            total += max(0, member.image_bytes - member.helper.spare_bytes) / _STAGING[boosted]
+        total += _step_seconds(member, move.step, boosted, snapshot.link_of(member))
     return total
+
+
+def _step_seconds(member: Process, step: Step, boosted: bool, link: float | None) -> float:
+    size = member.image_bytes or 0
+    unstaged = max(0, size - member.helper.spare_bytes) if step is Step.CHECKPOINT else 0
+    copying = copy_seconds(unstaged, boosted, link)
+    if boosted:  # it stages while it copies, so the slower of the two decides
+        staging_and_copying = max(copying, unstaged / _BOOSTED_WHILE_STAGING)
+    else:
+        staging_and_copying = copying + unstaged / _STOCK_STAGING
+    return _FIXED_SECONDS + staging_and_copying + copy_seconds(size - unstaged, boosted, link)
