@@ -126,7 +126,7 @@ def _reported(
             except OSError:
                 grown = None
             now, done = time.monotonic(), done + (grown or 0)
-            emit(Sample(pid, now, now - at, None, None, grown, Phase.STAGE, Source.NONE))
+            emit(Sample(pid, now, now - at, None, None, grown, Phase.DISK, Source.NONE))
             at = now
 
     emit(started)

@@ -75,7 +75,6 @@ class Recorder:
 
     def _recording(self, timeline: Timeline, plan: Plan, finished: Finished) -> Recording:
         host, machine, start = self._host, os.uname(), timeline.legs[0].started.at
-        sizes = [leg.started.image_bytes for leg in timeline.legs if leg.copies]
         events = [_rebased(each, start) for each in self._events if not isinstance(each, Plan)]
         return Recording(
             format=recording.FORMAT,
@@ -85,7 +84,7 @@ class Recorder:
             goal=self._request.goal,
             outcome=finished.outcome,
             seconds=timeline.seconds,
-            bytes=None if None in sizes else sum(filter(None, sizes)),
+            bytes=_size(timeline),
             boosted=timeline.boosted,
             simulated=host.simulated,
             members=tuple(Member(each.pid, each.user, each.command) for each in plan.members),
@@ -103,6 +102,15 @@ class Recorder:
             note=self._request.note,
             events=(*events, finished),
         )
+
+
+def _size(timeline: Timeline) -> int | None:
+    """The files of a save or a load. Otherwise the images, each once even if it went both ways."""
+    for leg in timeline.legs:
+        if leg.file_bytes is not None:
+            return leg.file_bytes
+    sizes = {leg.started.pid: leg.started.image_bytes for leg in timeline.legs[::-1] if leg.copies}
+    return None if None in sizes.values() else sum(filter(None, sizes.values()))
 
 
 def _rebased(event: RecordedEvent, start: float) -> RecordedEvent:

@@ -22,6 +22,11 @@ _DIRECTIONS: dict[Task, tuple[series.Quantity, str]] = {
     Task.CHECKPOINT: ("to_host", "GPU → host"),
     Task.RESTORE: ("to_gpu", "host → GPU"),
 }
+_BESIDE_THE_LINK = (
+    ({Task.CHECKPOINT, Task.PREPARE}, "staging (RssAnon rising, not transfer)", "staging"),
+    ({Task.DUMP}, "host → files", "running"),
+    ({Task.LOAD}, "files → host", "running"),
+)
 
 
 class _Curve(NamedTuple):
@@ -106,9 +111,10 @@ def _curves(
             yield _Curve(f"{recording.id} {story.path_words(recording)}", colour, runs)
             continue
         yield from moved
-        if steps & {Task.CHECKPOINT, Task.PREPARE}:
-            staged = list(series.lines(timeline, "staged", resolution))
-            yield _Curve("staging (RssAnon rising, not transfer)", "staging", staged, filled=False)
+        for those, words, role in _BESIDE_THE_LINK:
+            if steps & those:
+                runs = list(series.lines(timeline, "staged", resolution, those))
+                yield _Curve(words, role, runs, filled=False)
 
 
 def _shapes(curve: _Curve, axes: _Axes) -> Iterator[Element]:

@@ -5,9 +5,13 @@ from ckpttui.support.text import MIB
 
 _NOISE = 200 * MIB  # bytes a second; an idle link carries a few MiB
 _NEARLY_ALL = 0.9
+# These move bytes between host memory and files, and none over the link.
+FILE_STEPS = (Task.SPILL, Task.DUMP, Task.LOAD)
 
 
 def first_phase(step: Task) -> Phase:
+    if step in FILE_STEPS:
+        return Phase.DISK
     return Phase.REBUILD if step is Task.RESTORE else Phase.STAGE
 
 
@@ -21,7 +25,7 @@ class PhaseTracker:
 
     def advance(self, seconds: float, moved: int | None, staged: int | None, exact: bool) -> Phase:
         """`moved` is the traffic in the step's own direction; `exact` if it is all the step's."""
-        if self._step is Task.PREPARE or moved is None:
+        if self._step in (Task.PREPARE, *FILE_STEPS) or moved is None:
             return self._phase
         threshold = 0 if exact else self._noise * seconds
         # While the image is still being mapped, any traffic is some other tenant's.

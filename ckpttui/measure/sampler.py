@@ -35,7 +35,8 @@ class Sampler:
         self._emit = emit
         self._meters = [] if page else [LinkMeter(nvml, gpu) for gpu in gpus]
         self._tracker = PhaseTracker(started)
-        self._copied = self._exact_totals()
+        self._copied = self._copied_at_start = self._exact_totals()
+        self._store = self._store_at_start = page.read_store() if page else None
         self._rss_anon = self._read_rss_anon()
         self._sampled_at = started.at
         self._over = threading.Event()
@@ -68,11 +69,26 @@ class Sampler:
         to_host, to_gpu = traffic or (None, None)
         moved = to_gpu if self._started.step is Task.RESTORE else to_host
         phase = self._tracker.advance(seconds, moved, staged, exact=source is Source.BOOST)
+        if self._disk_sets_the_pace(phase):
+            phase = Phase.DISK
         lacking = None
         if self._page and (wanted := self._page.read().waiting_bytes):
             phase, lacking = Phase.WAIT, self._lacking(wanted)
         pid = self._started.pid
         return Sample(pid, now, seconds, to_host, to_gpu, staged, phase, source, lacking)
+
+    def _disk_sets_the_pace(self, phase: Phase) -> bool:
+        """An image fills host memory first, and only the rest of it goes to its file."""
+        first, before = self._store_at_start, self._store
+        if not (self._page and first and before):
+            return False
+        if self._started.step is Task.RESTORE:
+            returned = self._copied.to_gpu - self._copied_at_start.to_gpu
+            from_file = first.image_disk_bytes > 0 and returned > first.image_ram_bytes
+            return phase is Phase.COPY and from_file
+        self._store = now = self._page.read_store()
+        # The last writes end after the copy does.
+        return now.bytes_to_disk > (first if phase is Phase.COPY else before).bytes_to_disk
 
     def _traffic(self) -> tuple[Source, Traffic | None]:
         if self._page:

@@ -1,13 +1,13 @@
 """A transfer's samples as lines to plot: rates over time, broken wherever a sample is missing."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from ckpttui.measure.timeline import Leg, Timeline
-from ckpttui.model.events import Sample, Source
+from ckpttui.model.events import Sample, Source, Task
 from ckpttui.support.text import MIB
 
 Quantity = Literal["to_host", "to_gpu", "staged"]
@@ -26,9 +26,11 @@ class Mark(NamedTuple):
     label: str
 
 
-def lines(timeline: Timeline, quantity: Quantity, resolution: float) -> Iterator[list[Point]]:
+def lines(
+    timeline: Timeline, quantity: Quantity, resolution: float, steps: Container[Task] = tuple(Task)
+) -> Iterator[list[Point]]:
     """Unbroken runs of points at least `resolution` seconds long. No byte is lost or made up."""
-    for legs in _overlapping(timeline.legs):
+    for legs in (batch for batch in timeline.batches() if batch[0].step in steps):
         start = timeline.legs[0].started.at
         link, samples = legs[0].started.link_bytes_per_second, _as_one(legs)
         shortest = max(resolution, _SMALLEST_BUCKET / link if link else 0)
@@ -53,7 +55,7 @@ def gaps(timeline: Timeline) -> list[float]:
 
 def marks(timeline: Timeline) -> Iterator[Mark]:
     """Where each step, or each phase of a copying step, begins."""
-    for leg, *_ in _overlapping(timeline.legs):
+    for leg, *_ in timeline.batches():
         start = timeline.legs[0].started.at
         if not (leg.copies and leg.samples):
             yield Mark(leg.started.at - start, leg.step)
@@ -61,17 +63,6 @@ def marks(timeline: Timeline) -> Iterator[Mark]:
         for phase, run in groupby(leg.samples, lambda sample: sample.phase):
             first = next(run)
             yield Mark(max(0.0, first.at - first.seconds - start), phase)
-
-
-def _overlapping(legs: list[Leg]) -> list[list[Leg]]:
-    """In groups that ran at the same time."""
-    groups: list[list[Leg]] = []
-    for leg in legs:
-        if groups and any(not x.finished or x.ended_at > leg.started.at for x in groups[-1]):
-            groups[-1].append(leg)
-        else:
-            groups.append([leg])
-    return groups
 
 
 def _as_one(legs: list[Leg]) -> list[Sample]:

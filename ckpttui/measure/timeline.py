@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpttui.measure.estimate import copy_seconds
-from ckpttui.measure.phases import first_phase
+from ckpttui.measure.phases import FILE_STEPS, first_phase
 from ckpttui.model.events import (
     Check,
     Event,
@@ -50,8 +50,9 @@ class Leg:
     samples: list[Sample] = field(default_factory=list)
     finished: StepFinished | None = None
     phase_seconds: dict[Phase, float] = field(default_factory=dict)
-    staged_bytes: int = 0
+    staged_bytes: int = 0  # in a dump or a load, the bytes of its files so far
     copied_bytes: float = 0
+    _disk_bytes: int = 0  # the part of those that was copied at the disk's pace
 
     @property
     def step(self) -> Task:
@@ -60,6 +61,11 @@ class Leg:
     @property
     def copies(self) -> bool:
         return self.step in (Task.CHECKPOINT, Task.RESTORE)
+
+    @property
+    def file_bytes(self) -> int | None:
+        """What a dump wrote, or what a load read."""
+        return {Task.DUMP: self.staged_bytes, Task.LOAD: self.started.image_bytes}.get(self.step)
 
     @property
     def ended_at(self) -> float:
@@ -86,14 +92,19 @@ class Leg:
         self.samples.append(sample)
         self.phase_seconds[sample.phase] = self.phase_seconds.get(sample.phase, 0) + sample.seconds
         self.staged_bytes += sample.staged or 0
-        if sample.phase is Phase.COPY:
+        if sample.phase in (Phase.COPY, Phase.DISK):
             overhead = 1 if sample.source is Source.BOOST else _WIRE_OVERHEAD
             self.copied_bytes += (self.moved(sample) or 0) / overhead
+        if sample.phase is Phase.DISK:
+            self._disk_bytes += self.moved(sample) or 0
 
     def phases(self) -> dict[Phase, float]:
         """Seconds in each phase: as sampled, sharpened by boost's own clock where it was there."""
+        if self.step in FILE_STEPS:
+            return {Phase.DISK: self.seconds}
         inside = self.finished.inside if self.finished else None
-        if not inside or not inside.copied_bytes:
+        # That clock does not tell the disk's time from the link's.
+        if not inside or not inside.copied_bytes or Phase.DISK in self.phase_seconds:
             return self.phase_seconds
         phases = self.phase_seconds | {Phase.COPY: inside.copy_seconds}
         if self.step is Task.CHECKPOINT:
@@ -106,10 +117,16 @@ class Leg:
         last = self.samples[-1] if self.samples else None
         phase = last.phase if last else first_phase(self.step)
         size = self.started.image_bytes
-        done = {Phase.STAGE: self.staged_bytes, Phase.COPY: self.copied_bytes}.get(phase)
+        done = recent = 0.0
+        if phase is Phase.STAGE or self.step in FILE_STEPS:
+            done = recent = self.staged_bytes
+        elif phase in (Phase.COPY, Phase.DISK):
+            # What went to or from host memory says nothing of the disk's pace.
+            done = self.copied_bytes
+            recent = self._disk_bytes if phase is Phase.DISK else done
         if not size or not done:
             return StepProgress(phase, None, None, last.lacking_bytes if last else None)
-        left = max(0, size - done) * self.phase_seconds[phase] / done
+        left = max(0, size - done) * self.phase_seconds[phase] / (recent or done)
         if phase is Phase.STAGE:
             left += copy_seconds(size, self.started.boosted, self.started.link_bytes_per_second)
         return StepProgress(phase, min(1.0, done / size), left)
@@ -173,6 +190,16 @@ class Timeline:
         if not self.legs:
             return 0.0
         return max(leg.ended_at for leg in self.legs) - self.legs[0].started.at
+
+    def batches(self) -> list[list[Leg]]:
+        """The legs in order, with those that ran at the same time together."""
+        batches: list[list[Leg]] = []
+        for leg in self.legs:
+            if batches and any(not x.finished or x.ended_at > leg.started.at for x in batches[-1]):
+                batches[-1].append(leg)
+            else:
+                batches.append([leg])
+        return batches
 
     @property
     def pids(self) -> list[int]:

@@ -134,8 +134,7 @@ def test_a_copy_is_blamed_only_on_what_its_figures_show(share, how, memcpy, word
     moved = int(share * LINK)
     events = [
         StepStarted(1, Task.CHECKPOINT, 0, moved, LINK, **how),
-        # A sparse image grows as it is copied, and has no staging before.
-        Sample(1, 1, 1, moved, 0, moved, Phase.COPY, Source.BOOST),
+        Sample(1, 1, 1, moved, 0, 0, Phase.COPY, Source.BOOST),
         StepFinished(1, Task.CHECKPOINT, 1, inside=memcpy and Inside(0, 1, memcpy, 0, moved)),
     ]
     assert words in diagnose(Timeline.of(events))

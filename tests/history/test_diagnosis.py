@@ -1,0 +1,110 @@
+"""What is said of groups, of staging during the copy, and of disks. The figures are made up."""
+
+import pytest
+import samples
+from msgspec.structs import replace
+
+from ckpttui.control import placement
+from ckpttui.history import figure, recording
+from ckpttui.history.diagnosis import diagnose
+from ckpttui.measure.estimate import plan_seconds
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model import ImagePlace, Step
+from ckpttui.model.events import (
+    Check,
+    Inside,
+    Move,
+    Phase,
+    Plan,
+    Sample,
+    Source,
+    StepFinished,
+    StepStarted,
+    Task,
+    Verdict,
+)
+from ckpttui.support.text import GIB
+
+LINK = samples.gpu().link_bytes_per_second
+
+
+def boosted(step, gib, seconds, pid=1, at=0, staged=0, phase=Phase.COPY):
+    size, end = gib * GIB, at + seconds
+    traffic = (0, size) if step is Task.RESTORE else (size, 0)
+    return [
+        StepStarted(pid, step, at, size, LINK, boosted=True),
+        Sample(pid, end, seconds, *traffic, staged * GIB, phase, Source.BOOST),
+        StepFinished(pid, step, end, inside=Inside(0, seconds, 0.9 * seconds, 0, size)),
+    ]
+
+
+def by_criu(step, gib, seconds):
+    return [
+        StepStarted(1, step, 0, gib * GIB),
+        Sample(1, seconds, seconds, None, None, gib * GIB, Phase.DISK, Source.NONE),
+        StepFinished(1, step, seconds),
+    ]
+
+
+def said(*legs):
+    return diagnose(Timeline.of(event for leg in legs for event in leg))
+
+
+def test_prepare_is_the_remedy_only_if_the_image_got_its_memory_during_the_copy():
+    assert "`ckpttui prepare` or --keep-image" in said(boosted(Task.CHECKPOINT, 22, 1, staged=22))
+    assert "prepare" not in said(boosted(Task.CHECKPOINT, 22, 1))
+    assert "prepare" not in said(boosted(Task.RESTORE, 22, 1, staged=22))
+
+
+def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
+    group = [boosted(Task.RESTORE, 20, 1, pid) for pid in (1, 2)]
+    unlock = [StepStarted(1, Task.UNLOCK, 1), StepFinished(1, Task.UNLOCK, 2)]
+    words = said(*group, unlock)
+    assert words.startswith("50% of 2.0 s went to copying at 40.0 GiB/s in all, 2 processes at")
+    assert "of the link" not in words and "doctor" not in words
+
+
+@pytest.mark.parametrize(
+    ("legs", "words"),
+    [
+        (
+            [by_criu(Task.LOAD, 9, 9), boosted(Task.RESTORE, 8, 1, at=9)],
+            "90% of 10.0 s went to reading the save at 1.0 GiB/s",
+        ),
+        ([by_criu(Task.DUMP, 8, 4)], "writing the save at 2.0 GiB/s"),
+        ([[StepStarted(1, Task.SPILL, 0), StepFinished(1, Task.SPILL, 3)]], "moving the image"),
+        ([boosted(Task.CHECKPOINT, 8, 8, phase=Phase.DISK)], "writing the image to disk"),
+        ([boosted(Task.RESTORE, 8, 8, phase=Phase.DISK)], "reading the image from disk"),
+    ],
+)
+def test_the_disks_time_is_put_down_to_the_disk(legs, words):
+    assert words in said(*legs) and "the disk sets that pace" in said(*legs)
+
+
+def test_time_left_follows_the_disk_once_the_image_has_outgrown_memory():
+    started, in_memory, _ = boosted(Task.CHECKPOINT, 20, 1)
+    on_disk = Sample(1, 3, 2, 2 * GIB, 0, 0, Phase.DISK, Source.BOOST)
+    timeline = Timeline.of([replace(started, image_bytes=44 * GIB), in_memory, on_disk])
+    assert str(timeline.current.progress()) == "disk 50%, 22.0 s left"
+
+
+def test_the_plot_of_a_load_shows_its_files_and_no_staging():
+    stock = recording.load(recording.SHIPPED / "stock.json")
+    plot = figure.as_file([replace(stock, events=tuple(by_criu(Task.LOAD, 9, 9)))]).decode()
+    assert "files → host" in plot and "<polyline" in plot and "RssAnon" not in plot
+
+
+def test_the_estimate_knows_a_prepared_image_and_makes_no_guess_about_a_disk():
+    plain = samples.process(1)
+    prepared = replace(plain, helper=replace(plain.helper, spare_bytes=plain.image_bytes))
+    on_disk = replace(plain, image=ImagePlace(plain.shares, disk_bytes=GIB))
+
+    def estimate(member, step, *checks):
+        plan = Plan((member,), (Move(1, step),), checks)
+        return plan_seconds(plan, samples.snapshot(member), boost=True)
+
+    for member, rate in ((plain, 22), (prepared, 43)):
+        copying = plain.image_bytes / GIB / rate
+        assert 0.15 <= estimate(member, Step.CHECKPOINT) - copying <= 0.2
+    assert estimate(on_disk, Step.RESTORE) is None
+    assert estimate(plain, Step.CHECKPOINT, Check(placement.DISK, Verdict.PASS, "")) is None
