@@ -20,6 +20,9 @@ from ckpttui.saved import criu, directory, manifest, tree
 from ckpttui.saved.manifest import Manifest, SavedProcess
 from ckpttui.support.text import size
 
+# The simulated GPU knows a process by its start time, which is new after a load. The tests set
+# this, because they tell it the new one.
+LOADABLE_SIMULATION_VARIABLE = "CKPTTUI_SIMULATION_FOLLOWS_LOADS"
 _NVIDIA_DEVICES = "/dev/nvidia"
 _DETACHED = "setsid COMMAND </dev/null >>log 2>&1"
 
@@ -28,7 +31,10 @@ def plan_save_or_load(request: Request, snapshot: Snapshot) -> Plan:
     """For a save, `snapshot` is of the pid with its tree. A load names no pid."""
     assert request.saved_in, "a save or a load names its directory"
     plan = Plan((), (), ())
-    if os.geteuid() != 0:
+    if snapshot.simulated and not os.environ.get(LOADABLE_SIMULATION_VARIABLE):
+        tied = "The demo cannot save or load: its simulated GPU loses track of a loaded stand-in"
+        found = [refuse("demo", tied, "Use a real CUDA process, without --demo")]
+    elif os.geteuid() != 0:
         found = [refuse("criu", f"CRIU needs root for a {request.goal}", "Run it with sudo")]
     else:
         found = [_criu_check()]

@@ -83,9 +83,10 @@ def _stream(pid: int, fd: int) -> Stream | None:
         return None
     if target.startswith((b"pipe:", b"socket:")):
         return Stream(fd, target)
-    # CRIU refuses a file that has grown since the save, unless it is open for appending.
+    # CRIU refuses a file that has grown since the save, unless it is open only to append.
     flags = int(procfs.Status(procfs.read(pid, f"fdinfo/{fd}")).words("flags")[0], 8)
-    if fd and stat.S_ISREG(found.st_mode) and found.st_nlink and not flags & os.O_APPEND:
+    appends = flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
+    if fd and stat.S_ISREG(found.st_mode) and found.st_nlink and not appends:
         return Stream(fd, target.removeprefix(b"/"))
     return None
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 from helpers import ROOT, customised, lacking
 
+from ckpttui.control.saved_plan import LOADABLE_SIMULATION_VARIABLE
 from ckpttui.saved import criu
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -82,6 +83,7 @@ def tell_gpu_of_loads(rig, directory, monkeypatch):
     (directory / "criu").write_text(_TELLING_THE_GPU.format(python=sys.executable, **values))
     (directory / "criu").chmod(0o755)
     monkeypatch.setenv("PATH", str(directory), prepend=os.pathsep)
+    monkeypatch.setenv(LOADABLE_SIMULATION_VARIABLE, "1")
 
 
 def end(pid):

@@ -11,16 +11,18 @@ from pathlib import Path
 
 import pytest
 from helpers import cli, cli_json, state
-from msgspec.structs import replace
 from real_criu import Loadable, end, real_criu, tell_gpu_of_loads
 
 import ckpttui
 from ckpttui.control import runner
 from ckpttui.control.locks import Locks
-from ckpttui.control.saved_plan import plan_save_or_load
+from ckpttui.control.saved_plan import LOADABLE_SIMULATION_VARIABLE
+from ckpttui.history.store import History
 from ckpttui.host import procfs
-from ckpttui.model import Goal, ImagePlace, State
-from ckpttui.model.events import Notice, Outcome, Request, StepFinished, Task
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model import Goal, State
+from ckpttui.model.events import Notice, Outcome, Phase, Request, StepFinished, StepStarted, Task
+from ckpttui.saved.directory import is_in_memory
 from ckpttui.support.text import MIB
 
 
@@ -88,6 +90,57 @@ def test_a_saved_process_runs_on_and_is_loaded_again_and_again(rig, place):
     assert max(each.fraction or 0 for each in progress if each.step == "load") > 0.9
 
 
+def test_zeros_are_not_written_even_after_they_were_read(rig, place):
+    child = Loadable(rig, mib=128, zeros=0.75)
+    own = procfs.status(child.pid).number("RssAnon")
+
+    def assert_a_quarter(directory):
+        report = cli_json("save", child.pid, directory)
+        pages = sum(each.stat().st_size for each in directory.glob("pages-*.img"))
+        assert pages - own == pytest.approx(32 * MIB, abs=4 * MIB)
+        assert History(rig.host).load(report["history_id"]).bytes == pages
+
+    assert_a_quarter(place.with_name("of-the-running"))
+    cli("freeze", child.pid)
+    cli("image", "map", child.pid)
+    assert_a_quarter(place)
+    before = rig.seen(child)
+    end(child.pid)
+
+    def look(event):
+        if is_at(event, StepStarted, Task.RESTORE):
+            loaded.append((event, rig.seen(child).image, procfs.status(child.pid)))
+
+    loaded = []
+    finished, events = run(rig, Goal.LOAD, place, watch=look)
+    assert finished.outcome is Outcome.DONE, finished.error
+    ((restore, image, status),) = loaded
+    assert (restore.image_bytes, restore.estimated) == (128 * MIB, False)
+    assert (image.span, image.ram_bytes) == (before.image.span, before.image.ram_bytes)
+    assert 32 * MIB <= image.ram_bytes <= 34 * MIB and status.number("RssAnon") < own + 36 * MIB
+    assert child.order("verify")
+    assert {each.phase for each in Timeline.of(events).legs[0].samples} == {Phase.DISK}
+
+
+def test_an_image_on_disk_is_refused_and_the_remedy_works(rig, place, tmp_path):
+    child = Loadable(rig)
+    if is_in_memory(str(tmp_path)):
+        pytest.skip("needs a temporary directory on a disk")
+    frozen = cli_json("freeze", child.pid, "--disk", tmp_path)
+    assert "Thaw it first" in refusal(rig, Goal.SAVE, place, child.pid, force=True)
+    assert not place.exists()
+    for report in (frozen, cli_json("thaw", child.pid)):
+        assert any("disk" in step["phases"] for step in report["steps"])
+    cli("save", child.pid, place)
+    assert child.order("verify")
+
+
+def test_the_demo_says_that_it_can_neither_save_nor_load(rig, place, monkeypatch):
+    monkeypatch.delenv(LOADABLE_SIMULATION_VARIABLE)
+    for goal, pid in ((Goal.SAVE, os.getpid()), (Goal.LOAD, None)):
+        assert "The demo cannot save or load" in refusal(rig, goal, place, pid, force=True)
+
+
 def test_stop_ends_the_tree_and_a_load_brings_back_all_that_it_held(rig, place, tmp_path):
     shared = Path(f"/dev/shm/ckpttui-test-{os.urandom(4).hex()}")
     rig.cleanup.callback(shared.unlink, missing_ok=True)
@@ -95,7 +148,7 @@ def test_stop_ends_the_tree_and_a_load_brings_back_all_that_it_held(rig, place, 
         rig,
         f"""
 import _multiprocessing, mmap, subprocess
-log = open("{tmp_path}/log", "w")
+log = open("{tmp_path}/log", "a+")
 os.dup2(log.fileno(), 2)
 log.close()
 with open("{shared}", "w+b", buffering=0) as file:
@@ -210,12 +263,6 @@ def test_what_criu_cannot_save_is_refused_untouched(rig, place):
     assert ("uses io_uring" in words) == has_ring
     assert "No such file" in refusal(rig, Goal.SAVE, place / "no" / "parent", child.pid)
     assert child.order("report")["steps"] == [] and (place / "precious").exists()
-
-    request = Request(Goal.SAVE, (child.pid,), tree=True, saved_in=str(place))
-    snapshot = rig.monitor.snapshot(request.selection)
-    on_disk = replace(snapshot.processes[0], image=ImagePlace(disk_bytes=MIB))
-    plan = plan_save_or_load(request, replace(snapshot, processes=(on_disk,)))
-    assert any("Thaw it first" in check.text for check in plan.refusals)
 
 
 def test_a_load_checks_the_directory_and_the_host(rig, place):
