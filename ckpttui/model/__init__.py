@@ -15,6 +15,7 @@ from ckpttui.model.process import (
 from ckpttui.model.records import Death, Freezer, Pending, Record, Span, Work
 from ckpttui.model.resolution import Resolution, resolve
 from ckpttui.model.selection import Selection, parse_filter
+from ckpttui.model.sharing import Sharing, Stay
 from ckpttui.model.snapshot import Gap, Snapshot
 from ckpttui.model.states import LADDER, Alarm, Goal, Route, State, Step, driver_branch
 
@@ -41,9 +42,11 @@ __all__ = [
     "Selection",
     "ServiceThread",
     "Share",
+    "Sharing",
     "Snapshot",
     "Span",
     "State",
+    "Stay",
     "Step",
     "Target",
     "Traits",

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from ckpttui.model.gpu import Share, total_bytes
 from ckpttui.model.identity import ProcessId, ServiceThread, Target
 from ckpttui.model.records import Freezer, Pending, Record, Span
+from ckpttui.model.sharing import Sharing
 from ckpttui.model.states import Alarm, State, Step
 from ckpttui.support.text import clip
 
@@ -112,6 +113,7 @@ class Process(Struct, frozen=True):
     image: ImagePlace = ImagePlace()
     activity: Activity = Activity()
     traits: Traits | None = None
+    sharing: Sharing | None = None  # a snapshot of a selection does not have it
 
     @property
     def pid(self) -> int:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ckpttui.driver import Driver
 from ckpttui.driver.peer import NO_PERMISSION
 from ckpttui.errors import CkpttuiError, ProcessGone
-from ckpttui.host import attribution, clock, procfs, system
+from ckpttui.host import attribution, clock, procfs, rosters, system
 from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
 from ckpttui.host.faults import gap_from
@@ -104,6 +104,7 @@ class Monitor:
             holder_names=self._holder_names(gpus) if selection else {},
         )
         if selection is None:  # a transition takes many snapshots, and must not wait for this
+            snapshot = self._with_sharing(snapshot)
             with suppress(OSError):  # then idleness is unknown
                 add_idleness = partial(self._idleness.add_to, snapshot)
                 return self._in_time("idleness", _SCAN_DEADLINE, add_idleness)
@@ -115,6 +116,15 @@ class Monitor:
             return self._in_time("deaths", _SCAN_DEADLINE, partial(self._host.ledger.deaths, pids))
         except OSError:
             return ()  # a snapshot has the warning about the ledger
+
+    def _with_sharing(self, snapshot: Snapshot) -> Snapshot:
+        try:
+            read = partial(rosters.shared_processes, self._host.ledger)
+            shared = self._in_time("rosters", _SCAN_DEADLINE, read)
+        except OSError:
+            return snapshot  # it has the warning about the ledger
+        processes = (replace(each, sharing=shared.get(each.id)) for each in snapshot.processes)
+        return replace(snapshot, processes=tuple(processes))
 
     def _in_time(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
         """Only one call in a snapshot gets the long wait, however many hang."""

@@ -6,6 +6,7 @@ dataclass with a default for each of its own fields.
 
 import os
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -89,8 +90,35 @@ def _key(action: str, value: object) -> str:
     return key.lower()
 
 
+def command_words(value: object) -> tuple[str, ...]:
+    """A list of words, or a line that is split at spaces outside quotes. No shell ever runs it."""
+    words = shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(words, list) or not all(isinstance(x, str) and "\0" not in x for x in words):
+        raise ValueError('it must be a command, such as "drain --now" or ["drain", "--now"]')
+    return tuple(words)
+
+
 Seconds = Annotated[float, positive_seconds]
 Switch = Annotated[bool, _switch]
+
+
+@dataclass(frozen=True)
+class ShareConfig:
+    """See docs/sharing.md."""
+
+    idle: Seconds = 600.0
+    turn: Seconds = 30.0
+    quiet: Seconds = 0.25
+    before_freeze: Annotated[tuple[str, ...], command_words] = ()
+    after_thaw: Annotated[tuple[str, ...], command_words] = ()
+    # The selectors, for a command line that gives none.
+    match: str | None = None
+    user: str | None = None
+    gpu: Annotated[str | None, str] = None
+    container: str | None = None
+    job: Annotated[str | None, str] = None
+    all: Switch = False
+    tree: Switch = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +132,7 @@ class Config:
     guard: Switch = True
     # Where the images go that do not fit in host memory.
     spill_directory: Annotated[str | None, _directory] = None
+    share: ShareConfig = ShareConfig()
 
 
 def load_config(path: Path | None = None) -> Config:

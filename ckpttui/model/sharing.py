@@ -1,0 +1,25 @@
+"""What `ckpttui share` tells of a process that it looks after."""
+
+from msgspec import Struct
+
+from ckpttui.model.identity import ProcessId
+
+
+class Stay(Struct, frozen=True, array_like=True):
+    """One turn on the GPU. Times are seconds since boot, like `Snapshot.uptime`."""
+
+    began: float
+    ended: float | None = None
+
+
+class Sharing(Struct, frozen=True):
+    sharer: ProcessId
+    asleep: bool = False  # the sharer froze it, and will thaw it when it has work
+    left_alone: str | None = None  # why the sharer does not freeze or thaw it now
+    wakes: int = 0
+    waited_seconds: float = 0.0  # from a held call to running again, over all its wakes
+    stays: tuple[Stay, ...] = ()  # the latest, oldest first
+
+    @property
+    def status(self) -> str:
+        return "asleep" if self.asleep else "left alone" if self.left_alone else "awake"

@@ -1,0 +1,1 @@
+"""Who gets the GPU next: a pure policy, and the loop that follows it. See docs/sharing.md."""
