@@ -1,8 +1,10 @@
 """The Python API. It goes through the same plan, checks and runner as the commands."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,7 +12,7 @@ from ckpttui import arguments, schema
 from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError, Failed, Refused
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, ProcessId
+from ckpttui.model import Goal, Process, ProcessId, Selection, Snapshot, resolve
 from ckpttui.model.events import (
     DEFAULT_LOCK_TIMEOUT,
     Finished,
@@ -20,20 +22,19 @@ from ckpttui.model.events import (
     StepStarted,
 )
 from ckpttui.schema import ProcessInfo, Progress, Result
+from ckpttui.support import text
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 OnProgress = Callable[[Progress], object]
 
 
-def list_processes() -> list[ProcessInfo]:
-    """Every CUDA process on the host, frozen ones included."""
-    from ckpttui.monitor.snapshots import Monitor
-    from ckpttui.monitor.wiring import open_host
-
-    try:
-        snapshot = Monitor(open_host()).snapshot()
-    except OSError as error:
-        raise CkpttuiError(f"The processes could not be listed: {error}") from error
-    return [schema.process_info(process, snapshot) for process in snapshot.processes]
+def list_processes(**selectors: "Unpack[arguments.Selectors]") -> list[ProcessInfo]:
+    """Every CUDA process on the host, frozen ones included, or those that the selectors find."""
+    selection, snapshot = arguments.selection(selectors), _snapshot()
+    found = _find(selection, snapshot) if selection.has_selectors else snapshot.processes
+    return [schema.process_info(process, snapshot) for process in found]
 
 
 def freeze(
@@ -46,6 +47,7 @@ def freeze(
     disk: str | os.PathLike[str] | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
+    **selectors: "Unpack[arguments.Selectors]",
 ) -> Result:
     """Move the processes' GPU state to host memory, or to `disk`. Raises `Refused` or `Failed`."""
     request = Request(
@@ -59,7 +61,7 @@ def freeze(
         disk=None if disk is None else arguments.directory("disk", disk),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Timeline())
+    return _run(_with_pids(request, selectors), on_progress, Timeline())
 
 
 def thaw(
@@ -71,6 +73,7 @@ def thaw(
     wait_timeout: float | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
+    **selectors: "Unpack[arguments.Selectors]",
 ) -> Result:
     """Let the processes run again; with `wait` or `wait_timeout`, as soon as there is room."""
     request = Request(
@@ -83,7 +86,7 @@ def thaw(
         wait_timeout=_wait_seconds(wait_timeout),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Timeline())
+    return _run(_with_pids(request, selectors), on_progress, Timeline())
 
 
 @contextmanager
@@ -97,6 +100,7 @@ def frozen(
     disk: str | os.PathLike[str] | None = None,
     wait_timeout: float | None = None,
     on_progress: OnProgress | None = None,
+    **selectors: "Unpack[arguments.Selectors]",
 ) -> Iterator[Result]:
     """Freeze for the length of the block. However it ends, thaw as soon as there is room."""
     wait_timeout = _wait_seconds(wait_timeout)
@@ -110,7 +114,7 @@ def frozen(
         note=arguments.note(note),
         disk=None if disk is None else arguments.directory("disk", disk),
     )
-    freezing = Timeline()
+    request, freezing = _with_pids(request, selectors), Timeline()
     try:
         yield _run(request, on_progress, freezing)
     finally:
@@ -164,6 +168,34 @@ def load(
     return _run(request, on_progress, Timeline())
 
 
+def _snapshot() -> Snapshot:
+    from ckpttui.monitor.snapshots import Monitor
+    from ckpttui.monitor.wiring import open_host
+
+    try:
+        return Monitor(open_host()).snapshot()
+    except OSError as error:
+        raise CkpttuiError(f"The processes could not be listed: {error}") from error
+
+
+def _find(selection: Selection, snapshot: Snapshot) -> tuple[Process, ...]:
+    found = resolve(selection, snapshot, os.getpid())
+    for doubt in (*snapshot.warnings, *found.doubts):
+        warnings.warn(text.printable(doubt), RuntimeWarning, stacklevel=1)
+    return found.selected
+
+
+def _with_pids(request: Request, selectors: arguments.Selectors) -> Request:
+    selection = replace(arguments.selection(selectors), pids=request.pids, tree=request.tree)
+    if not selection.has_selectors:
+        if not request.pids:
+            raise Refused("`pids` is empty. Name at least one pid, or a selector such as `match`")
+        return request
+    if not (found := _find(selection, _snapshot())):
+        raise Refused("No CUDA process matches. `list_processes()` gives them all")
+    return request.for_exactly(process.id for process in found)
+
+
 def _wait_seconds(value: object) -> float | None:
     return None if value is None else arguments.seconds("wait_timeout", value)
 
@@ -173,9 +205,8 @@ def _thaw_survivors(
 ) -> None:
     alive = tuple(filter(_may_be_alive, members))
     while alive:
-        pids = tuple(member.pid for member in alive)
         try:
-            _run(replace(request, pids=pids, seen=alive), on_progress, Timeline())
+            _run(request.for_exactly(alive), on_progress, Timeline())
             return
         except (Refused, Failed):
             # A member that exits during the wait ends the request, but the others still need it.

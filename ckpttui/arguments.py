@@ -2,18 +2,44 @@
 
 import os
 import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Integral, Real
+from typing import Any, TypedDict
 
 from ckpttui.errors import Refused
+from ckpttui.model import Selection
 
 _LONGEST_SECONDS = 1e6
 
 
+class Selectors(TypedDict, total=False):
+    match: str | None
+    user: str | None
+    gpu: int | str | None
+    container: str | None
+    job: int | str | None
+    idle: float | None
+    all: bool
+
+
 def pids(values: tuple[object, ...]) -> tuple[int, ...]:
-    if not values:
-        raise Refused("`pids` is empty. Name at least one pid")
     return tuple(map(_pid, values))
+
+
+def selection(selectors: Mapping[str, object]) -> Selection:
+    checked: dict[str, Any] = {}
+    for name, value in selectors.items():
+        if name not in Selectors.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if name == "all":
+            checked[name] = flag(name, value)
+        elif value is not None:
+            checked[name] = seconds(name, value) if name == "idle" else _word(name, value)
+    try:
+        return Selection(**checked)
+    except ValueError as error:
+        raise Refused(f"A selector is wrong: {error}") from None
 
 
 def flag(name: str, value: object) -> bool:
@@ -51,6 +77,13 @@ def directory(name: str, value: object) -> str:
 def check_callback(name: str, value: object) -> None:
     if value is not None and not callable(value):
         raise _wrong(name, "a function or None", value)
+
+
+def _word(name: str, value: object) -> str:
+    may_be_number = name in ("gpu", "job") and not isinstance(value, bool)
+    if isinstance(value, str) or (may_be_number and isinstance(value, Integral)):
+        return str(value)
+    raise _wrong(name, "a string" + " or an integer" * may_be_number, value)
 
 
 def _pid(value: object) -> int:

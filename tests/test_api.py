@@ -3,6 +3,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import samples
 from helpers import ROOT, by_another_tool, eventually, state
 
 import ckpttui
@@ -136,3 +137,24 @@ def test_frozen_thaws_the_rest_when_a_member_exits_during_the_wait(make_rig):
         rig.start(40)
         pool.submit(end_the_victim)
     assert state(survivor.pid) == "running"
+
+
+def test_selectors_find_the_processes(rig):
+    wanted, other = rig.start(title="llm"), rig.start(title="train")
+    assert [each.pid for each in ckpttui.list_processes(match="^llm", gpu=0)] == [wanted.pid]
+    assert ckpttui.freeze(match="^llm").states == {wanted.pid: "checkpointed"}
+    assert set(ckpttui.thaw(all=True).states) == {wanted.pid, other.pid}
+    with pytest.raises(ckpttui.Refused, match="No CUDA process matches"):
+        ckpttui.freeze(idle=3600)
+    for wrong in ({"match": ""}, {"match": "("}, {"user": 0}, {"all": "no"}, {"user": None}):
+        with pytest.raises(ckpttui.Refused):
+            ckpttui.freeze(**wrong)
+    with pytest.raises(TypeError, match="usr"):
+        ckpttui.freeze(all=True, usr="ml")
+    assert not other.order("report")["steps"]
+
+
+def test_one_that_a_selector_cannot_judge_is_left_out_with_a_warning(monkeypatch):
+    monkeypatch.setattr("ckpttui.api._snapshot", lambda: samples.snapshot(samples.process(11)))
+    with pytest.warns(RuntimeWarning, match="is left out: whether it is idle is not known"):
+        assert ckpttui.list_processes(idle=600) == []

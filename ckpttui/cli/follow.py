@@ -11,7 +11,7 @@ from ckpttui.model.events import Event, Notice, Phase, Plan, Request, Verdict
 
 def follow(request: Request, quiet: bool = False) -> Timeline:
     """The transfer has no `finished` only if the operator stopped watching."""
-    worker = WorkerClient(request, fork=True)
+    worker = WorkerClient(request, fork=not request.seen)  # selecting has started NVML here
     with worker.cancelled_by_sigterm():
         return _watch(worker, request, quiet)
 

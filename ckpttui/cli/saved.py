@@ -1,35 +1,28 @@
 """`ckpttui save` and `load`."""
 
-from functools import partial
 from typing import Any
 
 import click
 
 from ckpttui import arguments
-from ckpttui.cli import common
-from ckpttui.cli.actions import _EXIT_CODES, _OPTIONS, _report, _report_json
+from ckpttui.cli import common, outcome, selecting
+from ckpttui.cli.action_options import options, request_from
 from ckpttui.cli.follow import follow
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, Step
+from ckpttui.model import Goal, Selection, Step
 from ckpttui.model.events import Outcome, Plan, Request, Task
 from ckpttui.support import text
 
 _directory = click.argument("saved_in", metavar="DIR", type=click.Path(readable=False))
 
 
-def _with_options(names: str, function: Any) -> Any:
-    for name in reversed(f"guard boost {names} force dry json driver".split()):
-        function = _OPTIONS[name](function)
-    return function
-
-
 @click.command()
-@click.argument("pid", type=common.PID)
+@click.argument("pids", metavar="[PID]", nargs=-1, type=common.PID)
 @_directory
 @click.option("--stop", is_flag=True, help="End the processes once they are saved.")
-@partial(_with_options, "timeout note")
+@options("guard boost timeout note force dry json driver selectors")
 @common.pass_globals
-def save(given: common.Globals, /, pid: int, **chosen: Any) -> None:
+def save(given: common.Globals, /, **chosen: Any) -> None:
     """Write a whole process to DIR, through CRIU.
 
     Its descendants are included, and they all run on. Needs root.
@@ -38,12 +31,12 @@ def save(given: common.Globals, /, pid: int, **chosen: Any) -> None:
     Example:
       ckpttui save 4121 /var/lib/llm --stop
     """
-    _act(given, Goal.SAVE, pids=(pid,), tree=True, **chosen)
+    _act(given, Goal.SAVE, tree=True, **chosen)
 
 
 @click.command()
 @_directory
-@partial(_with_options, "wait map")
+@options("guard boost wait map force dry json driver")
 @common.pass_globals
 def load(given: common.Globals, /, **chosen: Any) -> None:
     """Bring a saved process back, and thaw it.
@@ -54,29 +47,35 @@ def load(given: common.Globals, /, **chosen: Any) -> None:
     Example:
       ckpttui load /var/lib/llm
     """
-    _act(given, Goal.LOAD, pids=(), **chosen)
+    _act(given, Goal.LOAD, Selection(), yes=False, pids=(), **chosen)
 
 
-def _act(given: common.Globals, goal: Goal, as_json: bool, saved_in: str, **chosen: Any) -> None:
+def _act(
+    given: common.Globals,
+    goal: Goal,
+    selection: Selection,
+    yes: bool,
+    as_json: bool,
+    saved_in: str,
+    **chosen: Any,
+) -> None:
     if not chosen["dry_run"]:
         given.require_writable()
-    config = given.config
-    settings = {"guard": config.guard, "boost": config.boost, "lock_timeout": config.lock_timeout}
-    chosen = settings | {name: value for name, value in chosen.items() if value is not None}
-    saved_in = arguments.directory("DIR", saved_in)
-    request = Request(goal, route=given.route, saved_in=saved_in, **chosen)
+    request = request_from(given, goal, saved_in=arguments.directory("DIR", saved_in), **chosen)
+    if goal is Goal.SAVE:
+        request = selecting.with_first_pid(request, selection, given, yes, "PID DIR")
     timeline = follow(request)
     if not (finished := timeline.finished):
         raise SystemExit(common.FAILED)
     if as_json:
-        _report_json(request, timeline, finished)
+        outcome.report_json(request, timeline, finished)
     elif finished.outcome is not Outcome.DONE or not timeline.plan:
-        _report(request, timeline, finished)
+        outcome.report(request, timeline, finished)
     elif request.dry_run:
         _say_plan(request, timeline.plan)
     else:
         _say_result(request, timeline)
-    raise SystemExit(_EXIT_CODES[finished.outcome])
+    raise SystemExit(outcome.EXIT_CODES[finished.outcome])
 
 
 def _say_plan(request: Request, plan: Plan) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from ckpttui.cli import common
 from ckpttui.errors import Refused
-from ckpttui.model import Process, Resolution, Selection, Snapshot, resolve
+from ckpttui.model import Goal, Process, Resolution, Selection, Snapshot, resolve
+from ckpttui.model.events import Request
 from ckpttui.model.selection import SELECTORS
 from ckpttui.support import text
 
@@ -62,6 +64,50 @@ def choose(selection: Selection, snapshot: Snapshot, verb: str, yes: bool) -> tu
 
     Put their ids in `Request.seen`, since a pid may be reused while the question is open.
     """
+    chosen = _show(selection, snapshot)
+    if not yes:
+        _ask(verb, len(chosen))
+    return chosen
+
+
+def with_pids(
+    request: Request, selection: Selection, given: common.Globals, verb: str, yes: bool
+) -> Request:
+    """If there are selectors, the request for exactly those whom they showed."""
+    if not selection.has_selectors:
+        if not request.pids:
+            raise click.UsageError("Name a PID, or a selector such as --match or --all.")
+        return request
+    selection = replace(selection, pids=request.pids, tree=request.tree)
+    chosen = choose(selection, given.monitor().snapshot(), verb, yes or request.dry_run)
+    return request.for_exactly(process.id for process in chosen)
+
+
+def with_first_pid(
+    request: Request, selection: Selection, given: common.Globals, yes: bool, usage: str
+) -> Request:
+    """For an action on one process or tree. Selectors stand in for the first word of `usage`."""
+    first, _, rest = usage.partition(" ")
+    if len(request.pids) + selection.has_selectors != (2 if request.goal is Goal.SWAP else 1):
+        raise click.UsageError(f"Give {usage}, or selectors and {rest}.")
+    if not selection.has_selectors:
+        return request
+    snapshot = given.monitor().snapshot()
+    others = tuple(each for each in snapshot.processes if not request.selection.covers(each))
+    chosen = _show(replace(selection, tree=request.tree), replace(snapshot, processes=others))
+    pids = {process.pid for process in chosen}
+    tops = [each for each in chosen if not request.tree or pids.isdisjoint(each.ancestors)]
+    if len(tops) > 1:
+        raise Refused(
+            f"{len(tops)} processes match, and a {request.goal} takes one as {first}. "
+            "Narrow the selection, or name a pid"
+        )
+    if not (yes or request.dry_run):
+        _ask("swap out" if request.goal is Goal.SWAP else request.goal, len(chosen))
+    return replace(request, pids=(tops[0].pid, *request.pids), seen=(tops[0].id,))
+
+
+def _show(selection: Selection, snapshot: Snapshot) -> tuple[Process, ...]:
     for warning in snapshot.warnings:  # what could not be seen could not be selected either
         common.tell(warning)
     chosen = find(selection, snapshot).selected
@@ -69,9 +115,11 @@ def choose(selection: Selection, snapshot: Snapshot, verb: str, yes: bool) -> tu
         raise Refused("No CUDA process matches. `ckpttui list` shows them all")
     for process in chosen:
         common.tell(_describe(process))
-    if yes:
-        return chosen
-    whom = "this process" if len(chosen) == 1 else f"these {len(chosen)} processes"
+    return chosen
+
+
+def _ask(verb: str, count: int) -> None:
+    whom = "this process" if count == 1 else f"these {count} processes"
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         raise Refused(f"There is no terminal to ask on. To {verb} {whom}, add --yes")
     try:
@@ -80,7 +128,6 @@ def choose(selection: Selection, snapshot: Snapshot, verb: str, yes: bool) -> tu
         agreed = False
     if not agreed:
         raise Refused("Not confirmed, so nothing was touched")
-    return chosen
 
 
 def _describe(process: Process) -> str:

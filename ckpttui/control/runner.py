@@ -221,8 +221,7 @@ class _Runner:
         if reason != self._announced:
             self._announced = reason
             self._emit(Notice(f"Waiting: {obstacle.message}", queued=True))
-            pids = " ".join(map(str, self._request.pids))
-            log.write(f"Queued the {self._request.goal} of {pids}: {obstacle.message}")
+            log.write(f"Queued the {self._request.label}: {obstacle.message}")
         if problem and not self._unrecorded:
             self._unrecorded = True
             self._emit(Notice(f"The wait is unrecorded, so no monitor shows it: {problem}"))

@@ -45,7 +45,7 @@ class _Outbox:
     def close(self, request: Request, finished: Finished) -> None:
         if self._was_queued or finished.outcome is Outcome.FAILED:
             # The client may be long gone, and then the log is the only place that says why.
-            ending = f"The {request.goal} of {' '.join(map(str, request.pids))}: {finished.outcome}"
+            ending = f"The {request.label}: {finished.outcome}"
             log.write(". ".join(filter(None, (ending, *self._refusals, finished.error))))
         self._events.put(finished)
         self._delivery.join()

@@ -1,6 +1,9 @@
 """A request, and the events that tell of it. Times are seconds on `time.monotonic`."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckpttui.model import Goal, Process, ProcessId, Route, Selection, State, Step
 from ckpttui.support.py310 import StrEnum
@@ -39,6 +42,15 @@ class Request(Struct, frozen=True):
     @property
     def selection(self) -> Selection:
         return Selection(self.pids, self.tree)
+
+    def for_exactly(self, processes: Iterable[ProcessId]) -> "Request":
+        """For these, and neither their descendants nor later owners of their pids."""
+        seen = tuple(processes)
+        return replace(self, pids=tuple(each.pid for each in seen), seen=seen, tree=False)
+
+    @property
+    def label(self) -> str:
+        return f"{self.goal} of {' '.join(map(str, self.pids)) or self.saved_in}"
 
     @property
     def cancel_command(self) -> str:

@@ -1,4 +1,4 @@
-"""The selector options, and the question before an action, on a command made for the test."""
+"""The selector options, and the question before an action."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import sys
 import click
 import pytest
 import samples
+from helpers import cli, cli_json, state
 
 from ckpttui.cli import selecting
 from ckpttui.errors import Refused
@@ -61,3 +62,26 @@ def test_on_a_terminal_only_yes_goes_on(monkeypatch, typed):
             else:
                 with pytest.raises(Refused, match="nothing was touched"):
                     run("--all")
+
+
+def test_an_action_takes_those_that_match_and_only_when_told_to(rig):
+    first, second, other = (rig.start(title=name) for name in ("llm a", "llm b", "train"))
+    assert "add --yes" in cli("freeze", "--match", "^llm", code=3, input="y\n").stderr
+    assert "Name a PID, or a selector" in cli("freeze", "--yes", code=2).stderr
+    planned = cli_json("freeze", first.pid, other.pid, "--match", "^llm", "--dry-run")["plan"]
+    assert {move["pid"] for move in planned} == {first.pid}
+    assert not first.order("report")["steps"]
+    cli("freeze", "--match", "^llm", "--yes")
+    assert [state(each.pid) for each in (first, second, other)] == [
+        *["checkpointed"] * 2,
+        "running",
+    ]
+
+
+def test_selectors_stand_for_one_process_in_a_swap_or_a_save(rig, tmp_path):
+    coming, leaving = rig.start(), rig.start()
+    refusal = cli("save", "--all", "--yes", tmp_path / "saved", code=3).stderr
+    assert "2 processes match, and a save takes one" in refusal
+    assert "Give OUT IN, or selectors and IN" in cli("swap", coming.pid, code=2).stderr
+    cli("swap", "--all", "--yes", coming.pid)
+    assert (state(coming.pid), state(leaving.pid)) == ("running", "checkpointed")

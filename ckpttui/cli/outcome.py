@@ -1,0 +1,61 @@
+"""Tells how an action ended: in words, in JSON, and by the exit code."""
+
+from ckpttui import schema
+from ckpttui.cli import common
+from ckpttui.cli.inside import say_inside
+from ckpttui.history.diagnosis import diagnose
+from ckpttui.measure.timeline import Timeline
+from ckpttui.model.events import Finished, Outcome, Request
+
+EXIT_CODES = {
+    Outcome.DONE: common.DONE,
+    Outcome.FAILED: common.FAILED,
+    Outcome.REFUSED: common.REFUSED,
+}
+
+
+def report(request: Request, timeline: Timeline, finished: Finished) -> None:
+    if request.dry_run and timeline.plan:
+        for check in timeline.plan.checks:
+            common.say(f"{check.verdict:<6}  {check.text}")
+        for move in () if timeline.plan.refusals else timeline.plan.moves:
+            common.say(f"would   {move.step} {move.pid}")
+        if not timeline.plan.moves and not timeline.plan.refusals:
+            common.say("would   take no driver step")
+        return
+    for reason in timeline.reasons():
+        common.tell(f"{finished.outcome}: {reason}")
+    if finished.outcome is Outcome.REFUSED:
+        refusals = timeline.plan.refusals if timeline.plan else ()
+        if refusals and all(check.forceable for check in refusals):
+            common.tell("Nothing was touched. --force goes ahead at the risk of the process.")
+        return
+    for line in timeline.results():
+        common.say(line)
+    if request.trace:
+        say_inside(timeline)
+    if diagnosis := diagnose(timeline):
+        common.tell(f"{diagnosis}.")
+
+
+def report_json(request: Request, timeline: Timeline, finished: Finished) -> None:
+    plan = timeline.plan
+    for reason in timeline.reasons():
+        common.tell(f"{finished.outcome}: {reason}")
+    common.say_json(
+        {
+            "schema": schema.SCHEMA,
+            "goal": request.goal,
+            "outcome": finished.outcome,
+            "error": ". ".join(timeline.reasons()) or None,
+            "dry_run": request.dry_run,
+            "simulated": bool(plan and plan.simulated),
+            "checks": [*(plan.checks if plan else ()), *timeline.late_checks],
+            "plan": plan.moves if plan else [],
+            "steps": schema.result(timeline, finished).steps,
+            "processes": finished.standings,
+            "seconds": timeline.seconds,
+            "diagnosis": diagnose(timeline),
+            "history_id": finished.history_id,
+        }
+    )
