@@ -1,4 +1,4 @@
-"""Decides whether a seccomp filter lets boost's system calls through, by running it here."""
+"""Decides whether a seccomp filter lets the helper's system calls through, by running it here."""
 
 import operator
 import struct
@@ -10,7 +10,7 @@ _ENOSYS = 38
 _AUDIT_ARCH_X86_64 = 0xC000003E
 _THREAD_FLAGS = 0x3D0F00  # glibc's for pthread_create
 
-# What boost, dlopen and pthread_create call on x86-64. A pointer or a size is `None`.
+# What the helper, dlopen and pthread_create call on x86-64. A pointer or a size is `None`.
 _Call = tuple[int | None, ...]
 _CALLS: dict[str, list[_Call]] = {
     "read": [(0,)],
@@ -32,6 +32,7 @@ _CALLS: dict[str, list[_Call]] = {
     "rt_sigreturn": [(15,)],
     "pread64": [(17,)],
     "pwrite64": [(18,)],
+    "mincore": [(27,)],
     "recvmsg": [(47,)],
     "socketpair": [(53, 1)],
     "fdatasync": [(75,)],

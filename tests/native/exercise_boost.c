@@ -79,7 +79,7 @@ static void odd_pieces(void)
         chance = chance * 6364136223846793005u + 1442695040888963407u;
         size_t bytes = 1 + (chance >> 33) % (PIECE >> round % 16), skew = 1 + round * 5;
         memset(returned, 0, skew + bytes + 1);
-        copy_piece(returned + skew, gpu, bytes, round % 2 ? TO_HOST : TO_GPU);
+        copy_piece(returned + skew, gpu, bytes, (enum direction)(round % 3), false);
         assert(memcmp(returned + skew, gpu, bytes) == 0);
         assert(returned[skew - 1] == 0 && returned[skew + bytes] == 0);
     }

@@ -10,12 +10,7 @@
 #include <string.h>
 
 #define SMALL_CREW 3
-#ifndef MAX_CREW
 #define MAX_CREW 14
-#endif
-#ifndef SPARED
-#define SPARED 2
-#endif
 #define DISK_CREW 4 /* enough to keep up with any disk */
 #define SLICES_PER_PART 8
 #define SLICE_ALIGNMENT KIB
@@ -37,6 +32,7 @@ static struct {
     size_t bytes;
     size_t slice_bytes;
     enum direction direction;
+    bool skip_zeros;
     _Alignas(2 * CACHE_LINE) word slices_left;
 } piece;
 
@@ -64,12 +60,12 @@ static void copy_as_crew(char *to, const char *from, size_t bytes)
     if (part_count < SMALL_CREW)
         memmove(to, from, bytes);
     else
-        stream_copy(to, from, bytes, piece.direction == TO_GPU ? TO_GPU : TO_HOST);
+        stream_copy(to, from, bytes, piece.direction);
 }
 
-static void copy_with(copier *copy, char *to, const char *from, size_t bytes, enum direction way)
+static void copy_with(copier *copy, char *to, const char *from, size_t bytes, bool skip_zeros)
 {
-    if (way == TO_HOST_UNLESS_ZERO)
+    if (skip_zeros)
         copy_unless_zero(to, from, bytes, copy);
     else
         copy(to, from, bytes);
@@ -81,7 +77,7 @@ static void copy_slice(size_t slice)
     if (start >= piece.bytes)
         return;
     size_t left = piece.bytes - start, bytes = left < piece.slice_bytes ? left : piece.slice_bytes;
-    copy_with(copy_as_crew, piece.to + start, piece.from + start, bytes, piece.direction);
+    copy_with(copy_as_crew, piece.to + start, piece.from + start, bytes, piece.skip_zeros);
 }
 
 /* The image is read in order, so the wait for the link can go to fetching the next part.
@@ -136,7 +132,7 @@ static void *run_copier(void *argument)
 static size_t crew_size(void)
 {
     size_t cpus = usable_cpus();
-    size_t crew = cpus - (cpus >= 8 ? SPARED : cpus >= 4);
+    size_t crew = cpus - (cpus >= 8 ? 2 : cpus >= 4);
     size_t most = disk_is_open() && !status->ram_budget ? DISK_CREW : MAX_CREW;
     return crew < most ? crew : most;
 }
@@ -154,10 +150,10 @@ static void assemble_crew(void)
     }
 }
 
-void copy_piece(char *to, const char *from, size_t bytes, enum direction direction)
+void copy_piece(char *to, const char *from, size_t bytes, enum direction direction, bool skip_zeros)
 {
     if (bytes < SMALLEST_PIECE || !enabled(OPTION_PARALLEL_COPY)) {
-        copy_with(copy_plainly, to, from, bytes, direction);
+        copy_with(copy_plainly, to, from, bytes, skip_zeros);
         return;
     }
     if (!part_count)
@@ -166,6 +162,7 @@ void copy_piece(char *to, const char *from, size_t bytes, enum direction directi
     piece.from = from;
     piece.bytes = bytes;
     piece.direction = direction;
+    piece.skip_zeros = skip_zeros;
     size_t slices = part_count * SLICES_PER_PART;
     piece.slice_bytes = (bytes / slices + SLICE_ALIGNMENT) & ~(SLICE_ALIGNMENT - 1);
     piece.slices_left = slices;

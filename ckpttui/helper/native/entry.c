@@ -24,7 +24,7 @@ static uint64_t setting(const char *name, uint64_t otherwise)
 
 typedef int create_function(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 
-/* Preloaded, boost is there before libcuda, and notices it when it starts its service thread.
+/* Preloaded, the helper is there before libcuda, and notices it when it starts its service thread.
  * This is the only symbol exported; after an attach nothing binds to it. */
 __attribute__((visibility("default"))) int pthread_create(pthread_t *thread,
                                                           const pthread_attr_t *attributes,

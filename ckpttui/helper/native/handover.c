@@ -50,7 +50,8 @@ static int receive(void)
 static int reopen(uint64_t pid_and_fd)
 {
     char path[48];
-    snprintf(path, sizeof path, "/proc/%u/fd/%u", (unsigned)(pid_and_fd >> 32), (unsigned)pid_and_fd);
+    snprintf(path, sizeof path, "/proc/%u/fd/%u", (unsigned)(pid_and_fd >> 32),
+             (unsigned)pid_and_fd);
     return open(path, O_RDWR | O_DIRECT | O_CLOEXEC);
 }
 

@@ -64,7 +64,7 @@ struct status {
     word command_bytes;
     word command;
 
-    /* Written by boost. Times are CLOCK_MONOTONIC, in nanoseconds. */
+    /* Written by the helper. Times are CLOCK_MONOTONIC, in nanoseconds. */
     word busy_threads;
     word spare_bytes; /* held for the next freeze */
     word staged_bytes;
@@ -177,10 +177,12 @@ void image_forget(void);
 
 #define SMALLEST_PIECE (256 * KIB) /* a shorter copy is not worth sharing out */
 
-enum direction { TO_HOST, TO_GPU, TO_HOST_UNLESS_ZERO };
+/* While the crew also stages, its cores are the limit and not the link, so it copies otherwise. */
+enum direction { TO_HOST, TO_GPU, TO_HOST_WHILE_STAGING };
 typedef void copier(char *to, const char *from, size_t bytes);
 
-void copy_piece(char *to, const char *from, size_t bytes, enum direction direction);
+void copy_piece(char *to, const char *from, size_t bytes, enum direction direction,
+                bool skip_zeros);
 void copy_finish(void);
 void copy_forget(void);
 

@@ -16,7 +16,7 @@
 static _Atomic pid_t installed_in;
 
 /* The service thread's own notes. */
-static const char *last_piece_read; /* finds an image that was mapped before boost came */
+static const char *last_piece_read; /* finds an image that was mapped before the helper came */
 static bool restore_comes_next;
 
 bool in_forked_child(void)
@@ -72,7 +72,7 @@ static void *hooked_memcpy(void *to, const void *from, size_t bytes)
     else if (from_image)
         store_read(to, from, bytes);
     else
-        copy_piece(to, from, bytes, TO_GPU);
+        copy_piece(to, from, bytes, TO_GPU, false);
     uint64_t ended = now();
 
     if (bytes >= SMALLEST_PIECE) {

@@ -232,7 +232,8 @@ static void *map_and_stage(void *address, size_t bytes, int flags, size_t *popul
     }
     *populated = sparse ? staged : bytes;
     if (!region.base)
-        return mmap(address, bytes, PROT_READ | PROT_WRITE, flags & ~(MAP_POPULATE * sparse), -1, 0);
+        return mmap(address, bytes, PROT_READ | PROT_WRITE, flags & ~(MAP_POPULATE * sparse), -1,
+                    0);
     if (sparse)
         return region.base;
 

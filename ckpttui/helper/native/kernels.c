@@ -78,13 +78,15 @@ static void stream_and_flush(char *to, const char *from, size_t n)
     flush_lines(from, n);
 }
 
-static kernel *kernels[] = {[TO_HOST] = stream_sse2, [TO_GPU] = stream_sse2};
+static kernel *kernels[] = {stream_sse2, stream_sse2, stream_sse2};
 
 void choose_kernels(size_t threads)
 {
     unsigned a = 0, b = 0, c = 0, d = 0;
     __get_cpuid_count(7, 0, &a, &b, &c, &d);
     __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx"))
+        kernels[TO_HOST_WHILE_STAGING] = stream_avx;
     if (__builtin_cpu_supports("avx512f") && c & CPUID_CLDEMOTE) {
         kernels[TO_HOST] = demote_source;
         kernels[TO_GPU] = threads < THREADS_TO_DEMOTE_TARGET ? stream_avx : demote_target;

@@ -9,7 +9,7 @@
 #elif defined(__aarch64__)
 #define JUMP_SLOT R_AARCH64_JUMP_SLOT
 #else
-#error "boost knows x86-64 and aarch64"
+#error "the helper knows x86-64 and aarch64"
 #endif
 
 /* The library's segment of this type: any, or the one that holds `address`. */
@@ -90,7 +90,8 @@ bool each_function(const struct libcuda *library, visitor *visit)
         for (uint32_t index = buckets[bucket]; index && index >= first_hashed; index++) {
             const Elf64_Sym *symbol = &symbols[index];
             if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_shndx != SHN_UNDEF &&
-                !visit(library, names + symbol->st_name, (void *)(library->base + symbol->st_value)))
+                !visit(library, names + symbol->st_name,
+                       (void *)(library->base + symbol->st_value)))
                 return false;
             if (chains[index - first_hashed] & 1)
                 break;

@@ -11,9 +11,7 @@
 #include <unistd.h>
 
 #define PAGE (4 * KIB)
-#ifndef MOST_AHEAD
-#define MOST_AHEAD 32 /* chunks */
-#endif
+#define MOST_AHEAD 64 /* chunks */
 #define AHEAD_PER_CHUNK_OF_DATA 4
 /* A huge page is split only if that saves more than this, which wastes at most 3%. */
 #define LEAST_WORTH_SPLITTING (CHUNK / 32)
@@ -23,6 +21,7 @@
 
 struct store store;
 static bool is_sparse, was_written, was_read;
+static size_t staged_before; /* bytes that had memory before the copy began */
 static size_t data_run; /* chunks that held data, without a break, up to the latest piece */
 
 static struct {
@@ -50,6 +49,7 @@ bool store_open(char *base, size_t bytes, size_t populated, bool sparse)
     for (size_t index = 0; index * CHUNK < populated; index++)
         chunks[index].marks = MARK_STAGING | MARK_STAGED;
     is_sparse = sparse;
+    staged_before = populated;
     was_written = true;
     was_read = false;
     data_run = ahead.next = ahead.end = 0;
@@ -73,6 +73,12 @@ void store_forget(void)
     was_written = was_read = false;
 }
 
+/* Faults a page in without changing it, even if a copy is writing to it at that moment. */
+static void touch(volatile char *page)
+{
+    __atomic_fetch_or(page, 0, __ATOMIC_RELAXED);
+}
+
 bool stage_one_ahead(void)
 {
     size_t index = ahead.next;
@@ -81,9 +87,13 @@ bool stage_one_ahead(void)
     if (!atomic_compare_exchange_strong(&store.chunks[index].marks, &(unsigned char){0},
                                         MARK_STAGING))
         return true;
-    /* This faults the pages in without changing them, even if a copy gets there first. */
-    for (size_t offset = 0; offset < chunk_bytes(index); offset += PAGE)
-        __atomic_fetch_or((volatile char *)chunk_start(index) + offset, 0, __ATOMIC_RELAXED);
+    /* One touch is enough if the kernel answers it with a huge page. */
+    char *start = chunk_start(index), *end = start + chunk_bytes(index);
+    unsigned char is_resident = 0;
+    touch(start);
+    mincore(end - getpagesize(), 1, &is_resident);
+    for (char *page = start; !(is_resident & 1) && page < end; page += PAGE)
+        touch(page);
     mark(index, MARK_STAGED);
     return true;
 }
@@ -134,7 +144,8 @@ void store_write(char *to, const char *from, size_t bytes)
         for (unsigned spins = 0;
              (store.chunks[index].marks & (MARK_STAGING | MARK_STAGED)) == MARK_STAGING;)
             relax(&spins);
-    copy_piece(to, from, bytes, is_sparse ? TO_HOST_UNLESS_ZERO : TO_HOST);
+    copy_piece(to, from, bytes, to < store.base + staged_before ? TO_HOST : TO_HOST_WHILE_STAGING,
+               is_sparse);
     if (is_sparse)
         plan_ahead(last, bytes);
 }
@@ -146,7 +157,7 @@ void store_read(char *to, const char *from, size_t bytes)
         madvise(store.base, store.bytes, MADV_HUGEPAGE);
     was_read = true;
     disk_before_read(from, bytes);
-    copy_piece(to, from, bytes, TO_GPU);
+    copy_piece(to, from, bytes, TO_GPU, false);
 }
 
 /* Gives back a chunk's pages of zeros, and returns the bytes that it still holds. The pages

@@ -1,4 +1,4 @@
-/* The page that boost shares with ckpttui. As a memfd it can be reached without ptrace. */
+/* The page that the helper shares with ckpttui. As a memfd it can be reached without ptrace. */
 #include "helper.h"
 
 #include <stdio.h>

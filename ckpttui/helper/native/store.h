@@ -35,7 +35,10 @@ struct store {
 
 extern struct store store;
 
-static inline size_t chunk_of(const char *address) { return (size_t)(address - store.base) / CHUNK; }
+static inline size_t chunk_of(const char *address)
+{
+    return (size_t)(address - store.base) / CHUNK;
+}
 
 static inline char *chunk_start(size_t index) { return store.base + index * CHUNK; }
 

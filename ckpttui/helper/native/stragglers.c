@@ -46,7 +46,8 @@ static bool read_about(pid_t thread, const char *file, char *text, size_t bytes)
 static char state_of(pid_t thread)
 {
     char text[64] = "";
-    const char *name_end = read_about(thread, "stat", text, sizeof text) ? strrchr(text, ')') : NULL;
+    const char *name_end =
+        read_about(thread, "stat", text, sizeof text) ? strrchr(text, ')') : NULL;
     return name_end ? name_end[2] : 0;
 }
 
