@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from helpers import has_driver
 from hypothesis import settings
 
 from ckpttui.demo import fleet
@@ -48,7 +49,7 @@ def fail_if_skipped(report, node):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """No workers where GPU tests may run: each needs the card to itself."""
-    if os.path.exists("/dev/nvidiactl") and config.getoption("markexpr") != "not gpu":
+    if has_driver() and config.getoption("markexpr") != "not gpu":
         return 0
     return min(len(os.sched_getaffinity(0)) + 1, 8)  # one more, since tests often wait
 

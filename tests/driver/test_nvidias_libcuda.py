@@ -7,6 +7,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli, count, eventually, lacking, state
@@ -20,6 +21,7 @@ from ckpttui.host.discovery import target_of
 from ckpttui.model import Route, Step
 from ckpttui.workloads.child import Child
 
+CONTROL_NODE = Path("/dev/nvidiactl")  # as root, the library creates it even with no driver
 BRANCHES = [575, 590, 595]
 PROGRAM = """
 import ctypes, json, os, sys
@@ -46,6 +48,8 @@ def start():
         return job
 
     with ExitStack() as cleanup:
+        if not CONTROL_NODE.exists():
+            cleanup.callback(CONTROL_NODE.unlink, missing_ok=True)
         yield start
 
 

@@ -23,6 +23,15 @@ from ckpttui.support.spawn import python_module
 ROOT = Path(__file__).parents[2]
 
 
+def has_driver():
+    """The node alone proves nothing: as root, NVIDIA's library creates it on any host."""
+    try:
+        os.close(os.open("/dev/nvidiactl", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def command(*arguments):
     return python_module("ckpttui.__main__", *arguments)
 

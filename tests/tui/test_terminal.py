@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from helpers import command, eventually, lacking, state
+from helpers import command, eventually, has_driver, lacking, state
 
 from ckpttui.support import log
 from ckpttui.support.text import GIB
@@ -128,7 +128,7 @@ def test_no_color_and_ascii(tmux, rig, monkeypatch):
 
 
 def test_a_host_with_no_driver_is_told_what_to_do(tmux):
-    if os.path.exists("/dev/nvidiactl"):
+    if has_driver():
         pytest.skip("this host has a driver")
     tmux.start()
     tmux.wait_for("ckpttui --demo")
