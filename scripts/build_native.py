@@ -1,4 +1,4 @@
-"""Compiles boost and the stand-in for libcuda: as hatchling's build hook, or run by hand.
+"""Compiles the helper and the stand-in for libcuda: as hatchling's build hook, or run by hand.
 
 Without a compiler the install goes on without them, unless CKPTTUI_REQUIRE_NATIVE is set.
 """
@@ -15,7 +15,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 ROOT = Path(__file__).resolve().parent.parent
 COMMON = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-Wall", "-Wextra"]
 LIBRARIES = {
-    # Boost must load into a process with any glibc, so it asks for no symbol versions: it is
+    # The helper must load into a process with any glibc, so it asks for no symbol versions: it is
     # linked without libc, and names the two libraries that were separate before glibc 2.34.
     "ckpttui/helper/libckpttui-helper.so": [
         *sorted(str(path) for path in ROOT.glob("ckpttui/helper/native/*.c")),

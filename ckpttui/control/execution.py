@@ -13,9 +13,10 @@ from ckpttui.control.attaching import attach_members
 from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.descriptors import reserved_for_rollback
 from ckpttui.control.guarding import wants_helper
-from ckpttui.control.helper_session import HelperSession
+from ckpttui.control.helper_session import HelperSession, give_files
 from ckpttui.control.locks import Locks
 from ckpttui.control.plan import route
+from ckpttui.control.rechecks import Obstructed, despite_force, refuse_on, still_ready
 from ckpttui.control.reporting import Reporter
 from ckpttui.control.staging import release, stage
 from ckpttui.control.together import all_at_once
@@ -50,14 +51,6 @@ _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
 _MOST_AT_ONCE = 8
 _RETRY_INTERVAL = 0.2
-
-
-class _Obstructed(StepFailed):
-    """A restore did not begin, for a reason that may pass."""
-
-    def __init__(self, message: str, check: Check) -> None:
-        super().__init__(message)
-        self.check = check
 
 
 class Execution:
@@ -104,13 +97,13 @@ class Execution:
             try:
                 with reserved_for_rollback():
                     self._attach(cleanup)
-                    self._give_files()
+                    give_files(self._helpers, self._placements)
                     self._prepare()
                     for moves in self._in_batches():
                         self._take(moves, self._plan.gpu_pairs, self._request.force)
                     self._spill()
             except Exception as failure:  # even after a bug of ours, nobody stays locked
-                self.obstacle = failure.check if isinstance(failure, _Obstructed) else None
+                self.obstacle = failure.check if isinstance(failure, Obstructed) else None
                 error = _words_for(failure)
                 self._undo()
                 self._release_spares()
@@ -129,20 +122,6 @@ class Execution:
         self._helpers = attach_members(
             self._request, self._plan, self._driver, self._snapshot, cleanup, self._emit
         )
-
-    def _give_files(self) -> None:
-        """Before any lock, so that a full disk or a quota touches nothing."""
-        for pid, helper in self._helpers.items():
-            if pid not in self._placements:
-                helper.drop_file()
-        for pid, where in self._placements.items():
-            if pid not in self._helpers:
-                raise StepFailed(f"The image of {pid} cannot go to disk without the helper")
-            try:
-                self._helpers[pid].give_file(where)
-            except OSError as error:
-                failed = f"No file for the image of {pid} in {where.directory}: {error.strerror}"
-                raise StepFailed(f"{failed}. Name another directory") from None
 
     def _spill(self) -> None:
         for pid, where in self._placements.items():
@@ -213,39 +192,18 @@ class Execution:
         for pid in pids if restoring else ():
             self._await_turn(pid, pairs)
         snapshot = self._snapshot = self._monitor.snapshot(Selection(pids))
-        for check in gaps.hiding_members(Request(self._request.goal, pids), snapshot):
-            raise _refusal_of(moves, check)
-        members = [self._still_ready(move, snapshot) for move in moves]
+        refuse_on(gaps.hiding_members(Request(self._request.goal, pids), snapshot), moves)
+        members = [still_ready(self._members[move.pid], move.step, snapshot) for move in moves]
         if restoring:
             members = [self._with_footprint(member) for member in members]
-            checks = room.on_gpus(members, [], snapshot, pairs)
-            if force and any(self._expects_a_wait_in_vain(each, snapshot) for each in members):
-                remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
-                force, checks = False, (replace(check, remedy=remedy) for check in checks)
+        if force:
+            if restoring and self._request.boost:
+                refuse_on(despite_force(members, self._helpers, snapshot, pairs), moves)
+        elif restoring:
+            refuse_on(room.on_gpus(members, [], snapshot, pairs), moves)
         else:
-            checks = room.in_host_memory(members, snapshot, self._placements)
-        for check in checks:
-            if check.verdict is Verdict.REFUSE and not force:
-                raise _refusal_of(moves, check)
+            refuse_on(room.in_host_memory(members, snapshot, self._placements), moves)
         return members
-
-    def _still_ready(self, move: Move, snapshot: Snapshot) -> Process:
-        member = snapshot.process(move.pid)
-        if member is None or member.id != self._members[move.pid].id:
-            raise StepFailed(f"{move.pid} exited before its {move.step}")
-        if member.state is not move.step.before:
-            found = member.state or f"unknown ({member.problem})"
-            raise StepFailed(f"The state of {move.pid} changed to {found} before its {move.step}")
-        return member
-
-    def _expects_a_wait_in_vain(self, member: Process, snapshot: Snapshot) -> bool:
-        """Forcing it with boost asks for a restore that waits, not for one that surely destroys."""
-        helper = self._helpers.get(member.pid)
-        if not self._request.boost or (helper and Option.WAIT_FOR_ROOM in helper.options):
-            return False
-        gpus = snapshot.gpus_of(member)
-        measured = bool(gpus) and all(gpu.free_bytes is not None for gpu in gpus)
-        return measured and not member.image_is_estimate
 
     def _await_turn(self, pid: int, pairs: dict[str, str]) -> None:
         """Only a rollback has to wait here.
@@ -341,12 +299,6 @@ class Execution:
         target = self._members[pid].target
         assert target, "the plan admits no member without a service thread"
         return target
-
-
-def _refusal_of(moves: list[Move], check: Check) -> StepFailed:
-    step, pids = moves[0].step, ", ".join(str(move.pid) for move in moves)
-    message = f"No {step} for {pids}: {check.text}"
-    return _Obstructed(message, check) if step is Step.RESTORE else StepFailed(message)
 
 
 def _words_for(failure: Exception) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from ckpttui.control.placement import Placement
 from ckpttui.control.room import IMAGE_OVERHEAD
 from ckpttui.driver import Driver
-from ckpttui.errors import DriverError, NoAnswer, ProcessGone
+from ckpttui.errors import DriverError, NoAnswer, ProcessGone, StepFailed
 from ckpttui.helper import image_file, library, numa
 from ckpttui.helper.attach import attach
 from ckpttui.helper.report import guard_obstacle
@@ -194,3 +194,18 @@ class HelperSession:
                 time.sleep(_LOOK_INTERVAL / 4)
         finally:
             self.page.write(command=Command.NONE)
+
+
+def give_files(helpers: dict[int, HelperSession], placements: dict[int, Placement]) -> None:
+    """Called before any lock, so that a full disk or a quota touches nothing."""
+    for pid, helper in helpers.items():
+        if pid not in placements:
+            helper.drop_file()
+    for pid, where in placements.items():
+        if pid not in helpers:
+            raise StepFailed(f"The image of {pid} cannot go to disk without the helper")
+        try:
+            helpers[pid].give_file(where)
+        except OSError as error:
+            failed = f"No file for the image of {pid} in {where.directory}: {error.strerror}"
+            raise StepFailed(f"{failed}. Name another directory") from None

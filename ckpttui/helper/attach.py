@@ -1,4 +1,4 @@
-"""Loads boost into a process that is already running.
+"""Loads the helper into a process that is already running.
 
 The library travels as a memfd made by the target, so the target need not see our files.
 """
@@ -30,7 +30,7 @@ _WITHOUT_PTRACE = "Start the program with `ckpttui run` instead"
 
 
 def obstacle(target: Target) -> str | None:
-    """Why boost cannot attach, as far as can be told without touching the process."""
+    """Why the helper cannot attach, as far as can be told without touching the process."""
     try:
         _check(target)
         os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
@@ -41,7 +41,7 @@ def obstacle(target: Target) -> str | None:
 
 
 def attach(target: Target) -> StatusPage:
-    """Boost's status page, after loading boost if the process lacks it."""
+    """The status page, after loading the helper if the process lacks it."""
     pid = target.id.pid
     try:
         if page := StatusPage.find(pid):
@@ -53,7 +53,7 @@ def attach(target: Target) -> StatusPage:
     except (OSError, OverflowError, LookupError, struct.error) as error:
         passing = isinstance(error, OSError) and error.errno in _SHORTAGES
         raise (HelperHindered if passing else HelperUnavailable)(_explain(error)) from None
-    raise HelperUnavailable("its libcuda lacks the relocation entries that boost rewrites")
+    raise HelperUnavailable("its libcuda lacks the relocation entries that the helper rewrites")
 
 
 def _explain(error: Exception) -> str:
@@ -149,7 +149,9 @@ def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, i
             dlopen = libdl.function("dlopen")
         if syscall and dlopen and sigreturn:
             return syscall, dlopen, sigreturn
-    raise HelperUnavailable(f"its C library is not a glibc that boost knows. {_WITHOUT_PTRACE}")
+    raise HelperUnavailable(
+        f"its C library is not a glibc that the helper knows. {_WITHOUT_PTRACE}"
+    )
 
 
 def _check_seccomp(target: Target, thread: IdleThread) -> None:

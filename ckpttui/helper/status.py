@@ -1,4 +1,4 @@
-"""Our end of the page that boost shares. It mirrors `struct status` in native/helper.h."""
+"""Our end of the page that the helper shares. It mirrors `struct status` in native/helper.h."""
 
 import ctypes
 import mmap
@@ -127,13 +127,15 @@ class StatusPage:
                 and found.st_nlink == 0
                 and os.readlink(path).startswith(holdings.HELPER_STATUS_FILE)
             ):
-                raise HelperUnavailable("its status page is not boost's")
+                raise HelperUnavailable("its status page is not the helper's")
             self._fd = os.open(path, os.O_RDWR)
         finally:
             os.close(handle)
         if self.read().abi != ABI:
             self.close()
-            raise HelperUnavailable("it holds another version of boost, which is left as it is")
+            raise HelperUnavailable(
+                "it holds another version of the helper, which is left as it is"
+            )
 
     @classmethod
     def find(cls, pid: int) -> Self | None:

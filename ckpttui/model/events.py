@@ -130,7 +130,7 @@ class Phase(StrEnum):
     WAIT = "wait"  # a boosted restore waits for room on the GPU
     COPY = "copy"
     RELEASE = "release"  # GPU memory, or the image, is given back
-    DISK = "disk"  # CRIU writes or reads its files
+    DISK = "disk"  # an image's file, or CRIU's files, are written or read
 
 
 class Source(StrEnum):
@@ -150,7 +150,7 @@ class Sample(Struct, frozen=True, tag=True):
     seconds: float
     to_host: int | None
     to_gpu: int | None
-    staged: int | None  # growth of RssAnon, which is not transfer
+    staged: int | None  # growth of RssAnon, or of CRIU's files, which is not transfer
     phase: Phase
     source: Source = Source.COUNTERS
     lacking_bytes: int | None = None  # while it waits: the GPU memory still to come free

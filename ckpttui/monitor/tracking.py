@@ -79,7 +79,9 @@ class Tracker:
             except DriverError as error:
                 self._state, self._problem = None, str(error)
                 self._failed = True
-        process = replace(process, state=self._state, problem=self._problem)
+        # The helper may know why the driver gives no answer.
+        problem = self._problem and (process.problem or self._problem)
+        process = replace(process, state=self._state, problem=problem)
         return self._with_waiting(replace(process, alarm=self._alarm(process)))
 
     def with_gpus(self, process: Process, gpus: tuple[Gpu, ...]) -> Process:

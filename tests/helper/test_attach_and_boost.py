@@ -54,7 +54,6 @@ def test_boost_can_come_at_a_thaw_and_then_stays(rig):
     for flags in ((), ("--boost",)):
         steps = cli_json("freeze", job.pid, *flags)["steps"]
         assert [(x["step"], x["boosted"]) for x in steps] == [
-            ("prepare", True),
             ("lock", True),
             ("checkpoint", True),
         ]
@@ -189,7 +188,7 @@ def test_another_version_of_boost_is_left_alone(rig):
     job = rig.start()
     with attach(target_of(job.pid)) as page:
         page.write(abi=0)
-    assert "another version of boost" in cli("freeze", job.pid, "--boost").stderr
+    assert "another version of the helper" in cli("freeze", job.pid, "--boost").stderr
     assert sum("status" in path for path in procfs.open_files(job.pid).values()) == 1
     cli("thaw", job.pid)
     assert job.order("verify")

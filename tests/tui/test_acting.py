@@ -67,7 +67,7 @@ async def test_the_image_goes_to_the_configured_directory_or_a_typed_one(tmp_pat
     async with asking(config=Config(spill_directory=str(tmp_path))) as (pilot, started):
         for keys in (["f"], ["f", "d"], ["f", "D", "ctrl+u", "b", "enter"]):
             await pilot.press(*keys)
-            await accept(pilot, "Takes about")
+            await accept(pilot, "The image goes to" if keys[1:] else "Takes about")
     assert [each.disk for each in started] == [None, str(tmp_path), str(tmp_path / "b")]
     assert {each.spill for each in started} == {str(tmp_path)}
 

@@ -1,0 +1,61 @@
+"""The last look before a step that moves bytes, since the host changes after a plan is made."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from ckpttui.control import room
+from ckpttui.control.helper_session import HelperSession
+from ckpttui.errors import StepFailed
+from ckpttui.helper.status import Option
+from ckpttui.model import Process, Snapshot, Step
+from ckpttui.model.events import Check, Move, Verdict
+
+
+class Obstructed(StepFailed):
+    """A restore did not begin, for a reason that may pass."""
+
+    def __init__(self, message: str, check: Check) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+def still_ready(planned: Process, step: Step, snapshot: Snapshot) -> Process:
+    """The process as it is now, if it can still take the step."""
+    member = snapshot.process(planned.pid)
+    if member is None or member.id != planned.id:
+        raise StepFailed(f"{planned.pid} exited before its {step}")
+    if member.state is not step.before:
+        found = member.state or f"unknown ({member.problem})"
+        raise StepFailed(f"The state of {planned.pid} changed to {found} before its {step}")
+    return member
+
+
+def refuse_on(checks: Iterable[Check], moves: list[Move]) -> None:
+    for check in checks:
+        if check.verdict is Verdict.REFUSE:
+            step, pids = moves[0].step, ", ".join(str(move.pid) for move in moves)
+            message = f"No {step} for {pids}: {check.text}"
+            raise Obstructed(message, check) if step is Step.RESTORE else StepFailed(message)
+
+
+def despite_force(
+    members: list[Process],
+    helpers: Mapping[int, HelperSession],
+    snapshot: Snapshot,
+    pairs: dict[str, str],
+) -> list[Check]:
+    """Forcing with boost asks for a restore that waits, not for one that surely destroys."""
+    if not any(_cannot_wait(each, helpers.get(each.pid), snapshot) for each in members):
+        return []
+    remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
+    return [replace(check, remedy=remedy) for check in room.on_gpus(members, [], snapshot, pairs)]
+
+
+def _cannot_wait(member: Process, helper: HelperSession | None, snapshot: Snapshot) -> bool:
+    """Only said where the room and the need are both measured."""
+    if helper and Option.WAIT_FOR_ROOM in helper.options:
+        return False
+    gpus = snapshot.gpus_of(member)
+    measured = bool(gpus) and all(gpu.free_bytes is not None for gpu in gpus)
+    return measured and not member.image_is_estimate
