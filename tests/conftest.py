@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import has_driver
+from helpers import has_driver, lacking
 from hypothesis import settings
+from terminals import Tmux
 
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
@@ -61,6 +62,17 @@ def private_directories(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
     for name in ("NO_COLOR", "SUDO_UID", "PYTHONDONTWRITEBYTECODE", SIMULATION_VARIABLE):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def tmux(monkeypatch):
+    if not shutil.which("tmux"):
+        lacking("needs tmux")
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    with tempfile.TemporaryDirectory() as directory:  # tmp_path is too long for a socket
+        terminal = Tmux(directory)
+        yield terminal
+        terminal("kill-server", check=False)
 
 
 class Rig:

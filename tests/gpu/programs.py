@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
 
-from helpers import eventually
+from helpers import cli_json, eventually, listed
 
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
@@ -43,6 +44,27 @@ def calling(**spec):
 
 def stepping(program, **spec):
     return Child([sys.executable, HERE / "stepping.py"], {"program": program, **spec})
+
+
+def assert_same_steps_as_untouched(job, program):
+    result = job.order("finish")
+    with stepping(program, steps=result["steps"]) as untouched:
+        assert untouched.order("finish") == result
+
+
+def assert_holds_little_more_than_its_data(pid, name):
+    """The kernel's count of the frozen process's image, against a scan of its pages."""
+    scan, shown = cli_json("image", "map", pid), listed(pid)["image_ram_bytes"]
+    data = scan["image_bytes"] - scan["pages"]["zero"] * scan["page_bytes"]
+    mappings = Path(f"/proc/{pid}/smaps").read_text()
+    held = sum(
+        int(kib) * 1024
+        for start, kib in re.findall(r"(?ms)^([0-9a-f]+)-.*?^Anonymous: +(\d+)", mappings)
+        if 0 <= int(start, 16) - scan["address"] < scan["image_bytes"]
+    )
+    print(f"{name}: image {scan['image_bytes'] // MIB}, data {data // MIB}, held {held // MIB} MiB")
+    assert data <= held <= data * 1.05 + 64 * MIB
+    assert abs(shown - held) < 16 * MIB
 
 
 def in_parallel(work, items):

@@ -23,7 +23,9 @@ from ckpttui.workloads.child import Child
 
 from .programs import (
     HERE,
+    assert_holds_little_more_than_its_data,
     assert_same_as_untouched,
+    assert_same_steps_as_untouched,
     calling,
     in_parallel,
     serving,
@@ -59,12 +61,6 @@ def frozen(pid):
 
 def await_waiting(pid):
     eventually(lambda: listed(pid)["waiting_seconds"] is not None)
-
-
-def assert_same_steps_as_untouched(job, program):
-    result = job.order("finish")
-    with stepping(program, steps=result["steps"]) as untouched:
-        assert untouched.order("finish") == result
 
 
 def test_every_call_is_answered_or_held_while_frozen():
@@ -197,6 +193,8 @@ def test_a_request_that_reaches_a_frozen_server(pytorch, tmp_path):
             answer = pool.submit(ask, "w5 w6 w7")
             await_waiting(pid)
         assert untouched and answer.result() == untouched
+        with frozen(pid):
+            assert_holds_little_more_than_its_data(pid, "transformers serve")
 
 
 def test_a_profiler_started_while_frozen_waits_and_then_works(pytorch):

@@ -67,7 +67,8 @@ def test_whichever_read_fails_a_tree_is_whole_or_refused_for_that_reason(rig, mo
         said = " ".join(check.text for check in found.refusals)
         assert "does not use CUDA" not in said and "no process" not in said, fatal
         assert found.refusals or {move.pid for move in found.moves} == set(pids), fatal
-        assert all("Too many open files" in check.text for check in found.refusals), fatal
+        causes = ("Too many open files", "NVML cannot tell")  # the stand-in NVML reads files too
+        assert all(any(x in check.text for x in causes) for check in found.refusals), said
         refused += "Too many open files" in said
         if next(reads) <= fatal:
             break

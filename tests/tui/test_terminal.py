@@ -1,57 +1,16 @@
 """The real program, in a real terminal."""
 
-import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
-import tempfile
 import time
 
 import psutil
 import pytest
-from helpers import command, eventually, has_driver, lacking, state
+from helpers import command, eventually, has_driver, state
 
 from ckpttui.support import log
 from ckpttui.support.text import GIB
-
-
-class Tmux:
-    def __init__(self, directory):
-        self._socket = f"{directory}/socket"
-
-    def __call__(self, *arguments, check=True):
-        line = ["tmux", "-u", "-f", os.devnull, "-S", self._socket, *arguments]
-        return subprocess.run(line, capture_output=True, encoding="utf-8", check=check).stdout
-
-    def start(self, *arguments):
-        return self.run(f"exec {shlex.join(command(*arguments))}")
-
-    def run(self, line):
-        self("new-session", "-d", "-x100", "-y30", line)
-        return psutil.Process(int(self("display-message", "-p", "#{pane_pid}")))
-
-    def press(self, key, until):
-        self("send-keys", key)
-        self.wait_for(until)
-
-    def wait_for(self, words):
-        try:
-            eventually(lambda: words in self("capture-pane", "-p"))
-        except AssertionError:
-            pytest.fail(f"{words!r} never came:\n{self('capture-pane', '-p')}")
-
-
-@pytest.fixture
-def tmux(monkeypatch):
-    if not shutil.which("tmux"):
-        lacking("needs tmux")
-    monkeypatch.setenv("LC_ALL", "C.UTF-8")
-    with tempfile.TemporaryDirectory() as directory:  # tmp_path is too long for a socket
-        terminal = Tmux(directory)
-        yield terminal
-        terminal("kill-server", check=False)
 
 
 def has_ended(process):
