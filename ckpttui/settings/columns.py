@@ -22,7 +22,7 @@ class Column(NamedTuple):
     width: int = 0
 
 
-def state_words(process: Process) -> str:
+def state_words(process: Process, snapshot: Snapshot) -> str:
     if process.helper.waiting_bytes:
         return "needs room"
     if process.step:
@@ -36,6 +36,11 @@ def state_words(process: Process) -> str:
     if process.waiting and not process.alarm:
         seconds = process.waiting_seconds
         return "waiting" if seconds is None else f"waiting {text.age(seconds)}"
+    if (sharing := process.sharing) and not process.alarm:
+        if sharing.asleep and process.state is State.CHECKPOINTED:
+            return "asleep"
+        if not sharing.left_alone and process.state is State.RUNNING:
+            return "shared"
     return process.alarm or process.state or "unknown"
 
 
@@ -124,7 +129,7 @@ def _service(process: Process, _: Snapshot) -> str:
 COLUMNS = {
     "pid": Column("PID", lambda p, _: str(p.pid), lambda p: -p.pid),
     "user": Column("USER", lambda p, _: p.user, widest=10),
-    "state": Column("STATE", lambda p, _: state_words(p), width=len("○ waiting 59 min")),
+    "state": Column("STATE", state_words, width=len("○ waiting 59 min")),
     "gpu": Column("GPU", _gpus, widest=15),
     "gpu_mem": Column("GPU MEM", _gpu_memory, lambda p: p.gpu_bytes, width=9),
     "gpu_util": Column("GPU%", _gpu_load, lambda p: p.activity.gpu_percent, width=4),

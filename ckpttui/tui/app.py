@@ -77,6 +77,11 @@ class MonitorApp(BaseApp):
     def on_unmount(self) -> None:
         self.watcher.stop()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """A config may have another use for Ctrl-C on the main screen."""
+        rebound = "ctrl+c" in self._config.keys.values()
+        return not (action == "interrupt" and rebound and self.screen is self.main)
+
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         if screen is self.main:
             for name, command in commands.available(self._readonly).items():
@@ -118,6 +123,23 @@ class MonitorApp(BaseApp):
             self._transitions.discard(worker)
 
         in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
+
+    @on(MainScreen.ActivationAsked)
+    def _activate(self, message: MainScreen.ActivationAsked) -> None:
+        from ckpttui.share.activation import make_active
+
+        process = message.process
+
+        def ended(finished: Finished) -> None:
+            if finished.outcome is Outcome.DONE:
+                self.main.say(f"{process.pid} is the active one", Tone.NEWS)
+            else:
+                why = finished.error or f"`ckpttui thaw --dry-run {process.pid}` says why"
+                self.main.say(f"{process.pid} was not made active: {why}", Tone.FAILURE)
+
+        if process.sharing and process.sharing.asleep:
+            self.main.say(f"Making {process.pid} the active one", Tone.NEWS)
+        in_background(self, partial(make_active, process, self._route), ended, self.main.say)
 
     @on(MainScreen.CancelAsked)
     def stop_waiting(self) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from rich.segment import Segment
 from rich.text import Text
@@ -44,6 +44,8 @@ class _Ascii(LineFilter):
 class BaseApp(App[None]):
     CSS_PATH = "style.tcss"
     TITLE = "ckpttui"
+    # With priority, or a dialog or a field would swallow it.
+    BINDINGS: ClassVar = [Binding("ctrl+c", "interrupt", show=False, priority=True)]
 
     def __init__(self, look: Look) -> None:
         self._plain_filters: list[LineFilter] = [_Ascii()] if look.ascii else []
@@ -88,6 +90,14 @@ class BaseApp(App[None]):
         """In words: Textual's signs for these keys have no ASCII form."""
         named = {"enter": "Enter", "escape": "Esc"}.get(binding.key)
         return binding.key_display or named or super().get_key_display(binding)
+
+    def action_interrupt(self) -> None:
+        """Quits, which stops no transition. Somebody who has selected text means to copy it."""
+        if selected := self.screen.get_selected_text():
+            self.copy_to_clipboard(selected)
+            self.screen.clear_selection()
+        else:
+            self.exit()
 
     def action_theme(self) -> None:
         names = list(self.palettes)

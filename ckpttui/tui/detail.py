@@ -4,7 +4,7 @@ import textwrap
 
 from rich.text import Text
 
-from ckpttui.model import LADDER, Alarm, Process, Snapshot, State
+from ckpttui.model import LADDER, Alarm, Process, Sharing, Snapshot, State
 from ckpttui.settings.columns import COLUMNS, NOTHING, state_mark, state_words
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
@@ -28,7 +28,9 @@ def describe(
 ) -> list[Text]:
     """`before` is the process on the other side of its last transfer."""
     colour = paint.state_colour(process, palette)
-    state = paint.line((f"{state_mark(process)} {state_words(process)}", f"bold {colour}"))
+    state = paint.line(
+        (f"{state_mark(process)} {state_words(process, snapshot)}", f"bold {colour}")
+    )
     lines = [paint.line(state, _helper_words(process, palette))]
     if width >= len(" → ".join(LADDER)):
         rungs = ((each, colour if each is process.state else palette.muted) for each in LADDER)
@@ -91,6 +93,16 @@ def _image_words(process: Process) -> str:
     return f"{words}, for {text.size(process.image_bytes)} of GPU memory"
 
 
+def _sharing_words(sharing: Sharing) -> str:
+    if sharing.left_alone:
+        return f"Shared, but left alone: {sharing.left_alone}"
+    words = "Shared: wakes when it has work" if sharing.asleep else "Shared: it has its turn"
+    if sharing.wakes:
+        wait = text.duration(sharing.waited_seconds / sharing.wakes)
+        words += f". {sharing.wakes} wake{'s' * (sharing.wakes != 1)}, mean wait {wait}"
+    return words
+
+
 def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tuple[str, str]]:
     remarks = []
     if process.ledger.in_transition and process.ledger.record:
@@ -106,6 +118,8 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
     if process.waiting_seconds is not None:
         held = f"Its work has waited {text.age(process.waiting_seconds)} for a thaw"
         remarks.append((held, palette.locked))
+    if process.sharing:
+        remarks.append((_sharing_words(process.sharing), palette.accent))
     if image := COLUMNS["frozen"].cell(process, snapshot):
         remarks.append((image, palette.frozen))
     if footprint := _image_words(process):

@@ -1,45 +1,79 @@
-"""The table's filter. Each word must match `user:NAME`, `gpu:INDEX`, `state:WORD`, or any text."""
+"""The table's filter: the commands' selectors, `state:WORD` and any text. Every word must match."""
 
-from ckpttui.model import Alarm, Process, Snapshot, State
+import os
+from typing import NamedTuple
+
+from ckpttui.model import Alarm, Process, Snapshot, State, parse_filter, resolve
+from ckpttui.model.selection import SELECTORS
 from ckpttui.settings.columns import state_words
 from ckpttui.support import text
 
-EXAMPLES = "text, user:NAME, gpu:0, state:frozen"
-_STATES = (*State, "frozen", "waiting", "queued", "stopped", "busy", "unknown")
-_RARER_STATES = (*Alarm, "locking", "unlocking", "needs room", "thaw queued", "swap queued")
+EXAMPLES = "text user:ml gpu:0 idle:10m job:8812 container:db match:REGEX state:frozen"
+_STATES = (*State, "frozen", "waiting", "queued", "shared", "asleep", "stopped", "busy", "unknown")
+_RARER_STATES = (
+    *(*Alarm, "locking", "unlocking", "needs room", "thaw queued", "swap queued"),
+    *("wakes", "thaws", "lent"),
+)
 
 
-def matches(query: str, process: Process, snapshot: Snapshot) -> bool:
-    return all(_matches(word, process, snapshot) for word in query.lower().split())
+class Found(NamedTuple):
+    processes: tuple[Process, ...]
+    mistake: str | None = None
+    doubt: str | None = None  # about those that a selector could neither take nor rule out
 
 
-def mistake(query: str, snapshot: Snapshot) -> str | None:
+def find(query: str, snapshot: Snapshot) -> Found:
+    selectors, others = [], []
+    for word in query.split():
+        name, colon, value = word.partition(":")
+        if not (colon and name.lower() in SELECTORS):
+            others.append(word.lower())
+        elif value:  # or it is still being typed
+            selectors.append(f"{name.lower()}:{value}")
+    if not (selectors or others):
+        return Found(snapshot.processes)
+    try:
+        selection, _ = parse_filter(" ".join(selectors))
+    except ValueError as error:
+        return Found((), str(error))
+
+    def has_every_word(process: Process) -> bool:
+        return all(_has(word, process, snapshot) for word in others)
+
+    resolution = resolve(selection, snapshot, os.getpid())
+    doubts = [(each.pid, why) for each, why in resolution.undecided if has_every_word(each)]
+    mistakes = [_mistake(word, snapshot) for word in others]
+    gpu = selection.gpu
+    if gpu and not any(gpu == str(x.index) or x.uuid.startswith(gpu) for x in snapshot.gpus):
+        mistakes.append(f"There is no GPU {text.clip(gpu, 20)}")
+    return Found(
+        tuple(filter(has_every_word, resolution.selected)),
+        next(filter(None, mistakes), None),
+        f"{len(doubts)} undecided, such as {doubts[0][0]}: {doubts[0][1]}" if doubts else None,
+    )
+
+
+def _mistake(word: str, snapshot: Snapshot) -> str | None:
     """What is wrong with a word that matches nothing. `host:8000` may well be in a command."""
-    for word in query.lower().split():
-        field, colon, wanted = word.partition(":")
-        if not colon or any(_matches(word, each, snapshot) for each in snapshot.processes):
-            continue
-        if field not in ("user", "gpu", "state"):
-            return f"There is no filter {field}:. Use {EXAMPLES}"
-        if field == "state" and not any(x.startswith(wanted) for x in _STATES + _RARER_STATES):
-            return f"There is no state {wanted}. Try running, locked, frozen, waiting or queued"
-        if field == "gpu" and wanted not in ("", *(str(gpu.index) for gpu in snapshot.gpus)):
-            return f"There is no GPU {text.clip(wanted, 20)}"
+    field, colon, wanted = word.partition(":")
+    if not colon or any(_has(word, each, snapshot) for each in snapshot.processes):
+        return None
+    if field != "state":
+        return f"There is no filter {field}:. Use {', '.join(SELECTORS)} or state"
+    if not any(each.startswith(wanted) for each in _STATES + _RARER_STATES):
+        return f"There is no state {wanted}. Try running, frozen, waiting, queued or shared"
     return None
 
 
-def _matches(word: str, process: Process, snapshot: Snapshot) -> bool:
+def _has(word: str, process: Process, snapshot: Snapshot) -> bool:
     field, colon, wanted = word.partition(":")
-    if colon and field == "user":
-        return process.user.lower().startswith(wanted)
-    if colon and field == "gpu":
-        return not wanted or wanted in map(str, snapshot.gpu_indexes(process) or ())
     if colon and field == "state":
-        names = [state_words(process), process.state or ""]
+        names = [state_words(process, snapshot), process.state or ""]
         names += ["frozen"] * (process.state is State.CHECKPOINTED)
         names += ["queued"] * bool(process.ledger.pending)
         names += ["waiting"] * bool(process.waiting)
         names += ["stopped"] * bool(process.service and process.service.stopped)
+        names += ["shared", process.sharing.status] if process.sharing else []
         return any(name.startswith(wanted) for name in names)
     note = process.freezer.note if process.freezer else None
     about = (

@@ -14,7 +14,7 @@ from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
 from ckpttui.tui.page import Page
 from ckpttui.tui.plot import TransferPlot
-from ckpttui.tui.replay import ReplayScreen, accounts, name_of
+from ckpttui.tui.replay import ReplayScreen, accounts
 from ckpttui.tui.rowlist import Cells, Row, RowList
 
 
@@ -71,7 +71,7 @@ class HistoryScreen(Page):
         self._list.show(cells(table[0], palette.muted), rows, empty)
         timelines = [Timeline.of(each.events) for each in self.shown]
         self.query_one(TransferPlot).plot(
-            timelines, list(map(name_of, self.shown)), self._host.simulated
+            timelines, list(map(story.name, self.shown)), self._host.simulated
         )
         self.query_one("#account", Painted).show(accounts(self.shown, palette))
 

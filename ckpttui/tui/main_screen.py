@@ -43,6 +43,10 @@ class MainScreen(Screen[None]):
     class Confirmed(Message):
         request: Request
 
+    @dataclass
+    class ActivationAsked(Message):
+        process: Process
+
     class CancelAsked(Message):
         pass
 
@@ -92,6 +96,12 @@ class MainScreen(Screen[None]):
             self._confirm(*map(Proposal, requests, (each.why for each in pairings)))
         else:
             self.say("A swap needs one running process and one frozen process.")
+
+    def action_activate(self) -> None:
+        if process := self.overview.selected:
+            self.post_message(self.ActivationAsked(process))
+        else:
+            self.say("No process is selected.")
 
     def action_save(self) -> None:
         chosen = self._chosen()

@@ -43,6 +43,7 @@ class ScreenMemory:
         self._waiting: set[ProcessId] = set()
         self._told: dict[int, State | None] = {}  # states that the log has from a transition
         self._queued: dict[ProcessId, Pending] = {}
+        self._shared: set[int] = set()
 
     def say(self, words: str, tone: Tone = Tone.NEWS) -> None:
         if (
@@ -58,9 +59,14 @@ class ScreenMemory:
         return frozenset(member.pid for plan in plans if plan for member in plan.members)
 
     def moving(self) -> Timeline | None:
-        """The newest of the transitions under way."""
-        begun = (each for each in self.running.values() if each.legs)
+        """The newest of the transitions under way that are worth the plot."""
+        begun = (x for key, x in self.running.items() if x.legs and not self._is_turn(key, x))
         return max(begun, key=lambda each: each.legs[0].started.at, default=None)
+
+    def _is_turn(self, source: Hashable, timeline: Timeline) -> bool:
+        """A sharer may switch every few seconds, and must not take over the plot and the log."""
+        pids = timeline.pids
+        return source not in self.own and bool(pids) and self._shared.issuperset(pids)
 
     def timeline_for(self, pid: int | None) -> Timeline | None:
         """The process's latest transition."""
@@ -77,14 +83,16 @@ class ScreenMemory:
             self.say(_with_pids(event.text, timeline), Tone.WARNING)
         elif isinstance(event, Finished):
             del self.running[source]
+            routine = event.outcome is Outcome.DONE and self._is_turn(source, timeline)
             if timeline.legs:
                 self._finished.append(timeline)
-                self.result = timeline
-            self._conclude(timeline, event, source in self.own)
+                self.result = self.result if routine else timeline
+            self._conclude(timeline, event, source in self.own, routine)
             self.own.discard(source)
 
     def compare(self, snapshot: Snapshot) -> None:
         now = {process.id: process for process in snapshot.processes}
+        self._shared = {each.pid for each in snapshot.processes if each.sharing}
         known = now if self._at_rest is None else self._at_rest
         for process in (known[each] for each in known.keys() - now.keys()):
             self._note_departure(process)
@@ -95,7 +103,7 @@ class ScreenMemory:
         waiting = {
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
         }
-        for key in waiting - self._waiting:
+        for key in (each for each in waiting - self._waiting if each.pid not in self._shared):
             self.say(f"{key.pid} is waiting: it has work for the GPU", Tone.WARNING)
         self._waiting = waiting | {key for key in self._waiting & now.keys() if now[key].waiting}
         self._at_rest = {}
@@ -152,21 +160,21 @@ class ScreenMemory:
                 if queued_only or process.ledger.record == earlier.ledger.record
                 else process.ledger.record
             )
-            self.say(
-                f"{process.pid} {process.state}, by {record.operator if record else 'another tool'}"
-            )
+            who = record.operator if record else "another tool"
+            tone = Tone.QUIET if record and process.sharing else Tone.NEWS
+            self.say(f"{process.pid} {process.state}, by {who}", tone)
 
-    def _conclude(self, timeline: Timeline, finished: Finished, own: bool) -> None:
+    def _conclude(self, timeline: Timeline, finished: Finished, own: bool, routine: bool) -> None:
         if finished.outcome is not Outcome.REFUSED:
             self._told |= {each.pid: each.state for each in finished.standings}
             self._done_here |= {each.pid for each in finished.standings if own}
             for result in timeline.results():
-                self.say(result)
+                self.say(result, Tone.QUIET if routine else Tone.NEWS)
         for reason in timeline.reasons():
             self.say(
                 _with_pids(f"{finished.outcome.capitalize()}: {reason}", timeline), Tone.FAILURE
             )
-        if diagnosis := diagnose(timeline):
+        if not routine and (diagnosis := diagnose(timeline)):
             self.say(_with_pids(diagnosis, timeline), Tone.QUIET)
 
 

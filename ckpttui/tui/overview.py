@@ -13,7 +13,7 @@ from ckpttui.settings.columns import COLUMNS
 from ckpttui.settings.config import Config
 from ckpttui.support import text
 from ckpttui.support.command_line import shorten
-from ckpttui.tui import advice, detail, filtering, paint, strip
+from ckpttui.tui import advice, detail, paint, strip
 from ckpttui.tui.base import Painted, palette_of
 from ckpttui.tui.lines import Lines
 from ckpttui.tui.memory import Entry, ScreenMemory, Tone
@@ -179,8 +179,10 @@ class Overview(Vertical):
             parts.append((f"{len(self.table.marked)} marked", palette.accent))
         if hidden := self.hidden_marks:
             parts.append((f"{len(hidden)} of them hidden, and left alone", palette.locked))
-        if mistake := filtering.mistake(self.view.query, snapshot):
-            parts.append((mistake, palette.danger))
+        if mistake := self.view.found.mistake:
+            parts = [(mistake, palette.danger)]
+        elif doubt := self.view.found.doubt:
+            parts.append((doubt, palette.locked))
         elif len(parts) == 1 and (idler := advice.most_worth_freezing(snapshot)):
             waste = f"{text.size(idler.gpu_bytes)} idle for {COLUMNS['idle'].cell(idler, snapshot)}"
             parts.append((f"{idler.pid} holds {waste}", palette.locked))

@@ -31,10 +31,6 @@ def up_to(recording: Recording, moment: float) -> Timeline:
     return timeline
 
 
-def name_of(recording: Recording) -> str:
-    return f"{story.path_words(recording)} {recording.goal}"
-
-
 class ReplayScreen(Page):
     BINDINGS = in_order(
         ("space", "pause", "play or pause"),
@@ -77,7 +73,7 @@ class ReplayScreen(Page):
         clock = f"{self.moment:.2f} of {self._length:.2f} s at {self.speed:g}x"
         self.frame(f"Replay  {clock}{'' if self.playing else '  paused'}", simulated)
         timelines = [up_to(recording, self.moment) for recording in recordings]
-        names = list(map(name_of, recordings))
+        names = list(map(story.name, recordings))
         self.query_one(TransferPlot).plot(timelines, names, simulated, self._length)
         self.query_one("#account", Painted).show(accounts(recordings, palette))
 

@@ -11,8 +11,7 @@ from ckpttui.settings.columns import COLUMNS, NOTHING, state_mark
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.command_line import shorten
-from ckpttui.tui import advice, paint
-from ckpttui.tui.filtering import matches
+from ckpttui.tui import advice, filtering, paint
 from ckpttui.tui.rowlist import Cells, Row
 
 # Unless the config names them, these are part of the command's cell.
@@ -39,6 +38,7 @@ class TableLayout:
     query: str = ""
     tree: bool = False
     by_gpu: bool = False
+    found: filtering.Found = field(default=filtering.Found(()))  # by the query, when last laid out
     widths: dict[str, int] = field(default_factory=dict)  # of the columns last laid out
     # The longest value that each column has held. A column never shrinks, so it does not jump.
     _longest: dict[str, int] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class TableLayout:
         return None
 
     def _in_order(self, snapshot: Snapshot) -> list[Process]:
-        shown = [each for each in snapshot.processes if matches(self.query, each, snapshot)]
+        shown = list(self.found.processes)
         column = COLUMNS[self.sort_by]
         if amount := column.amount:
             sign = 1 if self.reverse else -1
@@ -70,7 +70,7 @@ class TableLayout:
         return shown
 
     def lay_out(self, snapshot: Snapshot, room: int, palette: Palette) -> tuple[Cells, list[Row]]:
-        self._narrow = room < _NARROW
+        self._narrow, self.found = room < _NARROW, filtering.find(self.query, snapshot)
         self.widths = self._fit(snapshot, room)
         groups: dict[tuple[int, ...] | None, list[Process]] = {}
         for process in self._in_order(snapshot):
@@ -203,7 +203,9 @@ def census(processes: list[Process]) -> str:
     frozen = sum(each.state is State.CHECKPOINTED for each in processes)
     waiting = sum(bool(each.waiting) for each in processes)
     counted = f"{len(processes)} process{'es' * (len(processes) != 1)}"
-    return counted + f", {frozen} frozen" * bool(frozen) + f", {waiting} waiting" * bool(waiting)
+    shared = sum(bool(each.sharing) for each in processes)
+    some = {"frozen": frozen, "waiting": waiting, "shared": shared}
+    return counted + "".join(f", {count} {word}" for word, count in some.items() if count)
 
 
 def _as_tree(processes: list[Process]) -> Iterator[tuple[Process, str]]:

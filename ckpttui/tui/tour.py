@@ -40,7 +40,7 @@ class TourApp(BaseApp):
         ("space,enter,right,pagedown", "forward"),
         ("left,backspace,pageup", "look_back"),
         ("T", "theme"),
-        ("q,escape,ctrl+c", "quit"),
+        ("q,escape", "quit"),
     )
     CSS = """
     #tour-words { height: auto; min-height: 2; padding: 0 2; text-style: bold; }

@@ -1,8 +1,7 @@
 """The pane that plots the last minutes of the selected process and of its GPU."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rich.text import Text
@@ -12,10 +11,10 @@ from ckpttui.model import Gpu, Process, Snapshot
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.text import GIB, MIB
-from ckpttui.tui import chart, paint
+from ckpttui.tui import chart, paint, turns
 from ckpttui.tui.base import palette_of
 from ckpttui.tui.lines import Lines
-from ckpttui.tui.trends import KEPT_SECONDS, Change, Reading, Trends
+from ckpttui.tui.trends import KEPT_SECONDS, Change, TimeAxis, Trends
 
 _LABEL_WIDTH = 19
 _COLUMN_SECONDS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 10, 20)
@@ -29,31 +28,6 @@ class Lane(NamedTuple):
     top: float
     words: Callable[[float], str]
     colour: str | None  # with none, it is coloured by load
-
-
-class TimeAxis(NamedTuple):
-    """Each column is a fixed slot of time, so that a shape does not waver as it moves left."""
-
-    now: float
-    columns: int
-    seconds: float  # of one column
-
-    def column(self, at: float) -> int:
-        return self.columns - 1 - int(self.now // self.seconds - at // self.seconds)
-
-    def spread(self, readings: Iterable[Reading], figure: int, gap: float) -> list[float | None]:
-        """Each column's highest reading. One holds until the next, unless that is `gap` late."""
-        values: list[float | None] = [None] * self.columns
-        last_x, last_at, last = 0, -math.inf, None
-        for at, figures in readings:
-            x, value = self.column(at), figures[figure]
-            if x > last_x + 1 and at - last_at <= gap:
-                for between in range(max(0, last_x + 1), x):
-                    values[between] = last
-            if 0 <= x < self.columns and value is not None:
-                values[x] = max(value, values[x] or 0)
-            last_x, last_at, last = x, at, value
-        return values
 
 
 class TrendPlot(Lines):
@@ -70,18 +44,26 @@ class TrendPlot(Lines):
         axis = self._axis(gpu.uuid if gpu else process and process.id, width - _LABEL_WIDTH)
         names = [f"GPU {gpu.index}"] if gpu else []
         names += [str(process.pid)] if process else []
-        self.entitle(paint.line(" and ".join(names), (", recent history", palette.muted)))
-        lanes = self._lanes(gpu, process, axis, palette)[: height - 2]
-        rows, spare = divmod(height - 2, len(lanes))
+        takers = turns.takers(snapshot, gpu, process, (height - 2) // 2) if gpu else []
+        what = ", recent history" + " and turns" * bool(takers)
+        self.entitle(paint.line(" and ".join(names), (what, palette.muted)))
+        room = height - 2 - len(takers)
+        lanes = self._lanes(gpu, process, axis, palette)[:room]
+        rows, spare = divmod(room, len(lanes))
         lines = [
             line
             for index, lane in enumerate(lanes)
             for line in _draw(lane, rows + (index < spare), palette)
         ]
+        for taker in takers:
+            waits = axis.spread(self._trends.readings[taker.id], 2, self._gap)
+            lines.append(turns.row(taker, waits, axis, palette))
+        with_a_row = {each.id for each in takers}
         changes = [
             each
             for each in self._trends.changes
             if (gpu and gpu.uuid in each.gpu_uuids) or (process and each.process == process.id)
+            if each.process not in with_a_row
         ]
         margin = " " * _LABEL_WIDTH
         lines.append(paint.line(margin, (_ticks(axis), palette.muted)))

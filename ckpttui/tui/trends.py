@@ -1,7 +1,8 @@
 """The last minutes of every GPU and process, as the screen has seen them. No widgets."""
 
+import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State
@@ -18,6 +19,31 @@ class Reading(NamedTuple):
     figures: Figures
 
 
+class TimeAxis(NamedTuple):
+    """Each column is a fixed slot of time, so that a shape does not waver as it moves left."""
+
+    now: float
+    columns: int
+    seconds: float  # of one column
+
+    def column(self, at: float) -> int:
+        return self.columns - 1 - int(self.now // self.seconds - at // self.seconds)
+
+    def spread(self, readings: Iterable[Reading], figure: int, gap: float) -> list[float | None]:
+        """Each column's highest reading. One holds until the next, unless that is `gap` late."""
+        values: list[float | None] = [None] * self.columns
+        last_x, last_at, last = 0, -math.inf, None
+        for at, figures in readings:
+            x, value = self.column(at), figures[figure]
+            if x > last_x + 1 and at - last_at <= gap:
+                for between in range(max(0, last_x + 1), x):
+                    values[between] = last
+            if 0 <= x < self.columns and value is not None:
+                values[x] = max(value, values[x] or 0)
+            last_x, last_at, last = x, at, value
+        return values
+
+
 class Change(NamedTuple):
     at: float
     process: ProcessId
@@ -32,7 +58,7 @@ def gpu_figures(gpu: Gpu) -> Figures:
 
 
 def process_figures(process: Process) -> Figures:
-    return process.gpu_bytes, process.usage.rss_anon_bytes
+    return process.gpu_bytes, process.usage.rss_anon_bytes, process.waiting
 
 
 class Trends:

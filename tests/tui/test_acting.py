@@ -2,6 +2,7 @@
 
 from contextlib import asynccontextmanager
 
+import pytest
 from msgspec.structs import replace
 from pictures import screen_text, until
 from screens import crowded_host, headless, showing, small_host
@@ -121,3 +122,11 @@ async def test_the_cursor_passes_over_a_gpus_caption():
         for key, pid in (("down", 1001), ("up", 1192)):
             await pilot.press(key)
             assert overview.selected.pid == pid
+
+
+@pytest.mark.parametrize("keys", ["", "f", "slash"])
+@headless
+async def test_ctrl_c_quits_from_anywhere(keys):
+    async with asking() as (pilot, started):
+        await pilot.press(*keys.split(), "ctrl+c")
+        assert pilot.app.return_code == 0 and not started

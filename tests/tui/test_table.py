@@ -14,8 +14,7 @@ from ckpttui.support.text import GIB
 from ckpttui.tui import advice, detail, filtering
 from ckpttui.tui.memory import ScreenMemory
 from ckpttui.tui.table_layout import TableLayout
-from ckpttui.tui.trend_plot import TimeAxis
-from ckpttui.tui.trends import KEPT_SECONDS, Reading, Trends
+from ckpttui.tui.trends import KEPT_SECONDS, Reading, TimeAxis, Trends
 
 DARK = load_palettes()[0]["dark"]
 LONG = "/opt/env/bin/python3 -u /home/ml/train.py --data=/mnt/sets/c4 --shard 17"
@@ -86,15 +85,36 @@ def test_a_swap_proposes_an_idle_partner_that_makes_enough_room():
     ("query", "expected"),
     [
         ("usr:ml", "There is no filter usr:"),
-        ("state:asleep", "There is no state asleep"),
+        ("state:dozing", "There is no state dozing"),
+        ("idle:soon", "'soon' is not a duration"),
+        ("match:(", "'(' is not a regular expression"),
         ("gpu:9", "There is no GPU 9"),
-        ("state:waiting user:nobody gpu:0 host:80", None),
+        ("state:waiting user:nobody gpu:0 job: host:80", None),
     ],
 )
 def test_an_unknown_filter_says_so(query, expected):
     host = samples.snapshot(samples.process(1, command="serve --on host:80"))
-    said = filtering.mistake(query, host)
+    said = filtering.find(query, host).mistake
     assert said.startswith(expected) if expected else said is None
+
+
+@pytest.mark.parametrize(
+    ("query", "expected", "doubt"),
+    [
+        ("idle:10m", [5310], None),
+        (r"match:lr\s3e Gpu:0", [4121], None),
+        ("match:VLLM", [], None),
+        ("container:3f9c user:ml", [5310], None),
+        ("user:m", [], None),
+        ("user:", [4121, 5310, 6002, 7400], None),
+        ("container:db", [], "1 undecided, such as 5310: its container's name cannot be read"),
+        ("container:db train", [], None),
+    ],
+)
+def test_the_filter_takes_the_commands_selectors(query, expected, doubt):
+    found = filtering.find(query, small_host())
+    assert [each.pid for each in found.processes] == expected and not found.mistake
+    assert found.doubt.startswith(doubt) if doubt else found.doubt is None
 
 
 def test_the_detail_sets_an_images_footprint_against_what_it_holds():
