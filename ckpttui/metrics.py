@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from ckpttui.errors import CkpttuiError
@@ -51,6 +56,7 @@ class HostCollector(Collector):
                 self._looking = True
         yield from _host(snapshot)
         yield from _processes(snapshot)
+        yield from _sharing(snapshot)
         yield self._transitions()
 
     def _look_between_scrapes(self) -> None:
@@ -114,3 +120,26 @@ def _processes(snapshot: Snapshot) -> Iterator[Metric]:
             if (value := getattr(info, field)) is not None:
                 family.add_metric((str(info.pid), info.user), value)
         yield family
+
+
+def _sharing(snapshot: Snapshot) -> Iterator[Metric]:
+    labels = ("pid", "user")
+    status = GaugeMetricFamily(
+        "ckpttui_share_status", "1 for how its sharer has it.", labels=(*labels, "status")
+    )
+    freed = GaugeMetricFamily(
+        "ckpttui_share_freed_bytes", "GPU memory that is free because it is asleep.", labels=labels
+    )
+    wakes = CounterMetricFamily("ckpttui_share_wakes", "Times that it was woken.", labels=labels)
+    waits = CounterMetricFamily(
+        "ckpttui_share_wait_seconds", "Time that its work waited for those wakes.", labels=labels
+    )
+    for process in snapshot.processes:
+        if sharing := process.sharing:
+            key = (str(process.pid), process.user)
+            status.add_metric((*key, sharing.status), 1)
+            if (count := process.image_bytes if sharing.asleep else 0) is not None:
+                freed.add_metric(key, count)
+            wakes.add_metric(key, sharing.wakes)
+            waits.add_metric(key, sharing.waited_seconds)
+    yield from (status, freed, wakes, waits)

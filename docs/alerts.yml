@@ -8,7 +8,9 @@ groups:
           summary: "Its CUDA calls hang. On {{ $labels.instance }}: ckpttui thaw {{ $labels.pid }}"
       - alert: CudaProcessFrozenTooLong
         # By state rather than by age, which is unknown after another tool's freeze.
-        expr: ckpttui_process_state{state="checkpointed"}
+        expr: >-
+          ckpttui_process_state{state="checkpointed"}
+          unless ignoring (state, status) ckpttui_share_status{status="asleep"}
         for: 6h
         annotations:
           summary: "{{ $labels.pid }} on {{ $labels.instance }} has been frozen for six hours"

@@ -54,7 +54,9 @@ class Seat:
                 stays = (*stays[:-1], Stay(stays[-1].began, now))
                 self.asked_for, self.patience = False, 0.0
             self.failures, self.trouble, self.resting_until = 0, None, 0.0
-        sharing = replace(self.sharing, asleep=is_asleep(process), stays=stays)
+        # A sleeper whose record has been lost must still be woken.
+        unrecorded = self.sharing.asleep and not running and not process.freezer
+        sharing = replace(self.sharing, asleep=is_asleep(process) or unrecorded, stays=stays)
         if woken:
             waited = sharing.waited_seconds + now - (self.waiting_since or now)
             sharing = replace(sharing, wakes=sharing.wakes + 1, waited_seconds=waited)
@@ -62,6 +64,9 @@ class Seat:
         self.sharing = sharing
         self._note_wait(now)
         return woken
+
+    def moved_out(self, now: float) -> None:
+        self.moved_out_at, self.sharing = now, replace(self.sharing, asleep=True)
 
     def rest(self, trouble: str, now: float) -> None:
         """Each failed attempt may pause a process, so one that keeps failing must become rare."""
@@ -77,7 +82,7 @@ class Seat:
             return self.sharing.left_alone
         if process.alarm:
             return f"it is {process.alarm}"
-        if process.state is State.CHECKPOINTED and not is_asleep(process):
+        if process.state is State.CHECKPOINTED and not self.sharing.asleep:
             return "it was frozen by hand"
         if process.state is None:
             return f"its state is unknown: {process.problem}"
@@ -92,7 +97,7 @@ class Seat:
         if process.ledger.in_transition or process.alarm or now < self.resting_until:
             return False
         running = process.state is State.RUNNING and process.gpu_bytes and process.helper.guarded
-        return bool(running) or is_asleep(process)
+        return bool(running) or (self.sharing.asleep and process.state is State.CHECKPOINTED)
 
     def _note_wait(self, now: float) -> None:
         process, pending = self.process, self.process.ledger.pending
@@ -122,7 +127,7 @@ def tenants_of(
         trees[next(pid for pid in reversed(line) if pid in tops)].append(seat)
     tenants = []
     for tree in trees.values():
-        asleep = [seat for seat in tree if is_asleep(seat.process)]
+        asleep = [seat for seat in tree if seat.sharing.asleep]
         if movable := [seat for seat in asleep if seat.is_movable(now)]:
             tenants.append(_sleeping(movable, snapshot, now))
         awake = [seat for seat in tree if seat not in asleep and _may_hold_memory(seat.process)]

@@ -90,7 +90,7 @@ class Sharer:
         try:
             self._members.publish()
         except OSError as error:
-            # A freeze that goes unrecorded would look like an operator's, and never be undone.
+            # A freeze that goes unrecorded could not be taken up after a kill.
             where = self._monitor.ledger.directory
             self._members.say_once(f"Freezing nothing: {error.strerror} in {where}")
             tenants = [each for each in tenants if each.asleep]
@@ -118,13 +118,12 @@ class Sharer:
                 for seat in leaving if goal is not Goal.THAW else ():
                     self._after_thaw(seat, "it was not frozen after all")
                 return
-        ended = clock.uptime()
-        for seat in leaving:
-            seat.moved_out_at = ended
+            for seat in leaving:
+                seat.moved_out(clock.uptime())
         did = [f"froze {_names(leaving)}"] * bool(leaving)
         did += [f"thawed {_names(returning)}"] * bool(returning)
         done = " and ".join(did)
-        self._say(f"{done[0].upper()}{done[1:]} in {duration(ended - began)}: {reason}")
+        self._say(f"{done[0].upper()}{done[1:]} in {duration(clock.uptime() - began)}: {reason}")
 
     def _take_note(self, setback: steps.Setback, seats: list[Seat], early: bool) -> None:
         for seat in [each for each in seats if each.process.pid in setback.pids] or seats:

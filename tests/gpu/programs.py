@@ -77,11 +77,22 @@ def make_model(directory, gib=0):
     subprocess.run([sys.executable, HERE / "tiny_model.py", directory, str(gib)], check=True)
 
 
+def _streamed(reply, on_token):
+    for line in reply:
+        if line.startswith(b"data: {"):
+            event = json.loads(line.removeprefix(b"data: "))
+            assert "error" not in event, event
+            for choice in event["choices"]:
+                if text := choice["delta"].get("content"):
+                    on_token()
+                    yield text
+
+
 @contextmanager
-def serving(directory, **popen_options):
+def serving(directory, *flags, **popen_options):
     """Yields the pid of `transformers serve`, and a function that asks it something.
 
-    A directory that holds no model yet gets a tiny one.
+    A directory that holds no model yet gets a tiny one. With `on_token`, the answer is streamed.
     """
     if not (directory / "config.json").exists():
         make_model(directory)
@@ -91,14 +102,17 @@ def serving(directory, **popen_options):
     program = Path(sys.executable).with_name("transformers")
     place = ["--host", "127.0.0.1", "--port", str(port), "--device", "cuda:0"]
 
-    def ask(words):
-        body = {"model": str(directory), "max_tokens": 20, "temperature": 0, "stream": False}
+    def ask(words, on_token=None, tokens=20):
+        body = {"model": str(directory), "max_tokens": tokens, "temperature": 0}
+        body["stream"] = on_token is not None
         body["messages"] = [{"role": "user", "content": words}]
         url, headers = (
             f"http://127.0.0.1:{port}/v1/chat/completions",
             {"content-type": "application/json"},
         )
         with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=120) as reply:
+            if on_token:
+                return "".join(_streamed(reply, on_token))
             return json.load(reply)["choices"][0]["message"]["content"]
 
     def listening():
@@ -106,7 +120,7 @@ def serving(directory, **popen_options):
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen([program, "serve", directory, *place], **popen_options) as server:
+    with subprocess.Popen([program, "serve", directory, *place, *flags], **popen_options) as server:
         try:
             eventually(listening, timeout=120)
             yield server.pid, ask
