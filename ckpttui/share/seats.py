@@ -104,7 +104,8 @@ class Seat:
         if not self.sharing.asleep:
             self.waiting_since = None
             return
-        self.asked_for = bool(pending and pending.goal is Goal.THAW)
+        not_due = getattr(pending, "schedule", None)  # as `freeze --for` leaves one
+        self.asked_for = bool(pending and pending.goal is Goal.THAW and not not_due)
         if not (process.waiting or self.asked_for):
             self.waiting_since = None
         elif self.waiting_since is None:

@@ -44,6 +44,14 @@ def test_a_waiter_that_can_never_fit_moves_and_delays_nobody():
     assert moved([*hopeless, tenant(3, 2, asleep=True, waited=1)], 2) == ([], "3")
 
 
+def test_a_later_waiter_passes_only_where_that_cannot_delay_an_earlier_one():
+    holder, small = tenant(1, 5, turn=4), tenant(3, 2, asleep=True, waited=1)
+    assert moved([holder, tenant(2, 8, asleep=True, waited=3), small], 5) == ([], "3")
+    assert moved([holder, tenant(2, 9, asleep=True, waited=3), small], 5) is None
+    passed = tenant(4, 2, turn=1)
+    assert moved([holder, passed, tenant(2, 8, asleep=True, waited=3), small], 3) is None
+
+
 def test_quiet_is_not_idle():
     assert moved([tenant(1, 3, turn=99, quiet=99, idle=19)], 0) is None
     assert moved([tenant(1, 3, idle=20)], 0) == (["1"], None)
