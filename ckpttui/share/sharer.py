@@ -101,8 +101,7 @@ class Sharer:
         leaving = self._seats([x for each in decision.leaving for x in each.members])
         returning = self._seats(decision.returning.members if decision.returning else ())
         early = bool(decision.returning and not decision.returning.asked_for) and any(
-            each.turn < self._rules.turn and each.idle < self._rules.quiet
-            for each in decision.leaving
+            each.turn < self._rules.turn for each in decision.leaving
         )
         if not self._before_freeze(leaving, reason):
             return
