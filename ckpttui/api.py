@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from ckpttui import arguments, schema
 from ckpttui.control.client import WorkerClient
+from ckpttui.control.schedule_checks import to_thaw_later
 from ckpttui.errors import CkpttuiError, Failed, Refused
+from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, Process, ProcessId, Selection, Snapshot, resolve
 from ckpttui.model.events import (
@@ -45,11 +47,16 @@ def freeze(
     timeout: float = DEFAULT_LOCK_TIMEOUT,
     note: str | None = None,
     disk: str | os.PathLike[str] | None = None,
+    wake: bool = False,
+    thaw_after: float | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
     **selectors: "Unpack[arguments.Selectors]",
 ) -> Result:
-    """Move the processes' GPU state to host memory, or to `disk`. Raises `Refused` or `Failed`."""
+    """Move the processes' GPU state to host memory, or to `disk`. Raises `Refused` or `Failed`.
+
+    They thaw by themselves when one has work, with `wake`, or after `thaw_after` seconds.
+    """
     request = Request(
         Goal.FREEZE,
         arguments.pids(pids),
@@ -59,9 +66,11 @@ def freeze(
         lock_timeout=arguments.seconds("timeout", timeout),
         note=arguments.note(note),
         disk=None if disk is None else arguments.directory("disk", disk),
+        wake=arguments.flag("wake", wake),
+        thaw_after=None if thaw_after is None else arguments.seconds("thaw_after", thaw_after),
         force=arguments.flag("force", force),
     )
-    return _run(_with_pids(request, selectors), on_progress, Timeline())
+    return _run(_with_pids(request, selectors), on_progress)
 
 
 def thaw(
@@ -86,7 +95,7 @@ def thaw(
         wait_timeout=_wait_seconds(wait_timeout),
         force=arguments.flag("force", force),
     )
-    return _run(_with_pids(request, selectors), on_progress, Timeline())
+    return _run(_with_pids(request, selectors), on_progress)
 
 
 @contextmanager
@@ -114,16 +123,23 @@ def frozen(
         note=arguments.note(note),
         disk=None if disk is None else arguments.directory("disk", disk),
     )
-    request, freezing = _with_pids(request, selectors), Timeline()
+    named, freezing = bool(request.pids), Timeline()
+    # If the caller is killed inside the block, the worker thaws in its place.
+    request = replace(_with_pids(request, selectors), borrower=procfs.identify(os.getpid()))
+    arguments.check_callback("on_progress", on_progress)
+    worker = WorkerClient(request)
     try:
-        yield _run(request, on_progress, freezing)
+        yield _follow(worker, on_progress, freezing)
     finally:
         if freezing.plan and freezing.finished and freezing.finished.outcome is Outcome.DONE:
-            members = [member.id for member in freezing.plan.members]
-            thaw_all = Request(
-                Goal.THAW, (), guard=guard, boost=boost, wait=True, wait_timeout=wait_timeout
-            )
-            _thaw_survivors(thaw_all, members, on_progress)
+            members = freezing.plan.members
+            lent = members if named else to_thaw_later(request, members)
+            thaw_all = request.thaw_of((each.id for each in lent), reason=None)
+            try:
+                _thaw_survivors(replace(thaw_all, wait_timeout=wait_timeout), on_progress)
+            finally:
+                worker.end_loan(thaw=False)
+                list(worker.events())
 
 
 def save(
@@ -147,7 +163,7 @@ def save(
         note=arguments.note(note),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Timeline())
+    return _run(request, on_progress)
 
 
 def load(
@@ -165,7 +181,7 @@ def load(
         wait=arguments.flag("wait", wait),
         force=arguments.flag("force", force),
     )
-    return _run(request, on_progress, Timeline())
+    return _run(request, on_progress)
 
 
 def _snapshot() -> Snapshot:
@@ -200,13 +216,11 @@ def _wait_seconds(value: object) -> float | None:
     return None if value is None else arguments.seconds("wait_timeout", value)
 
 
-def _thaw_survivors(
-    request: Request, members: list[ProcessId], on_progress: OnProgress | None
-) -> None:
-    alive = tuple(filter(_may_be_alive, members))
+def _thaw_survivors(request: Request, on_progress: OnProgress | None) -> None:
+    alive = tuple(filter(_may_be_alive, request.seen))
     while alive:
         try:
-            _run(request.for_exactly(alive), on_progress, Timeline())
+            _run(request.for_exactly(alive), on_progress)
             return
         except (Refused, Failed):
             # A member that exits during the wait ends the request, but the others still need it.
@@ -216,17 +230,18 @@ def _thaw_survivors(
 
 
 def _may_be_alive(process: ProcessId) -> bool:
-    from ckpttui.host.procfs import is_alive
-
     try:
-        return is_alive(process)
+        return procfs.is_alive(process)
     except OSError:
         return True  # the runner will find out
 
 
-def _run(request: Request, on_progress: OnProgress | None, timeline: Timeline) -> Result:
+def _run(request: Request, on_progress: OnProgress | None) -> Result:
     arguments.check_callback("on_progress", on_progress)
-    worker = WorkerClient(request)
+    return _follow(WorkerClient(request), on_progress, Timeline())
+
+
+def _follow(worker: WorkerClient, on_progress: OnProgress | None, timeline: Timeline) -> Result:
     try:
         for event in worker.events():
             timeline.apply(event)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ckpttui.measure.timeline import Leg, Timeline
 from ckpttui.model import Gpu, Process, Snapshot, State
 from ckpttui.model.events import Finished
+from ckpttui.model.records import Schedule
 
 SCHEMA = 1
 
@@ -53,6 +54,9 @@ class ProcessInfo:
     container_name: str | None = None
     job: str | None = None
     started_at: float | None = None
+    thaws_on_work: bool = False  # this and the next two: how its freeze ends by itself
+    thaws_at: float | None = None
+    lent_to: int | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class Progress:
 def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
     service, freezer, pending = process.service, process.freezer, process.ledger.pending
     frozen = process.state is State.CHECKPOINTED
+    schedule = (pending.schedule if pending else None) or Schedule()
     return ProcessInfo(
         pid=process.pid,
         user=process.user,
@@ -131,6 +136,9 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         container_name=process.container_name,
         job=process.job,
         started_at=process.started_at,
+        thaws_on_work=schedule.wake,
+        thaws_at=pending.since + schedule.seconds if pending and schedule.seconds else None,
+        lent_to=schedule.borrower,
     )
 
 

@@ -48,6 +48,14 @@ _BY_NAME: dict[str, Callable[[Any], Any]] = {
         callback=common.parsed_by(positive_seconds),
         help="Wait, but give up after this long, such as 30m.",
     ),
+    "wake": click.option("--wake", is_flag=True, help="Thaw them all as soon as one has work."),
+    "for": click.option(
+        "--for",
+        "thaw_after",
+        metavar="TIME",
+        callback=common.parsed_by(positive_seconds),
+        help="Thaw after this long, such as 30m.",
+    ),
     "cancel": click.option(
         "--cancel", is_flag=True, help="Cancel what is queued for them, from any terminal."
     ),

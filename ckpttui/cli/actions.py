@@ -68,7 +68,7 @@ def _cancel(
 
 freeze = _command(
     Goal.FREEZE,
-    "guard boost keep disk trace timeout note",
+    "wake for guard boost keep disk trace timeout note",
     "Move GPU state to host memory, freeing the GPU.",
     '4121 --note "lent to the eval run"',
 )

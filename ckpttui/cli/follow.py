@@ -11,21 +11,28 @@ from ckpttui.model.events import Event, Notice, Phase, Plan, Request, Verdict
 
 def follow(request: Request, quiet: bool = False) -> Timeline:
     """The transfer has no `finished` only if the operator stopped watching."""
-    worker = WorkerClient(request, fork=not request.seen)  # selecting has started NVML here
+    worker = start_worker(request)
     with worker.cancelled_by_sigterm():
-        return _watch(worker, request, quiet)
+        return watch(worker, request, quiet)
 
 
-def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
+def start_worker(request: Request) -> WorkerClient:
+    return WorkerClient(request, fork=not request.seen)  # selecting has started NVML here
+
+
+def watch(
+    worker: WorkerClient, request: Request, quiet: bool = False, ctrl_c_cancels: bool = True
+) -> Timeline:
     timeline, line = Timeline(), StatusLine()
     stepping = hinted = False
     ending = "A transition is not cut short"
     if request.goal is Goal.SAVE:
         ending = "An unfinished save is undone once its step is over"
-    for parting in (
+    partings = (
         f"{ending}. Press Ctrl-C again to stop watching.",
         "It goes on in the background. See `ckpttui list`.",
-    ):
+    )
+    for parting in partings if ctrl_c_cancels else partings[1:]:
         try:
             for event in worker.events():
                 repeated = event == timeline.plan  # which is how a save or load ends a wait
@@ -37,12 +44,13 @@ def _watch(worker: WorkerClient, request: Request, quiet: bool) -> Timeline:
                 if queued and not hinted:
                     hinted = True
                     cancel = _cancel_command(request, timeline)
-                    tell(f"It outlives this terminal. Cancel with Ctrl-C or {cancel}")
+                    keys = "Ctrl-C or " * ctrl_c_cancels
+                    tell(f"It outlives this terminal. Cancel with {keys}{cancel}")
             break
         except KeyboardInterrupt:
             worker.stop_waiting()
             line.clear()
-            if stepping:
+            if stepping or not ctrl_c_cancels:
                 tell(parting)
     line.clear()
     return timeline

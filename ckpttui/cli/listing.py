@@ -1,9 +1,12 @@
 """`ckpttui list`."""
 
+import os
+
 import click
 
 from ckpttui import schema
-from ckpttui.cli import common
+from ckpttui.cli import common, selecting
+from ckpttui.model import Selection, resolve
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.support import text
 
@@ -13,8 +16,9 @@ _SHOWN = "pid user state gpu gpu_mem idle rss_anon fds vmas service container ti
 @click.command("list")
 @common.json_option
 @common.driver_option
+@selecting.selector_options
 @common.pass_globals
-def list_command(options: common.Globals, as_json: bool) -> None:
+def list_command(options: common.Globals, selection: Selection, as_json: bool) -> None:
     """List the CUDA processes, frozen ones included.
 
     \b
@@ -25,6 +29,11 @@ def list_command(options: common.Globals, as_json: bool) -> None:
     snapshot = monitor.snapshot()
     warnings = [common.SIMULATED] * snapshot.simulated + list(snapshot.warnings)
     warnings += [f"{death.message}." for death in monitor.deaths()]
+    processes = snapshot.processes
+    if selection.has_selectors:
+        found = resolve(selection, snapshot, os.getpid())
+        processes = found.selected
+        warnings += [f"{doubt}." for doubt in found.doubts]
     if as_json:
         common.say_json(
             {
@@ -32,7 +41,7 @@ def list_command(options: common.Globals, as_json: bool) -> None:
                 "simulated": snapshot.simulated,
                 "driver_version": snapshot.driver_version,
                 "gpus": [schema.gpu_json(gpu) for gpu in snapshot.gpus],
-                "processes": [schema.process_info(each, snapshot) for each in snapshot.processes],
+                "processes": [schema.process_info(each, snapshot) for each in processes],
                 "warnings": warnings,
             }
         )
@@ -42,13 +51,15 @@ def list_command(options: common.Globals, as_json: bool) -> None:
         used = "uses host memory" if gpu.unified else used
         common.say(f"GPU {gpu.index}  {gpu.name}  {used}  {gpu.link}  {gpu.uuid}")
     columns = [COLUMNS[name] for name in _SHOWN.split()]
-    columns = [c for c in columns if any(c.cell(each, snapshot) for each in snapshot.processes)]
-    rows = [[column.cell(each, snapshot) for column in columns] for each in snapshot.processes]
+    columns = [c for c in columns if any(c.cell(each, snapshot) for each in processes)]
+    rows = [[column.cell(each, snapshot) for column in columns] for each in processes]
     if rows:
         figures = [index for index, column in enumerate(columns) if column.amount]
         common.say_table([[column.title for column in columns], *rows], figures)
+    elif snapshot.processes:
+        warnings.append("No CUDA process matches. `ckpttui list` shows them all.")
     elif snapshot.gpus and not snapshot.warnings:
         warnings.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
-    problems = [f"{each.pid}: {each.problem}." for each in snapshot.processes if each.problem]
+    problems = [f"{each.pid}: {each.problem}." for each in processes if each.problem]
     for warning in warnings + problems:
         common.tell(warning)

@@ -22,6 +22,8 @@ def report(request: Request, timeline: Timeline, finished: Finished) -> None:
             common.say(f"would   {move.step} {move.pid}")
         if not timeline.plan.moves and not timeline.plan.refusals:
             common.say("would   take no driver step")
+        if request.schedule and not request.borrower and not timeline.plan.refusals:
+            common.say(f"then    it {request.schedule.outlook()}")
         return
     for reason in timeline.reasons():
         common.tell(f"{finished.outcome}: {reason}")
@@ -32,6 +34,8 @@ def report(request: Request, timeline: Timeline, finished: Finished) -> None:
         return
     for line in timeline.results():
         common.say(line)
+    if request.schedule and finished.outcome is Outcome.DONE:
+        common.tell(f"It {request.schedule.outlook()}. To stop that: {request.cancel_command}")
     if request.trace:
         say_inside(timeline)
     if diagnosis := diagnose(timeline):

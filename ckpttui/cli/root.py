@@ -18,6 +18,8 @@ _MODULES = {
     "list": "listing",
     **dict.fromkeys(("freeze", "thaw", "swap", "lock", "checkpoint", "restore"), "actions"),
     **dict.fromkeys(("unlock", "prepare", "release"), "actions"),
+    "lend": "lend",
+    "share": "share",
     **dict.fromkeys(("save", "load"), "saved"),
     "run": "preload",
     "image": "image",
@@ -149,6 +151,8 @@ def root(context: click.Context, /, demo: bool, **given: object) -> None:
       ckpttui --demo                       try it, with no GPU
       ckpttui freeze 4121 --note "lent"    move a process's GPU state to host memory
       ckpttui thaw 4121 --wait             bring it back once there is room
+      ckpttui freeze --idle 1h --wake      free the GPU of the idle, until they have work
+      ckpttui lend 4121 -- python eval.py  borrow a process's GPU for one command
       ckpttui swap 4121 5310               trade one process for another
       ckpttui history last                 see where the last transfer's time went
 

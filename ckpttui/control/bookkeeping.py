@@ -62,6 +62,8 @@ class Bookkeeper:
         record = replace(self._records[member.pid], runner=None, step=None)
         if state in (State.RUNNING, State.LOCKED):
             record = replace(record, freezer=None, footprint=(), image=None)
+            if record.pending and record.pending.schedule:  # its worker leaves at its next look
+                record = replace(record, pending=None)
         self._write(replace(record, work=_work_of(member)))
 
     def _write(self, record: Record) -> None:

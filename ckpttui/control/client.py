@@ -17,6 +17,7 @@ from ckpttui.model.events import Event, Finished, Outcome, Request
 from ckpttui.support import log
 from ckpttui.support.spawn import python_module
 
+CANCEL, DISMISS = b"cancel\n", b"dismiss\n"
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
@@ -48,17 +49,29 @@ class WorkerClient:
                 "Nothing was touched. Check the limits in `ulimit -a`"
             ) from None
         self._requests, self._events, self._await_exit = started
-        self._over = self._cancelled = False
+        self._over = self.cancelled = self.died = False
+        self._lending = request.borrower is not None and not request.dry_run
         with suppress(BrokenPipeError):
             while line:
                 line = line[self._requests.write(line) :]
 
     def stop_waiting(self) -> None:
         """Cancel the request if it is queued. A transition that has begun goes on."""
-        if not self._cancelled:
-            self._cancelled = True
-            with suppress(BrokenPipeError, ValueError):  # it is over already
-                self._requests.write(b"cancel\n")
+        if not self.cancelled:
+            self.cancelled = True
+            self._order(CANCEL)
+
+    def end_loan(self, thaw: bool = True) -> None:
+        """After the freeze of a request with a `borrower`. `events` then tells of the thaw."""
+        if not self._events.closed:
+            if not thaw:
+                self._order(DISMISS)
+            self._requests.close()
+            self._over = self._lending = False
+
+    def _order(self, line: bytes) -> None:
+        with suppress(BrokenPipeError, ValueError):  # it is over already
+            self._requests.write(line)
 
     @contextmanager
     def cancelled_by_sigterm(self) -> Iterator[None]:
@@ -90,9 +103,11 @@ class WorkerClient:
                     "The process running the transition died. See `ckpttui list` for the states, "
                     f"and {log.path()} for anything that it said"
                 )
-                event = Finished(Outcome.FAILED, error=died)
-            if isinstance(event, Finished):
-                self._over = True
+                event, self.died = Finished(Outcome.FAILED, error=died), True
+            self._over = isinstance(event, Finished)
+            if isinstance(event, Finished) and not (
+                self._lending and event.outcome is Outcome.DONE
+            ):
                 self._requests.close()
                 self._events.close()
                 # Its exit takes a while, as it unloads NVML, and nothing depends on it.

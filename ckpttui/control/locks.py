@@ -107,6 +107,23 @@ class Locks:
             os.close(self._gpu_files.popitem()[1])
 
 
+class FurtherLocks(Locks):
+    """For a part of a longer transition, which holds the locks of some processes throughout."""
+
+    def __init__(self, shared_directory: Path, held: Locks | None) -> None:
+        super().__init__(shared_directory)
+        self._held = held
+
+    def _holds(self, pid: int) -> bool:
+        return self._held is not None and pid in self._held
+
+    def __contains__(self, pid: int) -> bool:
+        return self._holds(pid) or super().__contains__(pid)
+
+    def take_process(self, pid: int) -> bool:
+        return self._holds(pid) or super().take_process(pid)
+
+
 def holders_of(file: os.stat_result) -> list[int]:
     """The pids that hold a `flock` on the file, as far as /proc/locks shows them."""
     try:

@@ -8,7 +8,7 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from ckpttui.host.ledger import Ledger
 from ckpttui.host.system import operator_name
 from ckpttui.model import Goal, Pending, Process, ProcessId, Record, Selection
 from ckpttui.model.events import Request
+from ckpttui.model.records import Schedule
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.support.py310 import Self
 
@@ -46,28 +47,36 @@ class Ticket:
         with Locks(self._ledger.directory) as locks:
             self.withdraw(locks)
 
-    def show(self, members: Iterable[Process], reason: str, locks: Locks) -> None:
+    def show(
+        self,
+        members: Iterable[Process],
+        reason: str,
+        locks: Locks,
+        schedule: Schedule | None = None,
+    ) -> None:
         """Call it at every look, since a member that is in a transition is left for later.
 
         Raises `OSError` if the ledger cannot be written.
         """
-        first = self._pending or Pending(
-            procfs.identify(os.getpid()), operator_name(), self._goal, time.time(), reason
-        )
+        first = self._pending
+        if first is None or bool(first.schedule) != bool(schedule):
+            runner = procfs.identify(os.getpid())
+            first = Pending(runner, operator_name(), self._goal, time.time(), reason, schedule)
         ours = self._pending = replace(first, reason=reason)
         outdated = []
         for member in members:
             self._mark(member.id)
             shown = member.ledger.pending
-            if shown != ours and (shown is None or shown.runner == ours.runner):
+            # Another's thaw that is not due yet gives way to whatever comes after it.
+            if shown != ours and (shown is None or shown.runner == ours.runner or shown.schedule):
                 outdated.append(member)
         for member in outdated:
             if not member.ledger.in_transition and locks.take_process(member.pid):
                 self._record(member.id, ours)
 
-    def withdraw(self, locks: Locks) -> None:
-        while self._marks:
-            process, fd = self._marks.popitem()
+    def withdraw(self, locks: Locks, keep: Collection[ProcessId] = ()) -> None:
+        for process in [each for each in self._marks if each not in keep]:
+            fd = self._marks.pop(process)
             # A record that stays behind is ignored once this runner has exited.
             with suppress(OSError):
                 if locks.take_process(process.pid):

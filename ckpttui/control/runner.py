@@ -4,19 +4,37 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, descriptors, gaps, placement, room, staging, turns
+from ckpttui.control import (
+    checks,
+    descriptors,
+    gaps,
+    placement,
+    room,
+    schedule_checks,
+    staging,
+    turns,
+)
 from ckpttui.control.execution import Execution
-from ckpttui.control.locks import Locks
+from ckpttui.control.locks import FurtherLocks, Locks
 from ckpttui.control.plan import make_plan, override
 from ckpttui.control.queueing import Ticket
-from ckpttui.errors import Refused
+from ckpttui.errors import Refused, StepFailed
 from ckpttui.host.system import Host
-from ckpttui.model import Goal, Snapshot, State, Step
-from ckpttui.model.events import Check, Event, Finished, Notice, Outcome, Plan, Request, Standing
+from ckpttui.model import Goal, ProcessId, Snapshot, State, Step
+from ckpttui.model.events import (
+    Check,
+    Event,
+    Finished,
+    Notice,
+    Outcome,
+    Plan,
+    Request,
+    Standing,
+    Verdict,
+)
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.support import log, text
 
@@ -37,12 +55,16 @@ def run(
     emit: Callable[[Event], None],
     cancelled: threading.Event | None = None,
 ) -> Finished:
-    """`cancelled` ends a wait. Steps that have begun are finished or undone regardless."""
+    """`cancelled` ends a wait. Steps that have begun are finished or undone regardless.
+
+    Of a freeze that ends by itself this is only the freeze: the worker sees to the thaw.
+    """
     cancellation = cancelled or threading.Event()
 
     def run_steps(part: Request, emit: Callable[[Event], None], held: Locks | None) -> Finished:
         with Ticket(host.ledger, part.goal) as ticket:
-            return _Runner(part, host, emit, ticket, held).run(cancellation)
+            monitor = Monitor(host, part.route)
+            return Runner(part, host, emit, ticket, monitor, held).run(cancellation)
 
     if request.goal in (Goal.SAVE, Goal.LOAD):
         from ckpttui.control.saving import SaveOrLoad
@@ -57,35 +79,20 @@ def may_wait(request: Request, plan: Plan) -> bool:
     return obstacles <= _WORTH_WAITING_FOR if request.wait else not obstacles
 
 
-class _FurtherLocks(Locks):
-    """For a part of a longer transition, which holds the locks of some processes throughout."""
-
-    def __init__(self, shared_directory: Path, held: Locks | None) -> None:
-        super().__init__(shared_directory)
-        self._held = held
-
-    def _holds(self, pid: int) -> bool:
-        return self._held is not None and pid in self._held
-
-    def __contains__(self, pid: int) -> bool:
-        return self._holds(pid) or super().__contains__(pid)
-
-    def take_process(self, pid: int) -> bool:
-        return self._holds(pid) or super().take_process(pid)
-
-
-class _Runner:
+class Runner:
     def __init__(
         self,
         request: Request,
         host: Host,
         emit: Callable[[Event], None],
         ticket: Ticket,
-        held: Locks | None,
+        monitor: Monitor,
+        held: Locks | None = None,
     ) -> None:
         self._held = held
         self._request, self._host, self._emit, self._ticket = request, host, emit, ticket
-        self._monitor = Monitor(host, request.route)
+        self._monitor = monitor
+        self._still_wanted: Callable[[Snapshot], tuple[ProcessId, ...]] | None = None
         self._turn = turns.Turn()
         self._plan = Plan((), (), ())
         self._announced: str | None = None  # the reason, while the request is queued
@@ -111,17 +118,28 @@ class _Runner:
                 return self._give_up("Stopped waiting")
         return self._over_all_attempts(finished)
 
+    def run_unattended(
+        self, cancelled: threading.Event, still_wanted: Callable[[Snapshot], tuple[ProcessId, ...]]
+    ) -> Finished:
+        """Nobody is there to ask again, so it goes on for whichever members are still wanted."""
+        self._still_wanted = still_wanted
+        return self.run(cancelled)
+
+    @property
+    def _outlasts_trouble(self) -> bool:
+        return bool(self._announced or self._still_wanted)
+
     def _attempt(self) -> Finished | None:
         """None means that the request is queued."""
         self._pause = _WAIT_INTERVAL
-        with _FurtherLocks(self._host.ledger.directory, self._held) as locks:
+        with FurtherLocks(self._host.ledger.directory, self._held) as locks:
             try:
                 snapshot = self._look(locks)
             except Refused as refusal:
                 return self._untouched(Outcome.REFUSED, str(refusal))
             except OSError as error:
                 cause = f"The processes could not be examined: {error.strerror or error}"
-                if not self._announced:
+                if not self._outlasts_trouble:
                     return self._untouched(Outcome.REFUSED, f"{cause}. Try again")
                 # One bad look must not end a wait that nobody may be watching.
                 if cause != self._last_bad_look:
@@ -147,7 +165,7 @@ class _Runner:
             if check.name not in _PASSING and not (check.name == "state" and check.pid in silent)
         )
         rest = replace(self._plan, checks=tuple(lasting))
-        return bool(self._announced and self._request.wait) and may_wait(self._request, rest)
+        return self._outlasts_trouble and self._request.wait and may_wait(self._request, rest)
 
     def _execute(self, snapshot: Snapshot, locks: Locks) -> Finished | None:
         self._announced = None
@@ -164,7 +182,7 @@ class _Runner:
             snapshot,
             self._host,
             self._monitor,
-            self._emit,
+            self._heed,
             locks,
             self._turn,
         )
@@ -186,6 +204,14 @@ class _Runner:
         self._queue(execution.obstacle, locks)
         return None
 
+    def _heed(self, event: Event) -> None:
+        """Only attaching can show that the guard does not fit, and that is before any step."""
+        if isinstance(event, Notice) and event.check:
+            check = schedule_checks.insist_on_guard(self._request, event.check)
+            if check.verdict is Verdict.REFUSE:
+                raise StepFailed(check.text)
+        self._emit(event)
+
     def _look(self, locks: Locks) -> Snapshot:
         """Makes a new plan. If that has no refusal, every lock that it needs is held."""
         request = self._request
@@ -193,12 +219,36 @@ class _Runner:
         if self._announced or request.dry_run:
             # Locking the processes at every look would turn other operators away as busy.
             snapshot = self._monitor.snapshot(request.selection)
-            self._plan = self._with_turn(make_plan(request, snapshot), snapshot, locks)
+            self._plan = self._with_turn(self._plan_for(snapshot, locks), snapshot, locks)
             if self._plan.refusals or request.dry_run:
                 return snapshot
-        snapshot, plan = _plan_under_lock(request, self._monitor, locks)
+        snapshot, plan = self._plan_under_lock(locks)
         self._plan = self._with_turn(plan, snapshot, locks)
         return snapshot
+
+    def _plan_under_lock(self, locks: Locks) -> tuple[Snapshot, Plan]:
+        """A tree's members are known only after a look, and need another once locked."""
+        pids = set(self._request.pids)
+        while True:
+            contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
+            snapshot = self._monitor.snapshot(self._request.selection)
+            plan = self._plan_for(snapshot, locks)
+            explained = {check.pid for check in plan.refusals}
+            if unexplained := [pid for pid in contested if pid not in explained]:
+                working = f"Another ckpttui is working on {', '.join(map(str, unexplained))}"
+                busy = checks.refuse(checks.BUSY, working, "Try again when that is over")
+                plan = replace(plan, checks=(busy, *plan.checks))
+            descriptors.require(len(plan.members))
+            pids = {member.pid for member in plan.members if member.pid not in locks}
+            if plan.refusals or not pids:
+                return snapshot, plan
+
+    def _plan_for(self, snapshot: Snapshot, locks: Locks) -> Plan:
+        if self._still_wanted:
+            self._request = self._request.for_exactly(self._still_wanted(snapshot))
+            self._ticket.withdraw(locks, keep=self._request.seen)
+        plan = make_plan(self._request, snapshot)
+        return schedule_checks.with_checks(self._request, plan, snapshot)
 
     def _with_turn(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
         unusable = placement.check_directory(self._request, plan, snapshot)
@@ -244,24 +294,6 @@ class _Runner:
         failed = self._setbacks and last.outcome is Outcome.REFUSED
         outcome = Outcome.FAILED if failed else last.outcome
         return replace(last, outcome=outcome, standings=tuple(standings))
-
-
-def _plan_under_lock(request: Request, monitor: Monitor, locks: Locks) -> tuple[Snapshot, Plan]:
-    """A tree's members are known only after a look, and must be looked at again once locked."""
-    pids = set(request.pids)
-    while True:
-        contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
-        snapshot = monitor.snapshot(request.selection)
-        plan = make_plan(request, snapshot)
-        explained = {check.pid for check in plan.refusals}
-        if unexplained := [pid for pid in contested if pid not in explained]:
-            working = f"Another ckpttui is working on {', '.join(map(str, unexplained))}"
-            busy = checks.refuse(checks.BUSY, working, "Try again when that is over")
-            plan = replace(plan, checks=(busy, *plan.checks))
-        descriptors.require(len(plan.members))
-        pids = {member.pid for member in plan.members if member.pid not in locks}
-        if plan.refusals or not pids:
-            return snapshot, plan
 
 
 def _gpus_to_fill(plan: Plan, snapshot: Snapshot) -> set[str]:

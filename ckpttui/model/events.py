@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckpttui.model import Goal, Process, ProcessId, Route, Selection, State, Step
+from ckpttui.model.records import Schedule
 from ckpttui.support.py310 import StrEnum
 
 DEFAULT_LOCK_TIMEOUT = 10.0
@@ -38,10 +39,32 @@ class Request(Struct, frozen=True):
     # A freeze that ends by itself, with whichever comes first. Its worker stays on to see to that.
     wake: bool = False  # when a member has work
     thaw_after: float | None = None  # this many seconds after the freeze
+    borrower: ProcessId | None = None  # when this process ends
 
     @property
     def selection(self) -> Selection:
         return Selection(self.pids, self.tree)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        asked = Schedule(self.wake, self.thaw_after, self.borrower.pid if self.borrower else None)
+        return asked if self.goal is Goal.FREEZE and asked != Schedule() else None
+
+    def thaw_of(self, members: Iterable[ProcessId], reason: str | None) -> "Request":
+        """The thaw that ends this freeze. It waits for room, and never forces."""
+        thaw = Request(
+            Goal.THAW,
+            (),
+            guard=self.guard,
+            boost=self.boost,
+            keep_image=self.keep_image,
+            trace=self.trace,
+            lock_timeout=self.lock_timeout,
+            route=self.route,
+            wait=True,
+            note=reason,
+        )
+        return thaw.for_exactly(members)
 
     def for_exactly(self, processes: Iterable[ProcessId]) -> "Request":
         """For these, and neither their descendants nor later owners of their pids."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ckpttui.model.gpu import Share
 from ckpttui.model.identity import ProcessId
 from ckpttui.model.states import Goal, Step
+from ckpttui.support.text import age
 
 
 class Work(Struct, frozen=True):
@@ -41,14 +42,41 @@ class Freezer(Struct, frozen=True):
     note: str | None = None
 
 
+class Schedule(Struct, frozen=True):
+    """When a freeze ends by itself: with whichever of these comes first."""
+
+    wake: bool = False  # when a member has work
+    seconds: float | None = None  # this long after the schedule was made
+    borrower: int | None = None  # when this pid ends
+
+    def outlook(self, elapsed: float = 0.0) -> str:
+        """Such as "thaws in 12 min, or when it has work"."""
+        occasions = (
+            self.seconds is not None and f"in {age(self.seconds - elapsed)}",
+            self.wake and "when it has work",
+            self.borrower and f"when {self.borrower} ends",
+        )
+        return "thaws " + ", or ".join(each for each in occasions if isinstance(each, str))
+
+    @property
+    def reason(self) -> str:
+        """It is stored, so it holds no figure that could go out of date."""
+        return "It thaws by itself" if self.seconds is not None else f"It {self.outlook()}"
+
+
 class Pending(Struct, frozen=True):
-    """A request that has not begun, because it waits for room or for its turn."""
+    """A request that has not begun: it waits for room, for its turn, or until it is due."""
 
     runner: ProcessId  # the process that waits, and will run it
     operator: str
     goal: Goal
     since: float
     reason: str
+    schedule: Schedule | None = None  # set until it is due
+
+    def outlook(self, now: float) -> str:
+        """What monitors say of it: "thaw queued", or "thaws in 12 min"."""
+        return self.schedule.outlook(now - self.since) if self.schedule else f"{self.goal} queued"
 
 
 class Record(Struct, frozen=True):

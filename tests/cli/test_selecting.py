@@ -70,6 +70,8 @@ def test_an_action_takes_those_that_match_and_only_when_told_to(rig):
     assert "Name a PID, or a selector" in cli("freeze", "--yes", code=2).stderr
     planned = cli_json("freeze", first.pid, other.pid, "--match", "^llm", "--dry-run")["plan"]
     assert {move["pid"] for move in planned} == {first.pid}
+    shown = cli_json("list", "--match", "^llm")["processes"]
+    assert {each["pid"] for each in shown} == {first.pid, second.pid}
     assert not first.order("report")["steps"]
     cli("freeze", "--match", "^llm", "--yes")
     assert [state(each.pid) for each in (first, second, other)] == [
