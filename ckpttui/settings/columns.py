@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ckpttui.model import Process, Snapshot, State
+from ckpttui.model import Pending, Process, Snapshot, State
 from ckpttui.support import text
 from ckpttui.support.command_line import one_line
 
@@ -31,8 +31,8 @@ def state_words(process: Process, snapshot: Snapshot) -> str:
         return f"{process.state}, stopped" if process.state else "stopped"
     if process.service and process.service.busy:
         return "busy"
-    if process.ledger.pending and not process.alarm:
-        return f"{process.ledger.pending.goal} queued"
+    if (pending := process.ledger.pending) and not process.alarm:
+        return _pending_words(pending, snapshot.taken_at)
     if process.waiting and not process.alarm:
         seconds = process.waiting_seconds
         return "waiting" if seconds is None else f"waiting {text.age(seconds)}"
@@ -42,6 +42,16 @@ def state_words(process: Process, snapshot: Snapshot) -> str:
         if not sharing.left_alone and process.state is State.RUNNING:
             return "shared"
     return process.alarm or process.state or "unknown"
+
+
+def _pending_words(pending: Pending, now: float) -> str:
+    """`Pending.outlook`, short enough for the column."""
+    if not (schedule := pending.schedule):
+        return pending.outlook(now)
+    if schedule.seconds is None:
+        return "wakes on work" if schedule.wake else "lent"
+    left = text.age(pending.since + schedule.seconds - now).replace(" ", "").removesuffix("in")
+    return f"thaws ≤{left}" if schedule.wake or schedule.borrower else f"thaws in {left}"
 
 
 def state_mark(process: Process) -> str:

@@ -14,13 +14,13 @@ from ckpttui.control import queueing
 from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host, operator_name
-from ckpttui.model import Route, Selection, Snapshot
+from ckpttui.model import ProcessId, Route, Selection, Snapshot
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request, Sample
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.watcher import Watcher
 from ckpttui.settings.config import Config
 from ckpttui.support import log
-from ckpttui.tui import commands
+from ckpttui.tui import commands, parting
 from ckpttui.tui.base import BaseApp, Look, in_background, post, send
 from ckpttui.tui.main_screen import MainScreen
 from ckpttui.tui.memory import ScreenMemory, Tone
@@ -47,8 +47,9 @@ class MonitorApp(BaseApp):
         self.memory = ScreenMemory()
         self._host, self._route = host, route
         self._monitor, self._config, self._readonly = monitor, config, readonly
-        self._transitions: set[WorkerClient] = set()
-        self._queued: dict[WorkerClient, Request] = {}
+        self._transitions: dict[WorkerClient, Request] = {}
+        self._queued: set[WorkerClient] = set()
+        self._to_be_thawed: set[ProcessId] = set()  # by workers that this screen does not follow
         self._last_error: str | None = None
         self._newest: Snapshot | None = None
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
@@ -92,13 +93,15 @@ class MonitorApp(BaseApp):
                 yield SystemCommand(f"Theme: {name}", "", partial(setattr, self, "theme", name))
 
     def parting_words(self) -> list[str]:
-        queued = list(self._queued.values())
-        moving = self.memory.own_pids() - {pid for request in queued for pid in request.pids}
-        pids = ", ".join(map(str, sorted(moving)))
-        lines = [f"The transition of {pids} goes on. See `ckpttui list`."] if pids else []
-        for request in queued:
-            stays = f"The {request.goal} stays queued. To cancel it: {request.cancel_command}"
-            lines.append(stays)
+        unfinished = dict(self._transitions)
+        lines = [parting.of_request(x, worker in self._queued) for worker, x in unfinished.items()]
+        later = self._to_be_thawed - {each for x in unfinished.values() for each in x.seen}
+        if later:
+            try:  # the last list may be older than the freeze
+                snapshot = self._monitor.sibling().snapshot(Selection(tuple(x.pid for x in later)))
+                lines += parting.of_thaws_to_come(later, snapshot)
+            except (CkpttuiError, OSError) as error:
+                lines.append(f"Could not tell which thaws are still to come: {error}")
         return lines
 
     @on(MainScreen.Confirmed)
@@ -108,20 +111,21 @@ class MonitorApp(BaseApp):
     def start(self, request: Request) -> None:
         def follow() -> None:
             worker = WorkerClient(request)
-            self._transitions.add(worker)
+            self._transitions[worker] = request
             self.memory.own.add(worker)
             for event in worker.events():
                 if isinstance(event, Notice) and event.queued:
-                    self._queued[worker] = request
+                    self._queued.add(worker)
                 elif isinstance(event, Plan):
-                    self._queued.pop(worker, None)
+                    self._queued.discard(worker)
                 self.offer_event(worker, event)
             if request.saved_in and isinstance(event, Finished) and event.outcome is Outcome.DONE:
                 done = f"{request.pids[0]} saved in" if request.pids else "Loaded from"
                 post(self, self.main.say, f"{done} {request.saved_in}", Tone.NEWS)
-            self._queued.pop(worker, None)
-            self._transitions.discard(worker)
+            self._queued.discard(worker)
+            del self._transitions[worker]
 
+        self._to_be_thawed.update(request.seen if request.schedule else ())
         in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
 
     @on(MainScreen.ActivationAsked)
@@ -131,6 +135,7 @@ class MonitorApp(BaseApp):
         process = message.process
 
         def ended(finished: Finished) -> None:
+            self.watcher.poke()
             if finished.outcome is Outcome.DONE:
                 self.main.say(f"{process.pid} is the active one", Tone.NEWS)
             else:
@@ -138,6 +143,7 @@ class MonitorApp(BaseApp):
                 self.main.say(f"{process.pid} was not made active: {why}", Tone.FAILURE)
 
         if process.sharing and process.sharing.asleep:
+            self._to_be_thawed.add(process.id)
             self.main.say(f"Making {process.pid} the active one", Tone.NEWS)
         in_background(self, partial(make_active, process, self._route), ended, self.main.say)
 
@@ -150,8 +156,12 @@ class MonitorApp(BaseApp):
         if own or self._readonly or not (selected and selected.ledger.pending):
             return
         pid, pending = selected.pid, selected.ledger.pending
+        # Esc is pressed too casually to undo somebody else's request, or to leave frozen for
+        # good a process that was to come back by itself.
+        if pending.schedule:
+            self.main.say(f"To keep {pid} frozen: ckpttui thaw --cancel {pid}", Tone.QUIET)
+            return
         if pending.operator != operator_name():
-            # Esc is pressed too casually to undo somebody else's request.
             self.main.say(f"{pending.operator} queued it. To cancel: ckpttui thaw --cancel {pid}")
             return
         in_background(

@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 
+from ckpttui.control import schedule_checks
 from ckpttui.control.device_map import compatible
 from ckpttui.control.plan import make_plan
 from ckpttui.control.runner import may_wait
@@ -15,6 +16,8 @@ from ckpttui.control.saved_plan import plan_save_or_load
 from ckpttui.model import Goal, Gpu, Snapshot, Step
 from ckpttui.model.events import MAX_NOTE_LENGTH, Plan, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.settings.config import positive_seconds
+from ckpttui.support import text
 from ckpttui.tui import paint, plan_text
 from ckpttui.tui.advice import Proposal
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
@@ -35,7 +38,8 @@ class ActionDialog(ModalScreen[Request | None]):
         ("x", "switch('trace')"),
         ("t", "switch('tree')"),
         ("s", "switch('stop')"),
-        ("w", "switch('wait')"),
+        ("w", "wait_or_wake"),
+        ("a", "thaw_after"),
         ("!", "switch('force')"),
         ("g", "next_gpu"),
         ("o", "next_partner"),
@@ -59,6 +63,7 @@ class ActionDialog(ModalScreen[Request | None]):
         self._checking = self._confirm_when_clear = False
         self._field = Field(self._answered)
         self._asking: str | None = None  # the request's field that is being typed
+        self._mistake: str | None = None  # in what was typed
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog"):
@@ -87,6 +92,9 @@ class ActionDialog(ModalScreen[Request | None]):
             members = (x.id for x in self.plan.members if self.request.goal is not Goal.LOAD)
             self.dismiss(replace(self.request, seen=(*self.request.seen, *members)))
 
+    def action_wait_or_wake(self) -> None:
+        self.action_switch("wake" if self.request.goal is Goal.FREEZE else "wait")
+
     def action_switch(self, option: str) -> None:
         if option in self._switches():
             changed = replace(self.request, **{option: not getattr(self.request, option)})
@@ -113,6 +121,10 @@ class ActionDialog(ModalScreen[Request | None]):
         if self.request.goal in _TAKE_A_NOTE:
             self._ask("note", "Why? Other operators will see this.", self.request.note)
 
+    def action_thaw_after(self) -> None:
+        if self.request.goal is Goal.FREEZE:
+            self._ask("thaw_after", "Thaw it after how long? Such as 30m; empty for never", None)
+
     def action_disk(self, ask: bool) -> None:
         if not self._may_go_to_disk():
             return
@@ -134,16 +146,23 @@ class ActionDialog(ModalScreen[Request | None]):
 
     def _answered(self, answer: str) -> None:
         asked, given = self._asking, answer.strip() or None
-        self._close_field()
         if asked == "note":
             self.request = replace(self.request, note=given)
-            self._paint()
-        else:
+        elif asked == "disk":
             self.request = replace(self.request, disk=given and directory_named(given))
-            self._check()
+        else:
+            try:
+                seconds = positive_seconds(given) if given else None
+            except ValueError as error:
+                self._mistake = str(error)
+                return self._paint()
+            self.request = replace(self.request, thaw_after=seconds)
+        self._close_field()
+        return None if asked == "note" else self._check()
 
     def _close_field(self) -> None:
-        self._asking, self._field.display = None, False
+        self._asking, self._mistake, self._field.display = None, None, False
+        self._paint()
         self.set_focus(self.query_one(VerticalScroll))
 
     def _check(self) -> None:
@@ -153,9 +172,8 @@ class ActionDialog(ModalScreen[Request | None]):
 
         def look() -> tuple[Snapshot, Plan]:
             snapshot = monitor.snapshot(request.selection)
-            return snapshot, (plan_save_or_load if request.saved_in else make_plan)(
-                request, snapshot
-            )
+            plan = (plan_save_or_load if request.saved_in else make_plan)(request, snapshot)
+            return snapshot, schedule_checks.with_checks(request, plan, snapshot)
 
         in_background(
             self,
@@ -196,6 +214,7 @@ class ActionDialog(ModalScreen[Request | None]):
                 "wait for room",
                 self._taking(Step.RESTORE) and request.goal is not Goal.SAVE,
             ),
+            "wake": ("w", "wake on work", request.goal is Goal.FREEZE),
             "force": ("!", "force", request.force or any(each.forceable for each in refusals)),
         }
         return {name: (key, label) for name, (key, label, applies) in offered.items() if applies}
@@ -233,6 +252,9 @@ class ActionDialog(ModalScreen[Request | None]):
             (key, f"{label}: {'ON' if getattr(request, name) else 'off'}")
             for name, (key, label) in self._switches().items()
         ]
+        if request.goal is Goal.FREEZE:
+            after = text.age(request.thaw_after) if request.thaw_after else "off"
+            options.append(("a", f"thaw after: {after}"))
         if self._may_go_to_disk():
             options.append(("d", f"to disk: {'ON' if request.disk else 'off'}"))
             options += [("D", "another directory")] * bool(request.disk)
@@ -244,4 +266,6 @@ class ActionDialog(ModalScreen[Request | None]):
         for hint in (paint.hints([option], palette) for option in options):
             rows += [Text()] * (rows[-1].cell_len + hint.cell_len > _DIALOG_ROOM)
             rows[-1].append_text(hint)
+        if self._mistake:
+            rows.insert(0, paint.line((self._mistake, f"bold {palette.danger}")))
         self.query_one("#options", Painted).show(paint.block([*rows, paint.hints(final, palette)]))

@@ -111,7 +111,9 @@ def _remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[tup
         )
     elif process.problem:
         remarks.append((process.problem.capitalize()[:1] + process.problem[1:], palette.locked))
-    if pending := process.ledger.pending:
+    if (pending := process.ledger.pending) and pending.schedule:
+        remarks.append((f"It {pending.outlook(snapshot.taken_at)}", palette.accent))
+    elif pending:
         ago = text.age(snapshot.taken_at - pending.since)
         queued = f"{pending.goal} queued by {pending.operator}, {ago} ago. {pending.reason}"
         remarks.append((queued, palette.locked))

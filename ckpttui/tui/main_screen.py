@@ -231,7 +231,8 @@ class MainScreen(Screen[None]):
 
     def _anything_queued(self) -> bool:
         process = self.overview.selected
-        return bool(self._memory.own or (process and process.ledger.pending))
+        pending = process.ledger.pending if process else None
+        return bool(self._memory.own or (pending and not pending.schedule))
 
     def _chosen(self) -> list[Process]:
         """The marked processes that the filter shows or, with no marks, the selected one."""

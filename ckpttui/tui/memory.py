@@ -99,7 +99,7 @@ class ScreenMemory:
             self.before.pop(process.id, None)
             self._told.pop(process.pid, None)
             self._done_here.discard(process.pid)
-        self._compare_queues(now)
+        self._compare_queues(now, snapshot.taken_at)
         waiting = {
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
         }
@@ -131,17 +131,25 @@ class ScreenMemory:
         else:
             self.say(f"{process.label} has gone", Tone.QUIET)
 
-    def _compare_queues(self, now: dict[ProcessId, Process]) -> None:
+    def _compare_queues(self, now: dict[ProcessId, Process], at: float) -> None:
         earlier = self._queued
         self._queued = {
             key: each.ledger.pending for key, each in now.items() if each.ledger.pending
         }
         for key, pending in self._queued.items():
-            if key not in earlier or earlier[key].runner != pending.runner:
+            was = earlier.get(key)
+            if was and (was.runner, was.schedule) == (pending.runner, pending.schedule):
+                continue
+            if pending.schedule:
+                self.say(f"{key.pid} {pending.outlook(at)}, for {pending.operator}", Tone.QUIET)
+            else:
                 queued = f"{key.pid} {pending.goal} queued by {pending.operator}"
                 self.say(f"{queued}. {pending.reason}", Tone.WARNING)
         for key in (earlier.keys() & now.keys()) - self._queued.keys():
-            self.say(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
+            if not earlier[key].schedule:
+                self.say(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
+            elif now[key].state is State.CHECKPOINTED and not now[key].ledger.in_transition:
+                self.say(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
 
     def _note_change(self, earlier: Process, process: Process) -> None:
         if State.CHECKPOINTED in (earlier.state, process.state):

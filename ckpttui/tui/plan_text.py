@@ -33,6 +33,8 @@ def describe(
         )
     if request.disk:
         lines.append(paint.line(("The image goes to ", palette.muted), request.disk))
+    if request.schedule:
+        lines.append(paint.line((f"It {request.schedule.outlook()}", f"bold {palette.accent}")))
     if request.saved_in:
         way = "Into " if request.pids else "From "
         lines.append(paint.line((way, palette.muted), request.saved_in))

@@ -3,7 +3,8 @@
 import samples
 from msgspec.structs import replace
 from pictures import screen_text, settle, until
-from screens import headless, showing
+from screens import headless, showing, watching
+from sharers import sharing
 
 from ckpttui.history import recording
 from ckpttui.model import ProcessId, Sharing, State, Stay
@@ -19,8 +20,8 @@ SHARER = ProcessId(900, 1)
 
 def shared(pid, state=State.RUNNING, *stays, left_alone=None, **changes):
     asleep = state is State.CHECKPOINTED and not left_alone
-    sharing = Sharing(SHARER, asleep, left_alone, 2, 3.0, tuple(Stay(*each) for each in stays))
-    return samples.process(pid, state, 10, sharing=sharing, **changes)
+    told = Sharing(SHARER, asleep, left_alone, 2, 3.0, tuple(Stay(*each) for each in stays))
+    return samples.process(pid, state, 10, sharing=told, **changes)
 
 
 def shared_host():
@@ -76,10 +77,14 @@ def test_a_short_pane_keeps_the_selected_the_waiting_and_the_holder():
 def test_a_sharers_switch_leaves_the_plot_and_the_log_to_the_operator():
     *events, finished = recording.load(recording.SHIPPED / "stock.json").events
     member = samples.process(events[0].pid)
-    for sharing, own, prominent in ((True, False, False), (True, True, True), (False, False, True)):
+    for is_shared, own, prominent in (
+        (True, False, False),
+        (True, True, True),
+        (False, False, True),
+    ):
         memory = ScreenMemory()
         memory.own |= {"it"} if own else set()
-        memory.compare(samples.snapshot(replace(member, sharing=sharing and Sharing(SHARER))))
+        memory.compare(samples.snapshot(replace(member, sharing=is_shared and Sharing(SHARER))))
         for event in events:
             memory.apply("it", event)
         assert bool(memory.moving()) == prominent
@@ -90,3 +95,14 @@ def test_a_sharers_switch_leaves_the_plot_and_the_log_to_the_operator():
 
 def test_the_key_gives_way_to_a_config_that_uses_it():
     assert (rebound({})["activate"], rebound({"thaw": "a"})["activate"]) == ("a", NO_KEY)
+
+
+@headless
+async def test_one_key_gives_a_real_sleeper_the_gpu(rig, helper_built):
+    job = rig.start()
+    with sharing(str(job.pid), "--idle", "1s", "--turn", "10m"):
+        async with watching(rig, job) as pilot:
+            await until(pilot, "○ asleep")
+            await pilot.press("a")
+            await until(pilot, lambda: "is the active one" in str(pilot.app.memory.entries))
+            assert job.order("report")["steps"][:4] == ["lock", "checkpoint", "restore", "unlock"]
