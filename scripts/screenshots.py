@@ -5,12 +5,17 @@ ckpttui/history/recordings/. It needs 50 GiB free on the GPU, and as much host m
 """
 
 import asyncio
+import os
+from pathlib import Path
 
 import click
 import stage
 from stage import cli, pictures
 
+from ckpttui.demo.gpu import Simulation
 from ckpttui.history import recording
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.share.rivals import rivals
 from ckpttui.tui.base import Look
 from ckpttui.tui.replay import ReplayApp
 
@@ -77,6 +82,34 @@ async def drive(directory, large, small):
         await shoot("monitor")
 
 
+async def share(directory):
+    """Always with stand-ins, whose requests come at a pace that fills the plot."""
+    app = stage.monitor_app()
+    async with app.run_test(size=SIZE) as pilot:
+        overview = app.main.overview
+
+        def is_worth_a_look():
+            shared = [x for x in overview.snapshot.processes if x.sharing]
+            turns = sum(len(each.sharing.stays) for each in shared)
+            settled = not any(each.ledger.in_transition for each in shared)
+            return turns >= 5 and settled and any(each.waiting for each in shared)
+
+        await pictures.until(pilot, lambda: overview.snapshot and is_worth_a_look(), timeout=180)
+        await pictures.settle(pilot)
+        save(app, directory, "sharing")
+
+
+def capture_sharing(directory):
+    from sharers import sharing  # importing `stage` has put the tests' kit on the path
+
+    with (
+        stage.open_stage(demo=True),
+        rivals(Simulation(Path(os.environ[SIMULATION_VARIABLE]))),
+        sharing("--match", "llm-", "--idle", "5s", "--turn", "5s"),
+    ):
+        asyncio.run(share(directory))
+
+
 async def replay(directory, name, recordings, theme):
     app = ReplayApp([recording.load(directory / f"{x}.json") for x in recordings], Look(theme))
     async with app.run_test(size=(110, 28)) as pilot:
@@ -93,6 +126,7 @@ def main(directory, demo, render_only):
     directory.mkdir(parents=True, exist_ok=True)
     if not render_only:
         capture(directory, demo)
+        capture_sharing(directory)
         for name, (recordings, theme) in REPLAYS.items():
             asyncio.run(replay(directory, name, recordings, theme))
     paths = sorted(directory.glob("*.svg"))

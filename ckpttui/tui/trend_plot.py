@@ -56,8 +56,9 @@ class TrendPlot(Lines):
             for line in _draw(lane, rows + (index < spare), palette)
         ]
         for taker in takers:
-            waits = axis.spread(self._trends.readings[taker.id], 2, self._gap)
-            lines.append(turns.row(taker, waits, axis, palette))
+            readings = self._trends.readings[taker.id]
+            held, waits = (axis.spread(readings, figure, self._gap) for figure in (0, 2))
+            lines.append(turns.row(taker, held, waits, axis, palette))
         with_a_row = {each.id for each in takers}
         changes = [
             each

@@ -1,6 +1,5 @@
 """Who had a shared GPU when: a row for each process, on the plot's time axis. Pure."""
 
-from collections.abc import Iterable
 from itertools import groupby
 from math import inf
 
@@ -12,6 +11,7 @@ from ckpttui.tui import paint
 from ckpttui.tui.trends import TimeAxis
 
 ON_THE_GPU, WAITING, AWAY = paint.METER, "░", "·"
+Columns = list[float | None]
 
 
 def takers(snapshot: Snapshot, gpu: Gpu, selected: Process | None, most: int) -> list[Process]:
@@ -25,14 +25,20 @@ def takers(snapshot: Snapshot, gpu: Gpu, selected: Process | None, most: int) ->
     return sorted(sorted(shared, key=rank, reverse=True)[:most], key=lambda each: each.pid)
 
 
-def row(process: Process, waits: Iterable[float | None], axis: TimeAxis, palette: Palette) -> Text:
-    """`waits` says for each column whether it was seen waiting. The turns are the sharer's word."""
+def row(process: Process, held: Columns, waits: Columns, axis: TimeAxis, palette: Palette) -> Text:
+    """`held` and `waits` are what the screen saw, and the sharer's turns fill in the rest.
+
+    The sharer notes a turn's end only when the whole switch is over, so the screen knows better.
+    """
     assert process.sharing
-    cells = [" " if waited is None else WAITING if waited else AWAY for waited in waits]
+    cells = [" "] * axis.columns
     for stay in process.sharing.stays:
         last = min(axis.column(stay.ended or axis.now), axis.columns - 1)
         for x in range(max(0, axis.column(stay.began)), last + 1):
             cells[x] = ON_THE_GPU
+    for x, (size, waited) in enumerate(zip(held, waits, strict=True)):
+        if size is not None or waited:
+            cells[x] = ON_THE_GPU if size else WAITING if waited else AWAY
     colours = {ON_THE_GPU: palette.running, WAITING: palette.locked}
     status = "waiting" if process.waiting else process.sharing.status
     return paint.line(

@@ -61,11 +61,12 @@ def test_the_filter_finds_the_shared_and_the_asleep():
     assert (pids("state:shared"), pids("state:asleep")) == ([11, 12, 13, 14], [12, 13])
 
 
-def test_a_row_has_the_turns_the_waits_that_were_seen_and_nothing_else():
-    process = shared(1, State.RUNNING, (-50, -40), (-9, 1), (8,))
-    waits = [None, None, None, False, False, True, True, True, False, False]
-    row = turns.row(process, waits, TimeAxis(9, 10, 1), load_palettes()[0]["dark"])
-    assert row.plain.endswith("awake ▇▇ ··░░░▇▇")
+def test_a_row_has_what_the_screen_saw_and_the_sharers_word_for_the_rest():
+    process = shared(1, State.RUNNING, (-50, -40), (-9, 1), (3, 4), (9,))
+    held = [None, None, None, 5, 0, 0, 0, None, 5, 5]
+    waits = [None, None, None, False, False, False, True, True, False, False]
+    row = turns.row(process, held, waits, TimeAxis(9, 10, 1), load_palettes()[0]["dark"])
+    assert row.plain.endswith("awake ▇▇ ▇··░░▇▇")
 
 
 def test_a_short_pane_keeps_the_selected_the_waiting_and_the_holder():
