@@ -134,11 +134,11 @@ def test_a_thousand_cycles_under_tight_loops():
             result = job.order("finish")
         assert set(result["calls"]) == {name for loop in TIGHT_LOOPS for name in loop}
         assert result["kernels run"] == result["calls"]["cuLaunchKernel"]
-        return sum(result["calls"].values())
+        print(f"program {number}: {cycles} cycles, {sum(result['calls'].values())} calls")
 
     total = int(os.environ.get("CKPTTUI_TEST_CYCLES", 1000))
     with ThreadPoolExecutor(lanes) as pool:
-        print(total, "cycles; calls:", sum(pool.map(try_one, range(total // cycles))))
+        list(pool.map(try_one, range(total // cycles)))
 
 
 @pytest.mark.parametrize("program", ["torch", "graph", "cupy"])
