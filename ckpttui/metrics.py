@@ -117,6 +117,8 @@ def _processes(snapshot: Snapshot) -> Iterator[Metric]:
     for field, meaning in _PROCESS_GAUGES.items():
         family = GaugeMetricFamily(f"ckpttui_process_{field}", meaning, labels=labels)
         for info in infos:
+            if field == "queued_seconds" and (info.thaws_on_work or info.thaws_at or info.lent_to):
+                continue  # that thaw is not due yet, so nothing is being kept waiting
             if (value := getattr(info, field)) is not None:
                 family.add_metric((str(info.pid), info.user), value)
         yield family

@@ -57,6 +57,7 @@ class ProcessInfo:
     thaws_on_work: bool = False  # this and the next two: how its freeze ends by itself
     thaws_at: float | None = None
     lent_to: int | None = None
+    sharing: str | None = None  # how `ckpttui share` holds it, if it does
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         thaws_on_work=schedule.wake,
         thaws_at=pending.since + schedule.seconds if pending and schedule.seconds else None,
         lent_to=schedule.borrower,
+        sharing=process.sharing.status if process.sharing else None,
     )
 
 

@@ -36,6 +36,13 @@ def start_worker_early() -> None:
         _started_early.append(_start(_fork_worker))
 
 
+def keep_a_worker_ready() -> None:
+    """For a caller that lives on: its next request need not wait for an interpreter to start."""
+    if not _started_early:
+        with suppress(OSError):  # the next request tries again, and says what is wrong
+            _started_early.append(_start(_spawn_worker))
+
+
 class WorkerClient:
     def __init__(self, request: Request, fork: bool = False) -> None:
         """`fork` saves an interpreter's start. It suits a caller with no threads and no NVML."""

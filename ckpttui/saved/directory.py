@@ -126,15 +126,14 @@ def writing_through(directory: Path) -> Iterator[None]:
 @contextmanager
 def reading_ahead(directory: Path, most_bytes: int) -> Iterator[None]:
     """Fills the page cache during the block: CRIU's one reader cannot keep a disk busy."""
-    chunks = [
-        (path, offset)
-        for path in sorted(directory.glob(_PAGES))
-        for offset in range(0, path.stat().st_size, _CHUNK)
-    ]
+    # CRIU needs the small files first, and its reads of them would queue behind ours.
+    pages = sorted(directory.glob(_PAGES))
+    others = [(path, 0) for path in directory.iterdir() if path not in pages]
+    chunks = [(path, offset) for path in pages for offset in range(0, path.stat().st_size, _CHUNK)]
     pool = ThreadPoolExecutor(_READERS)
     try:
         # A read that fails here is left for CRIU to meet and report.
-        for path, offset in chunks[: max(0, most_bytes) // _CHUNK]:
+        for path, offset in others + chunks[: max(0, most_bytes) // _CHUNK]:
             pool.submit(_cache, path, offset)
         yield
     finally:

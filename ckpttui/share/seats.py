@@ -104,8 +104,8 @@ class Seat:
         if not self.sharing.asleep:
             self.waiting_since = None
             return
-        not_due = getattr(pending, "schedule", None)  # as `freeze --for` leaves one
-        self.asked_for = bool(pending and pending.goal is Goal.THAW and not not_due)
+        # A thaw with a schedule, as `freeze --for` leaves one, is not due yet.
+        self.asked_for = bool(pending and pending.goal is Goal.THAW and not pending.schedule)
         if not (process.waiting or self.asked_for):
             self.waiting_since = None
         elif self.waiting_since is None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ckpttui.control.client import keep_a_worker_ready
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.model import Goal, ProcessId, Route, Selection
@@ -75,7 +76,7 @@ class Sharer:
             sleep = max(_SHORTEST_SLEEP, min(sleep, policy.seconds_to_next(tenants, self._rules)))
         except (CkpttuiError, OSError) as error:  # the sleepers depend on our going on
             self._members.say_once(f"Could not look at the host, and will try again: {error}")
-        steps.keep_a_worker_ready()
+        keep_a_worker_ready()
         return self._doorbell.wait(sleepers, sleep)
 
     def _look(self) -> tuple[list[Tenant], Room]:

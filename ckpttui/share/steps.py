@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from ckpttui.control import client
@@ -22,13 +21,6 @@ class Setback(NamedTuple):
     queued: bool = False
 
 
-def keep_a_worker_ready() -> None:
-    """A waiter should not have to wait for an interpreter to start."""
-    if not client._started_early:
-        with suppress(OSError):  # the next request tries again, and says what is wrong
-            client._started_early.append(client._start(client._spawn_worker))
-
-
 def perform(request: Request) -> Setback | None:
     """A request with `wait` is left to its worker once it is queued."""
     try:
@@ -36,7 +28,7 @@ def perform(request: Request) -> Setback | None:
     except Refused as refusal:
         return Setback(str(refusal))
     if request.goal is Goal.FREEZE:
-        keep_a_worker_ready()  # a thaw may come straight after
+        client.keep_a_worker_ready()  # a thaw may come straight after
     words, pids, at_lock = [], set(), False
     for event in worker.events():
         if isinstance(event, Plan):

@@ -1,26 +1,13 @@
 """Runs `ckpttui share` for a test, and reads what it publishes."""
 
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 
-from helpers import ROOT, eventually
+from helpers import ROOT, command, eventually
 
 from ckpttui.host import rosters
 from ckpttui.monitor.wiring import open_host
-
-
-def _command(*arguments):
-    """ckpttui, with `share` among its commands whether or not root.py lists it."""
-    code = "from ckpttui.cli import main, root; root._MODULES['share'] = 'share'; main()"
-    return [sys.executable, "-c", code, *map(str, arguments)]
-
-
-def share_cli(*arguments, code=0):
-    done = subprocess.run(_command(*arguments), capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
-    return done
 
 
 class RunningSharer:
@@ -55,7 +42,7 @@ class RunningSharer:
 def sharing(*arguments):
     """What it said is printed at the end, which pytest shows if the test fails."""
     with tempfile.NamedTemporaryFile("ab") as output:
-        line = _command("share", *arguments)
+        line = command("share", *arguments)
         process = subprocess.Popen(line, stdout=output, stderr=output, cwd=ROOT)
         sharer = RunningSharer(process, output)
         try:

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from helpers import ROOT, cli, eventually, lacking, state, with_libcuda
-from sharers import share_cli, sharing
+from sharers import sharing
 
 from ckpttui.errors import Refused
 from ckpttui.model import State
@@ -51,8 +51,8 @@ def test_the_idle_sleep_until_they_have_work_and_the_rest_are_untouched(rig, tmp
         eventually(lambda: rig.seen(late).sharing.wakes == 1)
         metrics = cli("metrics", "--once").stdout
         assert f'ckpttui_share_wakes_total{{pid="{late.pid}"' in metrics
-        assert "sharing these already" in share_cli("share", "--match", "^job", code=3).stderr
-        assert "Another `ckpttui share` has" in share_cli("share", "--all", code=3).stderr
+        assert "sharing these already" in cli("share", "--match", "^job", code=3).stderr
+        assert "Another `ckpttui share` has" in cli("share", "--all", code=3).stderr
         sharer.await_status("asleep", late.pid)
         assert sharer.stop() == 0
         assert "frozen by hand" in sharer.said()
@@ -130,11 +130,11 @@ def test_a_dry_run_touches_nothing_and_bad_input_is_named(rig, tmp_path):
     job, config = rig.start(32), tmp_path / "config.toml"
     eventually(lambda: (rig.seen(job).activity.gpu_idle_seconds or 0) > 0.2)
     config.write_text('[share]\ngpu = 0\nidle = "0.1s"\n')
-    said = share_cli("--config", config, "--readonly", "share", "--dry-run").stdout
+    said = cli("--config", config, "--readonly", "share", "--dry-run").stdout
     assert f"Would freeze {job.pid}, freeing 32" in said and "frees 0.03 GiB-hours" in said
     assert not job.order("report")["steps"] and not rig.seen(job).helper.guarded
-    assert "Say which" in share_cli("share", "--idle", "1m", code=2).stderr
-    assert "no program" in share_cli("share", "--all", "--after-thaw", "/no/such", code=2).stderr
+    assert "Say which" in cli("share", "--idle", "1m", code=2).stderr
+    assert "no program" in cli("share", "--all", "--after-thaw", "/no/such", code=2).stderr
 
 
 def test_systemd_accepts_the_unit(tmp_path):

@@ -51,7 +51,8 @@ def check_outcome(cycle):
     if cycle.fault in (orders.NO_FAULT, orders.KILLED_CLIENT):
         possible = all(orders.suits(request.goal, before[pid]) for pid in request.pids)
         patient = request.wait and not cycle.order.cancel and not request.wait_timeout
-        if possible and (patient or not cycle.crowded):
+        hindered = cycle.crowded or (cycle.queued and request.wait_timeout)
+        if possible and (patient or not hindered):
             _require(cycle.outcome == Outcome.DONE, "nothing was in its way, but it was not done")
     # A worker that is dead, or whose calls keep failing, cannot put anything back.
     if cycle.fault != orders.KILLED_WORKER and cycle.order.fault.failures == 1:

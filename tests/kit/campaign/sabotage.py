@@ -61,7 +61,7 @@ class Saboteur:
         def watched_run(request, host, emit, *rest):
             def watch(event):
                 emit(event)
-                self._see(event)
+                self._see(event, together=request.boost and len(request.pids) > 1)
 
             finished = run(request, host, watch, *rest)
             self._tell("ended", finished)
@@ -72,15 +72,17 @@ class Saboteur:
             for (owner, name), code in _CALLS.items():
                 setattr(owner, name, self._wrap(getattr(owner, name), name, code))
 
-    def _see(self, event):
+    def _see(self, event, together):
         if isinstance(event, Notice):
             self._tell("queued" if event.queued else "notice", event.text)
         elif isinstance(event, Plan | StepStarted | StepFinished):
             self._events -= 1
             if isinstance(event, Plan) and event.refusals:
                 self._tell("notice", event.refusals[0].message)
-            # Between the last check and the restore, nothing could save the process.
-            safe = not isinstance(event, StepStarted)
+            # Between the last check and the restore, only a restore that waits could save the
+            # process, and a stand-in's does not. Members restored together share one check.
+            restored = isinstance(event, StepFinished) and event.step == "restore"
+            safe = not (isinstance(event, StepStarted) or (restored and together))
             if self._fault.kind == orders.ROOM_TAKEN and safe and self._is_due("fill"):
                 fill(Simulation(Path(os.environ[SIMULATION_VARIABLE])), leave=0)
 
