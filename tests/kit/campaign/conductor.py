@@ -48,7 +48,8 @@ class Campaign:
         self._counts = {name: Counter() for name in ("request", "fault", "outcome", "also")}
         self._lanes = [[] for _ in range(card.lanes)]
         self._began = time.monotonic()
-        path = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "kit")))
+        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        path = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "kit", *filter(None, inherited))))
         self._nursery = Child(
             [sys.executable, "-m", "campaign.nursery"],
             {"without": without},

@@ -59,9 +59,11 @@ class Saboteur:
         run = worker.run
 
         def watched_run(request, host, emit, *rest):
+            boosted = request.boost or request.keep_image
+
             def watch(event):
                 emit(event)
-                self._see(event, together=request.boost and len(request.pids) > 1)
+                self._see(event, together=boosted and len(request.pids) > 1)
 
             finished = run(request, host, watch, *rest)
             self._tell("ended", finished)
