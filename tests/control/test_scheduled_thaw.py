@@ -204,3 +204,23 @@ def test_frozen_thaws_when_its_caller_is_killed(rig):
     program = f"import ckpttui, os\nwith ckpttui.frozen({job.pid}): os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     eventually(lambda: job.order("report")["steps"] == ["lock", "checkpoint", "restore", "unlock"])
+
+
+def test_a_thaw_that_is_not_due_does_not_count_as_queued_in_the_metrics(rig):
+    job = rig.start()
+    cli("freeze", job.pid, "--for", "1h")
+    assert "ckpttui_process_queued_seconds{" not in cli("metrics", "--once").stdout
+    assert listed(job.pid)["thaws_at"]
+    cli("thaw", job.pid)
+
+
+def test_lend_gives_the_command_the_terminal_and_thaws_after_ctrl_c(rig, tmux):
+    job = rig.start()
+    script = 'echo ready; read word; echo "got $word"; sleep 600'
+    tmux.start("lend", job.pid, "--", "sh", "-c", script)
+    tmux.wait_for("ready")
+    tmux("send-keys", "hello", "Enter")
+    tmux.wait_for("got hello")
+    assert state(job.pid) == "checkpointed"
+    tmux("send-keys", "C-c")
+    eventually(lambda: listed(job.pid)["state"] == "running")

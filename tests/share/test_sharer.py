@@ -1,14 +1,16 @@
 """The command, with stand-ins on a simulated GPU of 64 MiB."""
 
+import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
 import pytest
-from helpers import ROOT, cli, eventually, lacking, state, with_libcuda
+from helpers import ROOT, cli, eventually, lacking, listed, state, with_libcuda
 from sharers import sharing
 
 from ckpttui.errors import Refused
@@ -146,3 +148,26 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit.write_text(text.replace(program, sys.executable))  # it checks that the program is there
     done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert done.returncode == 0 and unit.name not in done.stderr, done.stderr
+
+
+def test_a_tree_sleeps_and_wakes_as_one(rig):
+    first, second = rig.start(title="job a"), rig.start(title="job b")
+    with sharing(os.getpid(), "--tree", "--idle", "0.5s") as sharer:
+        sharer.await_status("asleep", first.pid, second.pid)
+        first.order("work", percent=50)
+        sharer.await_status("awake", first.pid, second.pid)
+        assert state(second.pid) is State.RUNNING
+
+
+def test_a_sleeper_goes_to_disk_when_memory_is_short(make_rig, tmp_path, monkeypatch):
+    job = make_rig(mib=1024).start(384, "job")
+    scarcity = "from ckpttui.host import system; system.memory = lambda: (1 << 40, 600 << 20)"
+    (tmp_path / "sitecustomize.py").write_text(scarcity)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as disk:
+        (tmp_path / "config.toml").write_text(f'spill_directory = "{disk}"')
+        with sharing("--config", tmp_path / "config.toml", job.pid, "--idle", "0.5s") as sharer:
+            sharer.await_status("asleep", job.pid)
+            eventually(lambda: listed(job.pid)["image_disk_bytes"])
+            assert listed(job.pid)["sharing"] == "asleep"
+            assert job.order("verify")
