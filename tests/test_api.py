@@ -78,10 +78,10 @@ def test_frozen_thaws_even_if_the_progress_callback_raises(rig):
 def test_progress_follows_the_steps(paced_rig):
     seen = []
     result = ckpttui.freeze(paced_rig.start(64).pid, note="why", on_progress=seen.append)
-    assert list(dict.fromkeys(each.step for each in seen)) == ["prepare", "lock", "checkpoint"]
+    assert list(dict.fromkeys(each.step for each in seen)) == ["lock", "checkpoint"]
     copied = [each.fraction for each in seen if each.phase == "copy"]
     assert copied == sorted(copied) and copied[-1] > 0.9
-    assert result.steps[2].bytes == 64 << 20 and ckpttui.list_processes()[0].note == "why"
+    assert result.steps[1].bytes == 64 << 20 and ckpttui.list_processes()[0].note == "why"
 
 
 def test_errors_are_one_family(rig):

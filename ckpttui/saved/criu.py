@@ -17,6 +17,7 @@ from ckpttui.support import log
 SHARED_MEMORY = Path("/dev/shm")
 HOW_TO_GET = "Install CRIU 4.2 or later; in a checkout, scripts/fetch-criu gets it"
 _SHARED_ARCHIVE = "shared-memory.tar"
+_LINKS = "link_remap.*"  # CRIU's temporary names for files that have lost their own
 _HOOK = Path(__file__).with_name("keep-shared-memory")
 _OLDEST = (4, 0)
 # From this kernel on, an older CRIU fails on every socket.
@@ -27,6 +28,7 @@ _LOG_LINES_KEPT = 40
 _REMEDIES = {
     r"No space left|quota exceeded": "Make room on that disk",
     r"Address already in use": "Another program has its port. End that one first",
+    r"link remap.*File exists": f"If no other save or load runs, remove {_LINKS} beside that file",
     r"File exists|do not match expected": "One of its pids was taken meanwhile. Try again",
     r"bad (size|build-ID|mode)": "That file has changed since the save. Put it back, or save again",
     r"Can't open file|No such file": "Put that file back as it was at the save, or save again",
@@ -70,9 +72,15 @@ class Criu(NamedTuple):
             options += ["--inherit-fd", f"fd[{fd}]:{os.fsdecode(key)}"]
         unpack = ["tar", "--extract", "--skip-old-files", "--numeric-owner", "--file"]
         unpack += [str(directory / _SHARED_ARCHIVE), "--directory", str(SHARED_MEMORY)]
-        if (done := subprocess.run(unpack, capture_output=True, errors="replace")).returncode:
-            raise StepFailed(f"Its files in {SHARED_MEMORY} cannot be put back: {done.stderr}")
-        self._run("restore", directory, surroundings, options, tuple(fds.values()))
+        links = [each for each in saved_shared_files(directory) if each.match(_LINKS)]
+        ours = [each for each in links if not each.exists()]
+        try:
+            if (done := subprocess.run(unpack, capture_output=True, errors="replace")).returncode:
+                raise StepFailed(f"Its files in {SHARED_MEMORY} cannot be put back: {done.stderr}")
+            self._run("restore", directory, surroundings, options, tuple(fds.values()))
+        finally:
+            for link in ours:  # one that stayed would make a later save fail
+                link.unlink(missing_ok=True)
 
     def _run(
         self,

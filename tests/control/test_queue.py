@@ -157,7 +157,8 @@ def test_a_group_that_loses_the_room_half_way_goes_back_and_waits(make_rig):
             while_queued.extend(state(job.pid) for job in jobs)
             hogs[0].close()
 
-    request = Request(Goal.THAW, tuple(job.pid for job in jobs), wait=True)
+    # Without boost they are restored one after the other, so there is a half-way.
+    request = Request(Goal.THAW, tuple(job.pid for job in jobs), boost=False, wait=True)
     assert run(request, rig.host, interfere).outcome is Outcome.DONE
     assert while_queued == ["checkpointed"] * 2 and all(job.order("verify") for job in jobs)
 
@@ -172,8 +173,8 @@ async def test_the_screen_shows_a_queued_thaw_which_quitting_keeps_and_escape_ca
         await pilot.press("escape")
         await until(pilot, "Stopped waiting")
         pilot.app.start(request)
-        await until(pilot, lambda: pilot.app.parting_words())
-        assert f"ckpttui thaw --cancel {job.pid}" in pilot.app.parting_words()[0]
+        advice = f"ckpttui thaw --cancel {job.pid}"
+        await until(pilot, lambda: any(advice in each for each in pilot.app.parting_words()))
     for readonly in (True, False):
         async with watching(rig, job, hog, readonly=readonly) as pilot:
             await pilot.press("slash", *"state:queued", "enter")

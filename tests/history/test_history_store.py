@@ -59,9 +59,10 @@ def test_a_damaged_file_is_skipped_and_the_history_is_bounded(rig, monkeypatch):
 
 
 def test_version_1_opens_whole():
-    assert json.loads(recording.encode(recording.load(VERSION_1))) == json.loads(
-        VERSION_1.read_text()
-    )
+    expected = json.loads(VERSION_1.read_text())
+    for standing in expected["events"][-1]["standings"]:
+        standing.update(image_ram_bytes=None, image_disk_bytes=None)  # it did not have these
+    assert json.loads(recording.encode(recording.load(VERSION_1))) == expected
 
 
 @pytest.mark.parametrize("name", ["stock", "boosted"])

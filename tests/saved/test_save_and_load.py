@@ -22,6 +22,7 @@ from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, State
 from ckpttui.model.events import Notice, Outcome, Phase, Request, StepFinished, StepStarted, Task
+from ckpttui.saved import criu
 from ckpttui.saved.directory import is_in_memory
 from ckpttui.support.text import MIB
 
@@ -181,6 +182,12 @@ sleeper = subprocess.Popen(["sleep", "600"])
     assert child.order("eval", code=asked) == ["shared", 3, 1, "x"]
     assert any(isinstance(x, Notice) and "stderr goes to" in x.text for x in events)
     assert (tmp_path / "log").read_text() == "more"
+
+    # A load that fails takes CRIU's temporary links away again, or the next save would fail.
+    end(child.pid), end(sleeper), (tmp_path / "log").unlink()
+    links = [each for each in criu.saved_shared_files(place) if "link_remap" in each.name]
+    assert run(rig, Goal.LOAD, place)[0].outcome is Outcome.FAILED
+    assert links and not any(each.exists() for each in links)
 
 
 def test_a_service_is_saved_though_it_logs_to_a_socket_and_leads_no_session(rig, place):
