@@ -22,7 +22,7 @@ from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, State
 from ckpttui.model.events import Notice, Outcome, Phase, Request, StepFinished, StepStarted, Task
-from ckpttui.saved import criu
+from ckpttui.saved.criu import saved_shared_files
 from ckpttui.saved.directory import is_in_memory
 from ckpttui.support.text import MIB
 
@@ -185,7 +185,7 @@ sleeper = subprocess.Popen(["sleep", "600"])
 
     # A load that fails takes CRIU's temporary links away again, or the next save would fail.
     end(child.pid), end(sleeper), (tmp_path / "log").unlink()
-    links = [each for each in criu.saved_shared_files(place) if "link_remap" in each.name]
+    links = [each for each in saved_shared_files(place) if "link_remap" in each.name]
     assert run(rig, Goal.LOAD, place)[0].outcome is Outcome.FAILED
     assert links and not any(each.exists() for each in links)
 
