@@ -184,7 +184,9 @@ sleeper = subprocess.Popen(["sleep", "600"])
     assert (tmp_path / "log").read_text() == "more"
 
     # A load that fails takes CRIU's temporary links away again, or the next save would fail.
-    end(child.pid), end(sleeper), (tmp_path / "log").unlink()
+    end(child.pid), end(sleeper)
+    inventory = place / "inventory.img"
+    inventory.write_bytes(bytes(inventory.stat().st_size))
     links = [each for each in saved_shared_files(place) if "link_remap" in each.name]
     assert run(rig, Goal.LOAD, place)[0].outcome is Outcome.FAILED
     assert links and not any(each.exists() for each in links)
