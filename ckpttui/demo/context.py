@@ -122,7 +122,7 @@ class Context:
         if self._progress is CudaUse.INIT_FAILED:
             signal.raise_signal(signal.SIGSEGV)
         remaining = max(0.0, self._kernel_ends_at - time.monotonic())
-        time.sleep(min(remaining, timeout or remaining))
+        _stay_busy(min(remaining, timeout or remaining))
         if timeout and remaining > timeout:
             return NOT_READY
         self._unlocked.clear()
@@ -193,7 +193,7 @@ class Context:
             self._publish(**{counter: getattr(self._slot, counter) + int(count * _WIRE_OVERHEAD)})
             if link:
                 due = max(due + count / (link * _LINK_SHARE), time.monotonic())
-                time.sleep(max(0.0, due - time.monotonic()))
+                _stay_busy(due - time.monotonic())
 
     def _open_devices(self) -> None:
         prefix = self._simulation.device_prefix
@@ -223,3 +223,8 @@ class Context:
         while self._unlocked.wait():
             poller.poll()
             os.eventfd_read(self._wake_events)
+
+
+def _stay_busy(seconds: float) -> None:
+    """On Python 3.10 `time.sleep` waits in select, which is how a resting service thread looks."""
+    threading.Event().wait(seconds)
