@@ -1,14 +1,14 @@
-"""Draws amounts over time in block characters. Pure."""
+"""Draws amounts over time: a transfer with plotext, and the rows of a plain area chart."""
 
 import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from rich.text import Text
 
 from ckpttui.measure.series import Mark, Point
-from ckpttui.settings.themes import Palette
+from ckpttui.settings.themes import Palette, rgb
 from ckpttui.support.text import GIB
 from ckpttui.tui import paint
 
@@ -18,6 +18,10 @@ _LABEL_WIDTH = 5
 # The link's ceiling is drawn unless that would flatten everything else. Staging can be far
 # faster than the link: then it is cut off, and the axis says so.
 _CEILING_WITHIN, _STAGING_WITHIN = 5, 2
+# plotext has one figure for the whole process, and each plot draws on a thread of its own.
+_FIGURE = threading.Lock()
+
+_Cell = tuple[int, int, str]  # column, row from the bottom, and sign
 
 
 class Curve(NamedTuple):
@@ -49,28 +53,62 @@ def draw(chart: Chart, width: int, height: int, palette: Palette) -> list[Text]:
     levels = {0: "0 ", rows - 1: _short(top) + ("+" if peak > top else " ")}
     if rows > 4:
         levels[rows // 2] = f"{_short((rows // 2 + 0.5) * per_row)} "
-    grid = [[(" ", "")] * columns for _ in range(rows)]
+    layers: list[tuple[list[_Cell], str]] = []
     if chart.ceiling and chart.ceiling <= top:
-        grid[int(chart.ceiling / per_row)] = [("┄", palette.muted)] * columns
+        link = [(x, int(chart.ceiling / per_row), "┄") for x in range(columns)]
+        layers.append((link, palette.muted))
     for curve in chart.curves:
-        for x, rate in _by_column(curve, per_column, columns):
-            for y, sign in _column(min(rate, top) / per_row, curve.marker):
-                grid[y][x] = sign, curve.colour
-    for at in chart.gaps:
-        grid[0][min(columns - 1, int(at / per_column))] = GAP, palette.danger
-    lines = [
-        paint.line((levels.get(y, "").rjust(_LABEL_WIDTH), palette.muted), *_runs(grid[y]))
-        for y in reversed(range(rows))
-    ]
+        cells = [
+            (x, y, sign)
+            for x, rate in _by_column(curve, per_column, columns)
+            for y, sign in _column(min(rate, top) / per_row, curve.marker)
+        ]
+        layers.append((cells, curve.colour))
+    gaps = [(min(columns - 1, int(at / per_column)), 0, GAP) for at in chart.gaps]
+    layers.append((gaps, palette.danger))
     step = round_up(span / max(2, width // 12))
-    times = (step * index for index in range(math.ceil(span / step)))
-    axis = labels(((int(at / per_column), f"{at:g} s" if at else "0") for at in times), columns)
-    lines.append(paint.line(" " * _LABEL_WIDTH, (axis, palette.muted)))
+    moments = (step * index for index in range(math.ceil(span / step)))
+    times = {int(at / per_column): f"{at:g} s" if at else "0" for at in moments}
+    picture = Text.from_ansi(_build(layers, levels, times, (width, height), palette.muted))
+    lines = list(picture.split("\n"))[:height]
     return lines + [_ruler(marks, per_column, columns, palette) for marks in chart.rulers]
 
 
+def _build(
+    layers: list[tuple[list[_Cell], str]],
+    levels: dict[int, str],
+    times: dict[int, str],
+    size: tuple[int, int],
+    axis_colour: str,
+) -> str:
+    """The axes count in cells, so that an area can end part-way up one."""
+    import plotext  # not needed until bytes move
+
+    width, height = size
+    with _FIGURE:
+        plotext.clear_figure()
+        plotext.limit_size(False, False)  # or it shrinks the plot to what it takes for the terminal
+        plotext.plot_size(width, height)
+        plotext.theme("clear")
+        plotext.frame(False)
+        plotext.ticks_color(rgb(axis_colour))
+        plotext.xlim(0, width - _LABEL_WIDTH - 1)
+        plotext.ylim(0, height - 2)
+        plotext.xticks(list(times), list(times.values()))
+        plotext.yticks(list(levels), [label.rjust(_LABEL_WIDTH) for label in levels.values()])
+        plotext.scatter([0], [0], marker=" ")  # it draws no axes without data
+        for cells, colour in layers:
+            if cells:
+                xs, ys, signs = map(list, zip(*cells, strict=True))
+                plotext.scatter(xs, ys, marker=signs, color=rgb(colour))
+        return str(plotext.build())
+
+
 def area(heights: Sequence[float | None], rows: int) -> list[str]:
-    """A line for each row, the top one first. Heights are in rows, and `None` stays blank."""
+    """A line for each row, the top one first. Heights are in rows, and `None` stays blank.
+
+    This is drawn at every refresh, where plotext would cost more than the rest of the screen.
+    """
     eighths = [round((height or 0) * 8) for height in heights]
     return [
         "".join([_EIGHTHS[0 if each <= low else min(8, each - low)] for each in eighths])
@@ -85,11 +123,6 @@ def labels(placed: Iterable[tuple[int, str]], columns: int) -> str:
         if 0 <= x <= columns - len(label) and line[max(0, x - 1) : x + len(label) + 1].isspace():
             line = line[:x] + label + line[x + len(label) :]
     return line
-
-
-def _runs(cells: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    for colour, run in groupby(cells, key=lambda cell: cell[1]):
-        yield "".join(sign for sign, _ in run), colour
 
 
 def _by_column(curve: Curve, per_column: float, columns: int) -> Iterator[tuple[int, float]]:

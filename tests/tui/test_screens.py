@@ -1,6 +1,6 @@
 """The main screens as text, from made-up hosts and a stopped clock.
 
-To accept a change, look at it first: CKPTTUI_UPDATE_SNAPSHOTS=1 scripts/test -k snapshots
+To accept a change, look at it first: CKPTTUI_UPDATE_SNAPSHOTS=1 scripts/test -k test_screens
 """
 
 import os
