@@ -128,6 +128,18 @@ def cpu_nanoseconds(pid: int, without_tids: Iterable[int]) -> int | None:
         return None
 
 
+def run_counters(pid: int, tid: int) -> str | None:
+    """They change whenever the thread has run. `None` where the kernel does not keep them.
+
+    Unlike most of /proc, this file takes no lock of the process, so the read cannot hang.
+    """
+    try:
+        counters = read(pid, f"task/{tid}/schedstat", 64)
+    except OSError:
+        return None
+    return None if counters.endswith(" 0\n") else counters
+
+
 def thread_names(pid: int) -> dict[int, str]:
     """By tid, oldest first."""
     names = {}

@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from ckpttui.errors import CkpttuiError, HelperUnavailable
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
-from ckpttui.host.deadline import Deadlines
 from ckpttui.host.discovery import read_threads
 from ckpttui.host.nvml import Nvml
 from ckpttui.measure.sampler import Sampler
@@ -24,6 +23,7 @@ from ckpttui.model.events import (
     Task,
 )
 from ckpttui.monitor.activity import ActivityTracker
+from ckpttui.monitor.glance import Glance
 from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.snapshots import Monitor
 
@@ -32,7 +32,6 @@ _LISTEN_INTERVAL = 0.05
 _FOLLOW_INTERVAL = 0.02
 _LOOKS_FOR_REST = 4
 _BUSY_REFRESH = 0.25
-_GLANCE_DEADLINE = 1.0
 _STATES_AFTER = {
     Task.CHECKPOINT: (State.CHECKPOINTED,),
     Task.RESTORE: (State.LOCKED, State.RUNNING),
@@ -56,7 +55,7 @@ class Watcher:
         self.own_pids: frozenset[int] = frozenset()  # the view has these steps at first hand
         self._monitor, self._nvml, self._refresh = monitor.sibling(patient=False), nvml, refresh
         self._on_snapshot, self._on_event, self._on_error = on_snapshot, on_event, on_error
-        self._deadlines = Deadlines()
+        self._glance = Glance()
         self._snapshot: Snapshot | None = None
         self._at_rest: dict[int, Process] = {}  # each as last seen with a known state
         self._followed: set[int] = set()
@@ -66,7 +65,7 @@ class Watcher:
 
     def start(self) -> None:
         threading.Thread(target=self._take_snapshots, daemon=True).start()
-        threading.Thread(target=self._glance, daemon=True).start()
+        threading.Thread(target=self._keep_glancing, daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
@@ -96,7 +95,7 @@ class Watcher:
             moving = self._followed or self.own_pids or self._broadcast_pids
             self._poked.wait(min(self._refresh, _BUSY_REFRESH) if moving else self._refresh)
 
-    def _glance(self) -> None:
+    def _keep_glancing(self) -> None:
         """A restore can be over between two snapshots, so busy threads are looked for apart."""
         listener = Listener(self._monitor.ledger)
         while not self._stopped:
@@ -104,7 +103,7 @@ class Watcher:
             if (snapshot := self._snapshot) is None:
                 continue
             skipped = self._followed | self.own_pids | self._broadcast_pids
-            busy = self._busy([each for each in snapshot.processes if each.pid not in skipped])
+            busy = self._glance.busy_among(x for x in snapshot.processes if x.pid not in skipped)
             # A worker broadcasts a step before it takes it, so this finds any that made one busy.
             self._listen(listener)
             for process in busy:
@@ -121,18 +120,10 @@ class Watcher:
         if any(isinstance(event, Plan | Finished) for _, event in events):
             self.poke()
 
-    def _busy(self, processes: list[Process]) -> list[Process]:
-        try:
-            return self._deadlines.call(
-                "glance", _GLANCE_DEADLINE, lambda: list(filter(_is_busy, processes))
-            )
-        except OSError:
-            return []
-
     def _still_busy(self, process: Process) -> bool:
         """A thread that wakes between the reads of its state and its `wchan` looks at rest."""
         for _ in range(_LOOKS_FOR_REST):
-            if self._busy([process]):
+            if self._glance.is_busy(process):
                 return True
             time.sleep(_FOLLOW_INTERVAL / _LOOKS_FOR_REST)
         return False
@@ -140,7 +131,8 @@ class Watcher:
     def _follow(self, process: Process) -> None:
         try:
             time.sleep(_FOLLOW_INTERVAL)  # somebody's query is over by now
-            if self._busy([process]) and process.pid not in self.own_pids | self._broadcast_pids:
+            busy = self._glance.is_busy(process)
+            if busy and process.pid not in self.own_pids | self._broadcast_pids:
                 self.poke()
                 self._sample_step(process)
                 self.poke()
@@ -188,15 +180,6 @@ class Watcher:
             now = self._monitor.sibling().snapshot(Selection((process.pid,))).process(process.pid)
             return now.state if now and now.id == process.id else None
         return None
-
-
-def _is_busy(process: Process) -> bool:
-    try:
-        return bool(
-            process.service and procfs.service_thread(process.pid, process.service.tid).busy
-        )
-    except OSError:
-        return False
 
 
 def _deduce_step(before: Process) -> Task | None:

@@ -18,6 +18,7 @@ class Lines(Widget):
     ALLOW_SELECT = False
     _lines: tuple[Text, ...] = ()
     _title: Text | None = None
+    _width_and_style: tuple[int, Style] | None = None
 
     class Resized(Message):
         """Whoever fits the lines to the pane must make them again."""
@@ -38,9 +39,15 @@ class Lines(Widget):
     def render(self) -> str:
         return ""  # or Textual would draw the widget's name under its lines
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._width_and_style = None
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
+        # Textual works these out from the whole tree of widgets, so once must do for all lines.
+        self._width_and_style = self._width_and_style or (self.content_size.width, self.rich_style)
         line = self._lines[y] if y < len(self._lines) else Text()
-        return strip_of(line, self.content_size.width, self.rich_style)
+        return strip_of(line, *self._width_and_style)
 
 
 def strip_of(line: Text, width: int, base: Style) -> Strip:

@@ -1,18 +1,21 @@
-"""Textual's terminal driver, changed so that no input can end the screen."""
+"""Textual's terminal driver, changed to survive any input and to sleep while there is none."""
 
 import codecs
 import os
 import select
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from textual._xterm_parser import XTermParser
+from textual.app import App
+from textual.constants import ESCAPE_DELAY
 from textual.drivers.linux_driver import LinuxDriver
 from textual.events import Resize
 from textual.message import Message
 
-_TICK = 0.1  # how often a lone Esc, and the end of the app, are looked for
 _READ_BYTES = 4096
 
 
@@ -33,16 +36,42 @@ class InputDecoder:
         yield from self._parser.tick()
 
 
+class _SelectableEvent(threading.Event):
+    """An event that `select` can wait for beside the keyboard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def set(self) -> None:
+        super().set()
+        os.eventfd_write(self._fd, 1)
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._fd)
+        super().clear()
+
+
 class Terminal(LinuxDriver):
+    def __init__(self, app: App[Any], **options: Any) -> None:
+        super().__init__(app, **options)
+        self.exit_event: _SelectableEvent = _SelectableEvent()
+
     def start_application_mode(self) -> None:
         # Textual draws on stderr, which may be closed or redirected. Stdout is known to be a tty.
         self._file = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
         super().start_application_mode()  # type: ignore[no-untyped-call]
 
     def run_input_thread(self) -> None:
-        decoder = InputDecoder()
+        decoder, data = InputDecoder(), b""
         while not self.exit_event.is_set():
-            for message in decoder.feed(self._read()):
+            # Only the pause after it tells a lone Esc from the start of a sequence.
+            data = self._read(timeout=ESCAPE_DELAY if data else None)
+            for message in decoder.feed(data):
                 # Only a terminal that has agreed to report its size this way is believed.
                 if self._in_band_window_resize or not isinstance(message, Resize):
                     self.process_message(message)
@@ -53,8 +82,8 @@ class Terminal(LinuxDriver):
         except Exception as error:
             self._app.call_later(self._app._handle_exception, error)
 
-    def _read(self) -> bytes:
-        if not select.select([self.fileno], [], [], _TICK)[0]:
+    def _read(self, timeout: float | None) -> bytes:
+        if self.fileno not in select.select([self.fileno, self.exit_event], [], [], timeout)[0]:
             return b""
         with suppress(OSError):
             if data := os.read(self.fileno, _READ_BYTES):

@@ -161,3 +161,12 @@ def test_a_screenshot_is_never_written_through_a_symlink(tmux, rig, tmp_path, mo
     tmux.wait_for("running")
     tmux.press("S", until="Saved ckpttui-")
     assert precious.read_text() == "mine" and "<svg" in next(tmp_path.glob("*-2.svg")).read_text()
+
+
+def test_a_lone_esc_acts_with_no_key_after_it(tmux, rig):
+    rig.start()
+    tmux.start()
+    tmux.wait_for("running")
+    tmux.press("?", until="Keys")
+    tmux("send-keys", "Escape")
+    eventually(lambda: "Keys" not in tmux("capture-pane", "-p"))
