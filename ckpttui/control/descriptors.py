@@ -5,6 +5,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from ckpttui.control.together import MOST_AT_ONCE
 from ckpttui.errors import Refused
 
 # One step holds about ten for the service thread's pipes, while other threads read /proc.
@@ -24,7 +25,8 @@ def require(members: int) -> None:
     """Raises `Refused` unless enough are free for a transition of that many processes."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     needed = len(os.listdir("/proc/self/fd"))
-    needed += _FOR_A_STEP + _FOR_A_ROLLBACK + _FOR_A_MEMBER * members
+    steps_at_once = min(max(members, 1), MOST_AT_ONCE)
+    needed += _FOR_A_STEP * steps_at_once + _FOR_A_ROLLBACK + _FOR_A_MEMBER * members
     if limit < needed:
         raise Refused(
             f"ckpttui may have only {limit} open files, and needs at least {needed} to finish "

@@ -19,7 +19,7 @@ from ckpttui.control.plan import route
 from ckpttui.control.rechecks import Obstructed, despite_force, refuse_on, still_ready
 from ckpttui.control.reporting import Reporter
 from ckpttui.control.staging import release, stage
-from ckpttui.control.together import all_at_once
+from ckpttui.control.together import MOST_AT_ONCE, all_at_once
 from ckpttui.driver import Driver
 from ckpttui.errors import (
     CkpttuiError,
@@ -49,7 +49,6 @@ from ckpttui.support import log
 
 _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
-_MOST_AT_ONCE = 8
 _RETRY_INTERVAL = 0.2
 
 
@@ -147,7 +146,7 @@ class Execution:
             boosted = all(each and Option.PARALLEL_COPY in each.options for each in helpers)
             if step.moves_bytes and boosted and not self._request.force:
                 yield from (
-                    moves[at : at + _MOST_AT_ONCE] for at in range(0, len(moves), _MOST_AT_ONCE)
+                    moves[at : at + MOST_AT_ONCE] for at in range(0, len(moves), MOST_AT_ONCE)
                 )
             else:
                 yield from ([move] for move in moves)

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+MOST_AT_ONCE = 8  # of a group's members
+
 
 def all_at_once(jobs: list[Callable[[], None]]) -> None:
     """Raises the first failure. An executor would give up on jobs that it could not start."""
