@@ -5,8 +5,6 @@ import resource
 from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
-
 from ckpttui.host import cgroups, procfs
 from ckpttui.host.discovery import Threads
 from ckpttui.model import Goal, Limit, Record, Span, Traits
@@ -102,8 +100,8 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
 
 def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
     limits = list(cgroups.memory_limits(pid))
-    with suppress(psutil.Error):
-        address_space = psutil.Process(pid).rlimit(resource.RLIMIT_AS)[0]
+    with suppress(ProcessLookupError, PermissionError):
+        address_space = resource.prlimit(pid, resource.RLIMIT_AS)[0]
         if address_space != resource.RLIM_INFINITY:
             room = max(0, address_space - procfs.stat(pid).virtual_bytes)
             limits.append(Limit(f"RLIMIT_AS of {pid}", room))

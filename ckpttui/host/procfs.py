@@ -1,5 +1,7 @@
 """The parts of /proc that psutil lacks, or reads at too high a cost.
 
+Importing psutil takes 14 ms, so nothing on the path of a freeze or a thaw uses it.
+
 Readers raise one of `GONE` when the process has gone, and `PermissionError` when it is not ours to
 read. Any other `OSError`, such as a lack of fds, says nothing about the process.
 """
@@ -63,6 +65,10 @@ def stat(pid: int, tid: int | None = None) -> Stat:
     )
 
 
+def pids() -> list[int]:
+    return sorted(int(name) for name in os.listdir(ROOT) if name.isdecimal())
+
+
 def identify(pid: int) -> ProcessId:
     return ProcessId(pid, stat(pid).started)
 
@@ -85,10 +91,10 @@ def is_process(pid: int) -> bool:
 
 
 class Status:
-    """/proc/PID/status, parsed only as far as it is asked."""
+    """/proc/PID/status or /proc/meminfo, parsed only as far as it is asked."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text = f"\n{text}"
 
     def words(self, key: str) -> list[str]:
         return self._text.partition(f"\n{key}:")[2].partition("\n")[0].split()

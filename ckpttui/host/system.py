@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from ckpttui.host import procfs
 from ckpttui.host.ledger import Ledger
 from ckpttui.host.nvml import Nvml
 
 OWN_PROCESS_NAME = "ckpttui"
 STAND_IN_THREAD_NAME = "ckpttui-standin"
 THP_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_MEMINFO = Path("/proc/meminfo")
 _PR_SET_NAME = 15
 
 
@@ -27,7 +27,7 @@ class Host:
     nvml: Nvml
     ledger: Ledger
     device_prefix: str = "/dev/nvidia"
-    pids: Callable[[], Iterable[int]] = psutil.pids
+    pids: Callable[[], Iterable[int]] = procfs.pids
     simulated: bool = False
     history_directory: Path | None = None  # if not the user's own
 
@@ -35,10 +35,10 @@ class Host:
 def memory() -> tuple[int | None, int | None]:
     """The host's total, and what is available."""
     try:
-        found = psutil.virtual_memory()
+        found = procfs.Status(_MEMINFO.read_text())
     except OSError:
         return None, None
-    return found.total, found.available
+    return found.number("MemTotal"), found.number("MemAvailable")
 
 
 def thp_mode() -> str | None:

@@ -164,6 +164,11 @@ def test_commands_do_not_import_textual(rig):
     assert "click" in imported and not any(x in imported for x in ("textual", "rich", "numpy"))
 
 
+def test_a_worker_does_not_import_psutil():
+    program = "import sys, ckpttui.control.worker; sys.exit('psutil' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 def test_doctor_changes_nothing_and_names_a_fix_for_each_finding(rig, monkeypatch, tmp_path):
     for module, name, content in (
         (system, "THP_MODE", "always madvise [never]"),
