@@ -13,7 +13,7 @@ from terminals import Tmux
 
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
-from ckpttui.helper import library
+from ckpttui.helper import image_file, library
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.support.text import MIB
@@ -137,6 +137,15 @@ def helper_built(may_ptrace):
         pytest.skip("boost was not compiled: install gcc")
     if os.uname().machine != "x86_64":
         pytest.skip("attaching needs x86-64")
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A directory for images."""
+    if image_file.is_in_memory(str(tmp_path)):
+        pytest.skip("pytest's temporary directory is on tmpfs")
+    (tmp_path / "images").mkdir()
+    return tmp_path / "images"
 
 
 @pytest.fixture

@@ -24,14 +24,6 @@ from ckpttui.support.text import MIB
 pytestmark = pytest.mark.usefixtures("helper_built")
 
 
-@pytest.fixture
-def disk(tmp_path):
-    if image_file.is_in_memory(str(tmp_path)):
-        pytest.skip("pytest's temporary directory is on tmpfs")
-    (tmp_path / "images").mkdir()
-    return tmp_path / "images"
-
-
 def rss(job):
     return procfs.status(job.pid).number("RssAnon")
 
