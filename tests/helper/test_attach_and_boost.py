@@ -291,11 +291,14 @@ def test_the_library_exports_one_symbol_and_needs_no_glibc_version():
 def test_the_c_under_the_sanitizers(compile_c, flags, tmp_path):
     native = ROOT / "ckpttui/helper/native"
     sources = [path for path in native.glob("*.c") if path.name not in ("hooks.c", "entry.c")]
-    options = ["-O1", "-g", "-pthread", "-fno-sanitize-recover=all", "-Wl,--wrap=usable_cpus"]
+    options = ["-O1", "-g", "-pthread", "-fno-sanitize-recover=all"]
+    options += ["-Wl,--wrap=usable_cpus,--wrap=copy_piece"]
     program = compile_c("exercise_boost.c", "exercise", f"-I{native}", *sources, *options, *flags)
     # The sanitizers of some compilers cannot cope with a recent kernel's address randomisation.
     done = subprocess.run(["setarch", "-R", program, tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "all cycles intact\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "all cycles intact\n", ""), (
+        done.stderr
+    )
 
 
 def test_it_builds_for_aarch64(tmp_path):

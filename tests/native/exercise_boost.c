@@ -14,6 +14,22 @@ static char *gpu, *returned;
 /* Linked in place of the real one, so that a large crew can be tried on a small machine. */
 size_t __wrap_usable_cpus(void) { return cpus; }
 
+void __real_copy_piece(char *, const char *, size_t, enum direction, bool);
+
+/* Linked around the real one. While a chunk is copied to, no thread is staging it, and none can
+ * begin to: that takes a chunk without marks. */
+void __wrap_copy_piece(char *to, const char *from, size_t bytes, enum direction direction,
+                       bool skip_zeros)
+{
+    if (image_contains(to)) {
+        for (size_t index = chunk_of(to); index <= chunk_of(to + bytes - 1); index++) {
+            unsigned char marks = store.chunks[index].marks;
+            assert(marks && (marks & (MARK_STAGING | MARK_STAGED)) != MARK_STAGING);
+        }
+    }
+    __real_copy_piece(to, from, bytes, direction, skip_zeros);
+}
+
 static void back_to_poll(enum command command, size_t bytes)
 {
     status->command_bytes = bytes;

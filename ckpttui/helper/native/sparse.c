@@ -73,7 +73,7 @@ void store_forget(void)
     was_written = was_read = false;
 }
 
-/* Faults a page in without changing it, even if a copy is writing to it at that moment. */
+/* Faults a page in without changing it, even if the driver has written to it without memcpy. */
 static void touch(volatile char *page)
 {
     __atomic_fetch_or(page, 0, __ATOMIC_RELAXED);
@@ -96,6 +96,16 @@ bool stage_one_ahead(void)
         touch(page);
     mark(index, MARK_STAGED);
     return true;
+}
+
+/* Keeps any thread from starting to stage the chunk, and waits for one that has started. Every
+ * copying thread that met a chunk in mid-fault would zero a huge page of its own, in vain. */
+static void take_from_stagers(size_t index)
+{
+    mark(index, MARK_REACHED);
+    for (unsigned spins = 0;
+         (store.chunks[index].marks & (MARK_STAGING | MARK_STAGED)) == MARK_STAGING;)
+        relax(&spins);
 }
 
 /* Like a disk's read-ahead: the longer data has been coming, the more is likely to follow. */
@@ -139,11 +149,8 @@ void store_write(char *to, const char *from, size_t bytes)
     size_t first = chunk_of(to), last = chunk_of(to + bytes - 1);
     disk_before_write(to, bytes);
     was_written = true;
-    /* Every thread that met a chunk in mid-fault would zero a huge page of its own, in vain. */
     for (size_t index = first; index <= last; index++)
-        for (unsigned spins = 0;
-             (store.chunks[index].marks & (MARK_STAGING | MARK_STAGED)) == MARK_STAGING;)
-            relax(&spins);
+        take_from_stagers(index);
     copy_piece(to, from, bytes, to < store.base + staged_before ? TO_HOST : TO_HOST_WHILE_STAGING,
                is_sparse);
     if (is_sparse)

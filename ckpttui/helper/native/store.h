@@ -16,6 +16,7 @@ enum mark {
     MARK_STAGED = 1 << 1,
     MARK_DATA = 1 << 2,
     MARK_ZEROS = 1 << 3, /* some of what was copied to it was zero */
+    MARK_REACHED = 1 << 4, /* the copy has come to it, so it is too late to stage it */
 };
 
 enum place { UNDECIDED, IN_MEMORY, LEAVING, ON_DISK, COMING, ON_DISK_AND_IN_MEMORY };
@@ -47,7 +48,10 @@ static inline size_t chunk_bytes(size_t index)
     return index + 1 < store.chunk_count ? CHUNK : store.bytes - index * CHUNK;
 }
 
-static inline bool has_memory(const struct chunk *chunk) { return chunk->marks & ~MARK_ZEROS; }
+static inline bool has_memory(const struct chunk *chunk)
+{
+    return chunk->marks & (MARK_STAGING | MARK_STAGED | MARK_DATA);
+}
 
 /* sparse.c */
 
