@@ -79,7 +79,7 @@ def share(
         _add_rivals()
     config = dataclasses.replace(options.config, share=rules)
     tell = (lambda _: None) if on_screen else _tell_with_time
-    sharer = Sharer(selection, config, options.monitor(), options.route, tell)
+    sharer = Sharer(selection, config, options.host, options.route, tell)
     if on_screen:
         return _run_behind_the_screen(sharer, options)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

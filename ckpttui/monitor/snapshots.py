@@ -17,7 +17,6 @@ from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
 from ckpttui.host.faults import gap_from
 from ckpttui.host.holdings import holder_name
-from ckpttui.host.ledger import Ledger
 from ckpttui.model import Death, Gap, Gpu, Process, ProcessId, Record, Route, Selection, Snapshot
 from ckpttui.monitor.idleness import IdleTracker
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
@@ -40,10 +39,6 @@ class Monitor:
         self._idleness = IdleTracker(host)
         self._found: dict[int, Threads] = {}
         self._trackers: dict[int, Tracker] = {}
-
-    @property
-    def ledger(self) -> Ledger:
-        return self._host.ledger
 
     def sibling(self, patient: bool = True) -> "Monitor":
         """For another thread."""

@@ -9,7 +9,7 @@ from ckpttui.errors import CkpttuiError, HelperUnavailable
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
-from ckpttui.host.nvml import Nvml
+from ckpttui.host.system import Host
 from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Selection, Snapshot, State
 from ckpttui.model.events import (
@@ -42,7 +42,7 @@ class Watcher:
     def __init__(
         self,
         monitor: Monitor,
-        nvml: Nvml,
+        host: Host,
         refresh: float,
         on_snapshot: Callable[[Snapshot], None],
         on_event: Callable[[int, Event], None],
@@ -53,7 +53,7 @@ class Watcher:
         For another ckpttui's transition that is its first member's, from the plan to the end.
         """
         self.own_pids: frozenset[int] = frozenset()  # the view has these steps at first hand
-        self._monitor, self._nvml, self._refresh = monitor.sibling(patient=False), nvml, refresh
+        self._monitor, self._host, self._refresh = monitor.sibling(patient=False), host, refresh
         self._on_snapshot, self._on_event, self._on_error = on_snapshot, on_event, on_error
         self._glance = Glance()
         self._snapshot: Snapshot | None = None
@@ -75,7 +75,7 @@ class Watcher:
         self._poked.set()
 
     def _take_snapshots(self) -> None:
-        activity = ActivityTracker(self._nvml)
+        activity = ActivityTracker(self._host.nvml)
         while not self._stopped:
             self._poked.clear()
             try:
@@ -97,7 +97,7 @@ class Watcher:
 
     def _keep_glancing(self) -> None:
         """A restore can be over between two snapshots, so busy threads are looked for apart."""
-        listener = Listener(self._monitor.ledger)
+        listener = Listener(self._host.ledger)
         while not self._stopped:
             time.sleep(_LISTEN_INTERVAL if self._broadcast_pids else _GLANCE_INTERVAL)
             if (snapshot := self._snapshot) is None:
@@ -162,7 +162,7 @@ class Watcher:
                 estimated=before.image_is_estimate,
             )
             self._on_event(pid, started)
-            nvml, gpus = self._nvml, snapshot.gpus_of(before)
+            nvml, gpus = self._host.nvml, snapshot.gpus_of(before)
             with Sampler(started, nvml, gpus, page, lambda sample: self._on_event(pid, sample)):
                 while self._still_busy(process) and not self._stopped:
                     time.sleep(_FOLLOW_INTERVAL)

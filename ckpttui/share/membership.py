@@ -13,6 +13,7 @@ from ckpttui.control.locks import Locks
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable, Refused
 from ckpttui.host import procfs, rosters
+from ckpttui.host.ledger import Ledger
 from ckpttui.model import Process, ProcessId, Route, Selection, Sharing, Snapshot, State, resolve
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.share.seats import Seat, is_asleep
@@ -20,11 +21,16 @@ from ckpttui.share.seats import Seat, is_asleep
 
 class Membership:
     def __init__(
-        self, selection: Selection, monitor: Monitor, route: Route, say: Callable[[str], None]
+        self,
+        selection: Selection,
+        monitor: Monitor,
+        ledger: Ledger,
+        route: Route,
+        say: Callable[[str], None],
     ) -> None:
         self.seats: dict[ProcessId, Seat] = {}
         self._selection, self._monitor, self._say = selection, monitor, say
-        self._ledger, self._driver = monitor.ledger, Driver(route)
+        self._ledger, self._driver = ledger, Driver(route)
         self._own_id, self._file_name = procfs.identify(os.getpid()), rosters.new_name()
         self._claims: dict[ProcessId, int] = {}
         self._inherited: dict[ProcessId, Sharing] = {}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ckpttui.control.client import keep_a_worker_ready
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
+from ckpttui.host.system import Host
 from ckpttui.model import Goal, ProcessId, Route, Selection
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
@@ -30,13 +31,14 @@ class Sharer:
         self,
         selection: Selection,
         config: Config,
-        monitor: Monitor,
+        host: Host,
         route: Route,
         tell: Callable[[str], None],
     ) -> None:
         self._selection, self._config, self._rules = selection, config, config.share
-        self._monitor, self._route, self._tell = monitor, route, tell
-        self._members = Membership(selection, monitor, route, self._say)
+        self._route, self._tell = route, tell
+        self._monitor, self._ledger = Monitor(host, route), host.ledger
+        self._members = Membership(selection, self._monitor, self._ledger, route, self._say)
         self._doorbell = Doorbell()
         self._stopping = False
 
@@ -92,7 +94,7 @@ class Sharer:
             self._members.publish()
         except OSError as error:
             # A freeze that goes unrecorded could not be taken up after a kill.
-            where = self._monitor.ledger.directory
+            where = self._ledger.directory
             self._members.say_once(f"Freezing nothing: {error.strerror} in {where}")
             tenants = [each for each in tenants if each.asleep]
         return tenants, free_room(snapshot)

@@ -56,7 +56,7 @@ class MonitorApp(BaseApp):
         self._events_announced = False
         self.watcher = Watcher(
             monitor,
-            host.nvml,
+            host,
             config.refresh,
             self.offer_snapshot,
             self.offer_event,

@@ -26,7 +26,7 @@ def watching(rig, on_event=lambda _: None):
         events.append(event)
         on_event(event)
 
-    watcher = Watcher(rig.monitor, rig.host.nvml, 1, snapshots.append, note, print)
+    watcher = Watcher(rig.monitor, rig.host, 1, snapshots.append, note, print)
     watcher.start()
     rig.cleanup.callback(watcher.stop)
     eventually(lambda: len(snapshots) > 1)
