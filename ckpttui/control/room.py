@@ -12,7 +12,7 @@ from ckpttui.support.text import MIB, clip, size
 GPU_ROOM, HOST_ROOM = "gpu-room", "host-room"
 _RETURN = "way-back"
 # A restore succeeded with 6 MiB more than the footprint free, and failed with 2 MiB less.
-_GPU_MARGIN = 8 * MIB
+GPU_MARGIN = 8 * MIB
 # The image is 9 MiB larger than the footprint.
 IMAGE_OVERHEAD = 16 * MIB
 IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
@@ -49,7 +49,7 @@ def on_gpus(
                 yield warn(GPU_ROOM, guess, caveat, process.pid)
         else:
             for share in process.image.footprint:
-                needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (share.bytes or 0) + _GPU_MARGIN
+                needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (share.bytes or 0) + GPU_MARGIN
     for uuid, need in needs.items():
         yield _on_gpu(snapshot.gpu(uuid), need, returning, leaving, snapshot)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ckpttui.control.room import GPU_MARGIN
 from ckpttui.model import Goal, Process, ProcessId, Selection, Sharing, Snapshot, State, Stay
 from ckpttui.share.policy import Room, Tenant
-from ckpttui.support.text import MIB
 
 # The ledger keeps a freeze's note, so this tells our freezes from an operator's, even after a kill.
 NOTE_PREFIX = "share: "
 _STAYS_KEPT = 40
-_MARGIN = 8 * MIB
 _LONGEST_REST_AWAKE, _LONGEST_REST_ASLEEP = 300.0, 10.0
 
 
@@ -156,7 +155,7 @@ def _sleeping(seats: list[Seat], snapshot: Snapshot, now: float) -> Tenant:
         for gpu in snapshot.gpus_of(process):
             # As much as the thaw's own check asks for.
             size = known.get(gpu.uuid) or process.image_bytes or 0
-            needs[gpu.uuid] += size + _MARGIN
+            needs[gpu.uuid] += size + GPU_MARGIN
     waits = [now - seat.waiting_since for seat in seats if seat.waiting_since is not None]
     asked_for = any(seat.asked_for for seat in seats)
     return Tenant(_ids(seats), needs, True, max(waits, default=None), asked_for)
