@@ -22,10 +22,8 @@ def make_active(process: Process, route: Route = Route.AUTO) -> Finished:
         raise Refused(f"{process.label} is not shared. Thaw it, or swap it for another")
     if not process.sharing.asleep:
         raise Refused(f"{process.label} is not asleep: {process.sharing.left_alone or 'it runs'}")
-    request = Request(
-        Goal.THAW, (process.pid,), (process.id,), wait=True, note="made active", route=route
-    )
-    for event in WorkerClient(request).events():
+    request = Request(Goal.THAW, (), wait=True, note="made active", route=route)
+    for event in WorkerClient(request.for_exactly([process.id])).events():
         if isinstance(event, Notice) and event.queued:
             with suppress(CkpttuiError, OSError):  # then the sharer's next look finds it
                 send_signal(process.sharing.sharer, LOOK_SIGNAL)

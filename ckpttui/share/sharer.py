@@ -169,16 +169,16 @@ class Sharer:
         return all_well
 
     def _request(self, goal: Goal, seats: list[Seat], reason: str) -> Request:
-        return Request(
+        request = Request(
             goal,
-            tuple(seat.process.pid for seat in seats),
-            seen=tuple(seat.process.id for seat in seats),
+            (),
             boost=self._config.boost,
             lock_timeout=self._config.lock_timeout,
             note=NOTE_PREFIX + reason,
             route=self._route,
             spill=self._config.spill_directory,
         )
+        return request.for_exactly(seat.process.id for seat in seats)
 
     def _seats(self, members: Sequence[ProcessId]) -> list[Seat]:
         return [self._members.seats[each] for each in members]
