@@ -99,7 +99,7 @@ def _describe(pid: int | None) -> tuple[str, bool]:
     if pid is None:
         return "a process that cannot be seen from here (try `lslocks` on the host)", False
     try:
-        stat, owner = procfs.stat(pid), int(procfs.status(pid).words("Uid")[0])
+        stat, owner = procfs.stat(pid), procfs.status(pid).uid
     except OSError:
         return str(pid), False
     stopped = stat.state in "Tt"

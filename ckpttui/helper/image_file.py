@@ -33,7 +33,7 @@ def new_file(directory: str, pid: int, start: int, end: int) -> Iterator[IO[byte
     with tempfile.TemporaryFile(dir=directory, prefix="ckpttui-image-") as file:
         if os.geteuid() == 0:
             status = procfs.status(pid)
-            os.fchown(file.fileno(), int(status.words("Uid")[0]), int(status.words("Gid")[0]))
+            os.fchown(file.fileno(), status.uid, int(status.words("Gid")[0]))
         os.posix_fallocate(file.fileno(), start, end - start)
         try:
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)

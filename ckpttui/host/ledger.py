@@ -99,7 +99,7 @@ class Ledger:
         records, index = {}, self.index(pids)
         for pid in {process.pid for process in index}:
             with suppress(*procfs.GONE, PermissionError):
-                owner = int(procfs.status(pid).words("Uid")[0])
+                owner = procfs.status(pid).uid
                 if record := self.latest(procfs.identify(pid), owner, index):
                     records[pid] = record
         return records

@@ -105,6 +105,11 @@ class Status:
             return None
         return int(words[0]) * (1024 if words[-1] == "kB" else 1)
 
+    @property
+    def uid(self) -> int:
+        """The real one, which says whose process it is."""
+        return int(self.words("Uid")[0])
+
 
 def status(pid: int, tid: int | None = None) -> Status:
     return Status(read(pid, f"task/{tid}/status" if tid else "status"))

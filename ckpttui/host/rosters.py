@@ -57,6 +57,6 @@ def shared_processes(ledger: Ledger) -> dict[ProcessId, Sharing]:
     for _, author, roster in sorted(read(ledger), key=lambda each: -each[1]):
         for process, sharing in roster.members if roster.is_live else ():
             with suppress(*procfs.GONE, PermissionError):
-                if author in (0, int(procfs.status(process.pid).words("Uid")[0])):
+                if author in (0, procfs.status(process.pid).uid):
                     found[process] = msgspec.structs.replace(sharing, sharer=roster.sharer)
     return found

@@ -66,7 +66,7 @@ class _Feed:
     def _may_tell_of(self, member: Process) -> bool:
         if self._author in (0, os.geteuid()):
             return True
-        owner = int(procfs.status(member.pid).words("Uid")[0])
+        owner = procfs.status(member.pid).uid
         return owner == self._author and procfs.is_alive(member.id)
 
     def _event(self, line: bytes) -> Event:

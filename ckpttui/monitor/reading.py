@@ -95,7 +95,7 @@ class ProcessReader:
         names = titles.names_of(self._id.pid)
         return Process(
             id=self._id,
-            user=system.user_name(int(status.words("Uid")[0])),
+            user=system.user_name(status.uid),
             command=stat.name,
             ancestors=procfs.ancestors(self._id.pid),
             container=names.container,
