@@ -94,7 +94,6 @@ def _thaw(worker: WorkerClient, freeze: Request, lent: list[Process]) -> bool:
 def _tell(timeline: Timeline) -> None:
     """Standard output is the command's."""
     if finished := timeline.finished:
-        for reason in timeline.reasons():
-            common.tell(f"{finished.outcome}: {reason}")
+        outcome.tell_reasons(timeline, finished)
         for line in timeline.results():
             common.tell(line)

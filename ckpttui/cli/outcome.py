@@ -14,6 +14,11 @@ EXIT_CODES = {
 }
 
 
+def tell_reasons(timeline: Timeline, finished: Finished) -> None:
+    for reason in timeline.reasons():
+        common.tell(f"{finished.outcome}: {reason}")
+
+
 def report(request: Request, timeline: Timeline, finished: Finished) -> None:
     if request.dry_run and timeline.plan:
         for check in timeline.plan.checks:
@@ -25,8 +30,7 @@ def report(request: Request, timeline: Timeline, finished: Finished) -> None:
         if request.schedule and not request.borrower and not timeline.plan.refusals:
             common.say(f"then    it {request.schedule.outlook()}")
         return
-    for reason in timeline.reasons():
-        common.tell(f"{finished.outcome}: {reason}")
+    tell_reasons(timeline, finished)
     if finished.outcome is Outcome.REFUSED:
         refusals = timeline.plan.refusals if timeline.plan else ()
         if refusals and all(check.forceable for check in refusals):
@@ -44,8 +48,7 @@ def report(request: Request, timeline: Timeline, finished: Finished) -> None:
 
 def report_json(request: Request, timeline: Timeline, finished: Finished) -> None:
     plan = timeline.plan
-    for reason in timeline.reasons():
-        common.tell(f"{finished.outcome}: {reason}")
+    tell_reasons(timeline, finished)
     common.say_json(
         {
             "schema": schema.SCHEMA,
