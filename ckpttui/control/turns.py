@@ -49,13 +49,31 @@ class Turn:
         except OSError as error:
             problem = f"The GPU's lock cannot be taken: {error.strerror}"
             return [risky(NO_LOCK, problem, "Without it, two restores may count on the same room")]
+        if unfinished := self._judge_restores(_restores_begun(wanted, snapshot), snapshot, urgent):
+            return [unfinished]
         self._stalled_since = None
-        if unfinished := _restores_without_the_lock(wanted, snapshot):
-            pids = ", ".join(str(each.pid) for each in unfinished)
-            message = f"The driver is still restoring {pids}, which may take the room"
-            endless = urgent and any(each.helper.waiting_bytes for each in unfinished)
-            return [refuse(HELD if endless else TURN, message, None)]
         return [warn(NO_LOCK, warning, None) for warning in warnings]
+
+    def _judge_restores(
+        self, begun: list[Process], snapshot: Snapshot, urgent: bool
+    ) -> Check | None:
+        """A worker that is killed loses the GPU's lock, but the driver goes on with its restore."""
+        # A process that could not be read appears as it was last seen, however long ago that was.
+        unread = {gap.pid: gap.cause for gap in snapshot.gaps}
+        if going := [x for x in begun if x.service and x.service.busy and x.pid not in unread]:
+            self._stalled_since = None
+            pids = ", ".join(str(each.pid) for each in going)
+            message = f"The driver is still restoring {pids}, which may take the room"
+            endless = urgent and any(each.helper.waiting_bytes for each in going)
+            return refuse(HELD if endless else TURN, message, None)
+        for each in begun:
+            stopped = each.service and each.service.stopped
+            # NVML lists a process again only when its restore is over.
+            if (stopped or each.pid in unread) and not each.shares:
+                cause = unread.get(each.pid, "it is stopped")
+                message = f"Could not tell whether the restore of {each.pid} is over: {cause}"
+                return self._stalled(message, "Try again, or use --wait. --force goes ahead")
+        return None
 
     def _judge(self, held: LockHeld, snapshot: Snapshot, urgent: bool) -> Check:
         holder, stopped = _describe(held.holder)
@@ -75,20 +93,25 @@ class Turn:
             return refuse(
                 TURN, f"Another restore is filling the GPU: {holder} works on {pids}", None
             )
+        message = f"The GPU's lock {held.path} is held by {holder}"
+        return self._stalled(
+            message, "Have it let go, or use --wait. --force goes without the lock"
+        )
+
+    def _stalled(self, message: str, remedy: str) -> Check:
+        """Nothing shows that this obstacle will pass, so it is waited for only briefly."""
         if self._stalled_since is None:
             self._stalled_since = time.monotonic()
-        message = f"The GPU's lock {held.path} is held by {holder}"
         if time.monotonic() < self._stalled_since + PATIENCE:
             return refuse(TURN, message, None)
-        return risky(HELD, message, "Have it let go, or use --wait. --force goes without the lock")
+        return risky(HELD, message, remedy)
 
 
-def _restores_without_the_lock(uuids: set[str], snapshot: Snapshot) -> list[Process]:
-    """A worker that is killed loses the GPU's lock, but the driver goes on with its restore."""
+def _restores_begun(uuids: set[str], snapshot: Snapshot) -> list[Process]:
+    """Those whose restore onto these GPUs has a recorded start, and no recorded end."""
     return [
         each
         for each in snapshot.processes
-        if each.service and each.service.busy
         if each.ledger.record and each.ledger.record.step is Step.RESTORE
         if uuids & gpus_filled_by([each], snapshot, {})
     ]

@@ -1,5 +1,6 @@
 """The lock that makes restores take turns: in a rollback, broken, and held by a stranger."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from waits import frozen_jobs, queue
 from ckpttui.control import turns
 from ckpttui.control.locks import LockHeld, Locks
 from ckpttui.control.runner import run
+from ckpttui.host import procfs
 from ckpttui.model import Goal
 from ckpttui.model.events import Notice, Outcome, Request, StepStarted
 
@@ -62,21 +64,68 @@ Context._allocate = lambda self: go.wait() and allocate(self)
 """
 
 
-def test_a_restore_keeps_its_turn_when_its_worker_is_killed(make_rig):
-    rig = make_rig(mib=64)
-    (rival,) = frozen_jobs(rig, 40)
-    job = rig.start(40, wrapper=customised(SLOW_TO_ALLOCATE))
+def restoring_with_no_worker(rig, size):
+    """The job's restore takes its room once it gets SIGUSR1."""
+    job = rig.start(size, wrapper=customised(SLOW_TO_ALLOCATE))
     cli("freeze", job.pid)
     client = start_cli("thaw", job.pid)
     eventually(lambda: "restore" in job.order("report")["steps"])
     os.kill(rig.seen(job).ledger.record.runner.pid, signal.SIGKILL)
     client.communicate()
+    return job
+
+
+def test_a_restore_keeps_its_turn_when_its_worker_is_killed(make_rig):
+    rig = make_rig(mib=64)
+    (rival,) = frozen_jobs(rig, 40)
+    job = restoring_with_no_worker(rig, 40)
     second = start_cli("thaw", rival.pid)
     said = second.stderr.readline()
     os.kill(job.pid, signal.SIGUSR1)
     assert second.wait() == 3 and f"still restoring {job.pid}" in said
     cli("thaw", job.pid)
     assert job.order("verify")
+
+
+def test_a_restore_that_is_stopped_half_way_is_not_taken_for_over(make_rig, monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 0.3)
+    rig = make_rig(mib=64)
+    (rival,) = frozen_jobs(rig, 40)
+    job = restoring_with_no_worker(rig, 40)
+    os.kill(job.pid, signal.SIGSTOP)
+    eventually(lambda: rig.seen(job).service.stopped)
+    events = []
+    assert run(Request(Goal.THAW, (rival.pid,)), rig.host, events.append).outcome is Outcome.REFUSED
+    assert f"restore of {job.pid} is over: it is stopped" in events[-1].refusals[0].message
+    os.kill(job.pid, signal.SIGCONT)
+    os.kill(job.pid, signal.SIGUSR1)
+    cli("thaw", job.pid, "--wait")
+    assert job.order("verify")
+
+
+@pytest.mark.parametrize("restore_ends", [True, False])
+def test_a_rollback_does_not_wait_for_ever_on_a_restore_that_it_can_no_longer_see(
+    rig, monkeypatch, restore_ends
+):
+    monkeypatch.setattr(turns, "PATIENCE", 60 if restore_ends else 0.3)
+    unseen = restoring_with_no_worker(rig, 8)
+    request, job, other = failing_freeze(rig, 8)
+    status = procfs.status
+
+    def failing_status(pid, *rest):
+        if pid == unseen.pid:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        return status(pid, *rest)
+
+    def lose_sight(event):
+        if isinstance(event, Notice) and f"still restoring {unseen.pid}" in event.text:
+            monkeypatch.setattr(procfs, "status", failing_status)
+            if restore_ends:
+                os.kill(unseen.pid, signal.SIGUSR1)
+
+    run(request, rig.host, lose_sight)
+    assert procfs.status is failing_status and state(other.pid) == "running"
+    assert state(job.pid) == ("running" if restore_ends else "checkpointed")
 
 
 @pytest.mark.parametrize("lets_go", [True, False])
