@@ -27,9 +27,11 @@ def main() -> None:
 
             warm_up()
         elif arguments and arguments[0] in _HASTY and "--demo" not in arguments:
+            gc.disable()  # the worker waits for these imports, which make no garbage
             from ckpttui.control.client import start_worker_early
 
             start_worker_early()
+            gc.enable()
         from ckpttui.cli import common
 
         options = common.Globals()

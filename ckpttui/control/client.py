@@ -159,7 +159,7 @@ def _fork_worker(*streams: int) -> Callable[[], object]:
         gc.disable()  # importing makes many objects and no garbage
         from ckpttui.host.nvml import warm_up
 
-        warm_up()
+        warm_up(open_gpus=True)
         from ckpttui.control.worker import serve
 
         gc.freeze()

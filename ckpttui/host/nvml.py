@@ -55,12 +55,17 @@ class GpuLoad(NamedTuple):
     watts: float | None = None
 
 
-def warm_up() -> None:
-    """Start the library in the background. Whatever goes wrong is told when it is first used."""
+def warm_up(open_gpus: bool = False) -> None:
+    """Start the library in the background. Whatever goes wrong is told when it is first used.
+
+    Opening a GPU takes 7 ms. One that hangs there may hide the others, which a listing must show.
+    """
 
     def start() -> None:
         with suppress(*_FAILURES, OSError):
             pynvml.nvmlInit()
+            for index in range(pynvml.nvmlDeviceGetCount() if open_gpus else 0):
+                pynvml.nvmlDeviceGetHandleByIndex(index)
 
     with suppress(RuntimeError):  # no thread to spare
         threading.Thread(target=start, daemon=True).start()
