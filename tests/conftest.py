@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -80,6 +81,17 @@ def tmux(monkeypatch):
         terminal = Tmux(directory)
         yield terminal
         terminal("kill-server", check=False)
+
+
+@pytest.fixture
+def as_cuda_checkpoint(tmp_path, monkeypatch):
+    """ckpttui under the name of NVIDIA's tool, first on PATH."""
+    path = tmp_path / "bin" / "cuda-checkpoint"
+    path.parent.mkdir()
+    path.write_text(f"#!{sys.executable}\nfrom ckpttui.cli import main\nmain()\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
+    return path
 
 
 class Rig:

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import criu_plugin as criu
@@ -19,13 +18,9 @@ from ckpttui.support import log
 
 
 @pytest.fixture(autouse=True)
-def tool(tmp_path, monkeypatch):
-    path = tmp_path / "bin" / "cuda-checkpoint"
-    path.parent.mkdir()
-    path.write_text(f"#!{sys.executable}\nfrom ckpttui.cli import main\nmain()\n")
-    path.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{path.parent}:{os.defpath}")
-    return path
+def tool(as_cuda_checkpoint, monkeypatch):
+    monkeypatch.setenv("PATH", f"{as_cuda_checkpoint.parent}:{os.defpath}")
+    return as_cuda_checkpoint
 
 
 def forget_everything(rig):
