@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from helpers import by_another_tool, cli, cli_json, eventually, listed, start_cli, state
+from helpers import ROOT, by_another_tool, cli, cli_json, eventually, listed, start_cli, state
 
 from ckpttui.host import procfs
 from ckpttui.support.text import GIB, MIB
@@ -98,7 +98,8 @@ def test_a_death_in_mid_checkpoint_is_reported_and_the_others_go_back():
         assert f"{other.pid} running, as before" in output and other.order("verify")
 
 
-def test_a_tree_with_data_loader_workers_comes_back(pytorch):
+def test_a_tree_with_data_loader_workers_comes_back(pytorch, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/kit"), prepend=os.pathsep)
     launcher = subprocess.Popen(
         [sys.executable, HERE / "launcher.py"],
         stdin=subprocess.PIPE,
