@@ -12,7 +12,7 @@
 #define SMALL_CREW 3
 #define MAX_CREW 14
 #define DISK_CREW 4 /* enough to keep up with any disk */
-#define SLICES_PER_PART 8
+#define SLICES_PER_PART 16
 #define SLICE_ALIGNMENT KIB
 
 struct part {

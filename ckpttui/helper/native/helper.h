@@ -177,7 +177,7 @@ void image_forget(void);
 
 #define SMALLEST_PIECE (256 * KIB) /* a shorter copy is not worth sharing out */
 
-/* While the crew also stages, its cores are the limit and not the link, so it copies otherwise. */
+/* While the crew also stages, its cores are the limit, and it has no time to flush cache lines. */
 enum direction { TO_HOST, TO_GPU, TO_HOST_WHILE_STAGING };
 typedef void copier(char *to, const char *from, size_t bytes);
 

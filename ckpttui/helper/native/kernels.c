@@ -28,6 +28,7 @@ bool is_zero(const char *bytes, size_t count)
 #define CPUID_CLDEMOTE (1u << 25) /* leaf 7, ecx */
 /* Demoted lines reach the GPU sooner than streamed ones, but fewer threads cannot keep up. */
 #define THREADS_TO_DEMOTE_TARGET 12
+#define FETCH_AHEAD (2 * KIB)
 
 /* Each copies whole cache lines to an aligned destination. */
 typedef void kernel(char *to, const char *from, size_t bytes);
@@ -38,9 +39,11 @@ static inline void demote(const char *line)
     __asm__ volatile(".byte 0x0f, 0x1c, 0x07" : : "D"(line) : "memory");
 }
 
+/* The processor's own prefetching stops at the end of every small page, so this fetches ahead. */
 __attribute__((target("avx512f"))) static void demote_source(char *to, const char *from, size_t n)
 {
     for (size_t at = 0; at < n; at += CACHE_LINE) {
+        _mm_prefetch(from + at + FETCH_AHEAD, _MM_HINT_T1);
         _mm512_stream_si512((void *)(to + at), _mm512_loadu_si512(from + at));
         demote(from + at);
     }
@@ -88,7 +91,7 @@ void choose_kernels(size_t threads)
     if (__builtin_cpu_supports("avx"))
         kernels[TO_HOST_WHILE_STAGING] = stream_avx;
     if (__builtin_cpu_supports("avx512f") && c & CPUID_CLDEMOTE) {
-        kernels[TO_HOST] = demote_source;
+        kernels[TO_HOST] = kernels[TO_HOST_WHILE_STAGING] = demote_source;
         kernels[TO_GPU] = threads < THREADS_TO_DEMOTE_TARGET ? stream_avx : demote_target;
     } else if (__builtin_cpu_supports("avx")) {
         kernels[TO_HOST] = b & bit_CLFLUSHOPT ? stream_and_flush : stream_avx;

@@ -10,7 +10,9 @@
 
 #define NANOSECONDS 1000000000
 #define SPINS_BEFORE_SLEEP 20000
-#define SLEEP_BETWEEN_LOOKS 50000 /* ns */
+#define SHORT_SLEEP 50000 /* ns */
+#define SHORT_SLEEPS 20
+#define LONG_SLEEP 1000000
 #define MOST_NUMA_NODES 8
 
 uint64_t now(void)
@@ -26,10 +28,11 @@ void pause_for(uint64_t nanoseconds)
     nanosleep(&time, NULL);
 }
 
+/* A crew that kept waking after the copy would slow the driver's teardown. */
 void relax(unsigned *spins)
 {
     if (++*spins > SPINS_BEFORE_SLEEP)
-        pause_for(SLEEP_BETWEEN_LOOKS);
+        pause_for(*spins > SPINS_BEFORE_SLEEP + SHORT_SLEEPS ? LONG_SLEEP : SHORT_SLEEP);
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #else
