@@ -99,6 +99,8 @@ def test_a_restore_that_is_stopped_half_way_is_not_taken_for_over(make_rig, monk
     assert f"restore of {job.pid} is over: it is stopped" in events[-1].refusals[0].message
     os.kill(job.pid, signal.SIGCONT)
     os.kill(job.pid, signal.SIGUSR1)
+    # Just after SIGCONT any thread may get the signal, but only the main one runs its handler.
+    job.order("report")
     cli("thaw", job.pid, "--wait")
     assert job.order("verify")
 
