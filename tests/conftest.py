@@ -2,13 +2,12 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import has_driver, lacking
+from helpers import has_driver, lacking, write_entry_point
 from hypothesis import settings
 from terminals import Tmux
 
@@ -88,8 +87,7 @@ def as_cuda_checkpoint(tmp_path, monkeypatch):
     """ckpttui under the name of NVIDIA's tool, first on PATH."""
     path = tmp_path / "bin" / "cuda-checkpoint"
     path.parent.mkdir()
-    path.write_text(f"#!{sys.executable}\nfrom ckpttui.cli import main\nmain()\n")
-    path.chmod(0o755)
+    write_entry_point(path)
     monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
     return path
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import by_another_tool, cli, cli_json, command, start_cli, state
+from helpers import by_another_tool, cli, cli_json, command, start_cli, state, write_entry_point
 
 from ckpttui import __version__, doctor
 from ckpttui.host import system
@@ -21,8 +21,7 @@ from ckpttui.host.discovery import target_of
 def nvidias(request, tmp_path):
     """Runs ckpttui with NVIDIA's flags, under its own name and through a symlink."""
     script = tmp_path / "script"
-    script.write_text(f"#!{sys.executable}\nfrom ckpttui.cli import main\nmain()\n")
-    script.chmod(0o755)
+    write_entry_point(script)
     (tmp_path / request.param).symlink_to(script)
 
     def run(*arguments):

@@ -36,6 +36,12 @@ def command(*arguments):
     return python_module("ckpttui.__main__", *arguments)
 
 
+def write_entry_point(path):
+    """An executable that runs ckpttui, like the one that pip installs."""
+    path.write_text(f"#!{sys.executable}\nfrom ckpttui.cli import main\nmain()\n")
+    path.chmod(0o755)
+
+
 def cli(*arguments, code=0, **options):
     done = subprocess.run(command(*arguments), capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
