@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from ckpttui.errors import CkpttuiError, Failed, Refused
 
 if TYPE_CHECKING:
-    from ckpttui.api import freeze, frozen, list_processes, load, save, thaw
+    from ckpttui.api import freeze, frozen, list_processes, load, park, save, thaw
     from ckpttui.schema import ProcessInfo, Progress, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CkpttuiError",
     "Failed",
@@ -20,6 +20,7 @@ __all__ = [
     "frozen",
     "list_processes",
     "load",
+    "park",
     "save",
     "thaw",
 ]

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ckpttui import arguments, schema
-from ckpttui.control.client import WorkerClient
-from ckpttui.control.schedule_checks import to_thaw_later
+from ckpttui.control.checks.wake_rules import to_thaw_later
 from ckpttui.errors import CkpttuiError, Failed, Refused
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, Process, ProcessId, Selection, Snapshot, resolve
+from ckpttui.model import Goal, Process, ProcessId, Selection, Snapshot
 from ckpttui.model.events import (
     DEFAULT_LOCK_TIMEOUT,
     Finished,
@@ -23,8 +22,10 @@ from ckpttui.model.events import (
     Sample,
     StepStarted,
 )
+from ckpttui.monitor.selecting import select
 from ckpttui.schema import ProcessInfo, Progress, Result
 from ckpttui.support import text
+from ckpttui.worker.client import WorkerClient
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,18 +58,41 @@ def freeze(
 
     They thaw by themselves when one has work, with `wake`, or after `thaw_after` seconds.
     """
-    request = Request(
+    request = arguments.request(
         Goal.FREEZE,
-        arguments.pids(pids),
-        tree=arguments.flag("tree", tree),
-        guard=arguments.flag("guard", guard),
-        boost=arguments.flag("boost", boost),
-        lock_timeout=arguments.seconds("timeout", timeout),
-        note=arguments.note(note),
-        disk=None if disk is None else arguments.directory("disk", disk),
-        wake=arguments.flag("wake", wake),
-        thaw_after=None if thaw_after is None else arguments.seconds("thaw_after", thaw_after),
-        force=arguments.flag("force", force),
+        pids=pids,
+        tree=tree,
+        guard=guard,
+        boost=boost,
+        timeout=timeout,
+        note=note,
+        disk=disk,
+        wake=wake,
+        thaw_after=thaw_after,
+        force=force,
+    )
+    return _run(_with_pids(request, selectors), on_progress)
+
+
+def park(
+    *pids: int,
+    tree: bool = False,
+    timeout: float = DEFAULT_LOCK_TIMEOUT,
+    note: str | None = None,
+    wake: bool = False,
+    thaw_after: float | None = None,
+    on_progress: OnProgress | None = None,
+    **selectors: "Unpack[arguments.Selectors]",
+) -> Result:
+    """Give their large allocations back until `thaw`. One that cannot be parked is frozen."""
+    request = arguments.request(
+        Goal.PARK,
+        pids=pids,
+        tree=tree,
+        timeout=timeout,
+        note=note,
+        wake=wake,
+        thaw_after=thaw_after,
     )
     return _run(_with_pids(request, selectors), on_progress)
 
@@ -85,16 +109,17 @@ def thaw(
     **selectors: "Unpack[arguments.Selectors]",
 ) -> Result:
     """Let the processes run again; with `wait` or `wait_timeout`, as soon as there is room."""
-    request = Request(
+    request = arguments.request(
         Goal.THAW,
-        arguments.pids(pids),
-        tree=arguments.flag("tree", tree),
-        guard=arguments.flag("guard", guard),
-        boost=arguments.flag("boost", boost),
-        wait=arguments.flag("wait", wait) or wait_timeout is not None,
-        wait_timeout=_wait_seconds(wait_timeout),
-        force=arguments.flag("force", force),
+        pids=pids,
+        tree=tree,
+        guard=guard,
+        boost=boost,
+        wait=wait,
+        wait_timeout=wait_timeout,
+        force=force,
     )
+    request = replace(request, wait=request.wait or request.wait_timeout is not None)
     return _run(_with_pids(request, selectors), on_progress)
 
 
@@ -112,16 +137,16 @@ def frozen(
     **selectors: "Unpack[arguments.Selectors]",
 ) -> Iterator[Result]:
     """Freeze for the length of the block. However it ends, thaw as soon as there is room."""
-    wait_timeout = _wait_seconds(wait_timeout)
-    request = Request(
+    wait_timeout = arguments.request(Goal.THAW, pids=(), wait_timeout=wait_timeout).wait_timeout
+    request = arguments.request(
         Goal.FREEZE,
-        arguments.pids(pids),
-        tree=arguments.flag("tree", tree),
-        guard=arguments.flag("guard", guard),
-        boost=arguments.flag("boost", boost),
-        lock_timeout=arguments.seconds("timeout", timeout),
-        note=arguments.note(note),
-        disk=None if disk is None else arguments.directory("disk", disk),
+        pids=pids,
+        tree=tree,
+        guard=guard,
+        boost=boost,
+        timeout=timeout,
+        note=note,
+        disk=disk,
     )
     named, freezing = bool(request.pids), Timeline()
     # If the caller is killed inside the block, the worker thaws in its place.
@@ -153,15 +178,15 @@ def save(
     on_progress: OnProgress | None = None,
 ) -> Result:
     """Write the process and its descendants to a new directory. They run on, unless `stop`."""
-    request = Request(
+    request = arguments.request(
         Goal.SAVE,
-        arguments.pids((pid,)),
+        pids=(pid,),
         tree=True,
-        saved_in=arguments.directory("directory", directory),
-        stop=arguments.flag("stop", stop),
-        lock_timeout=arguments.seconds("timeout", timeout),
-        note=arguments.note(note),
-        force=arguments.flag("force", force),
+        directory=directory,
+        stop=stop,
+        timeout=timeout,
+        note=note,
+        force=force,
     )
     return _run(request, on_progress)
 
@@ -174,12 +199,12 @@ def load(
     on_progress: OnProgress | None = None,
 ) -> Result:
     """Bring saved processes back under their old pids; with `wait`, when the GPU has room."""
-    request = Request(
+    request = arguments.request(
         Goal.LOAD,
-        (),
-        saved_in=arguments.directory("directory", directory),
-        wait=arguments.flag("wait", wait),
-        force=arguments.flag("force", force),
+        pids=(),
+        directory=directory,
+        wait=wait,
+        force=force,
     )
     return _run(request, on_progress)
 
@@ -195,7 +220,7 @@ def _snapshot() -> Snapshot:
 
 
 def _find(selection: Selection, snapshot: Snapshot) -> tuple[Process, ...]:
-    found = resolve(selection, snapshot, os.getpid())
+    found = select(selection, snapshot)
     for doubt in (*snapshot.warnings, *found.doubts):
         warnings.warn(text.printable(doubt), RuntimeWarning, stacklevel=1)
     return found.selected
@@ -210,10 +235,6 @@ def _with_pids(request: Request, selectors: arguments.Selectors) -> Request:
     if not (found := _find(selection, _snapshot())):
         raise Refused("No CUDA process matches. `list_processes()` gives them all")
     return request.for_exactly(process.id for process in found)
-
-
-def _wait_seconds(value: object) -> float | None:
-    return None if value is None else arguments.seconds("wait_timeout", value)
 
 
 def _thaw_survivors(request: Request, on_progress: OnProgress | None) -> None:
@@ -246,7 +267,7 @@ def _follow(worker: WorkerClient, on_progress: OnProgress | None, timeline: Time
         for event in worker.events():
             timeline.apply(event)
             if on_progress and isinstance(event, StepStarted | Sample):
-                on_progress(schema.progress(timeline.legs[-1]))
+                on_progress(schema.progress(timeline.step_records[-1]))
     finally:
         # After an interruption the transition goes on, and the caller must not race it.
         worker.stop_waiting()

@@ -8,17 +8,20 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ckpttui.control import checks, guarding, room
+from ckpttui.control.checks import guarding, hazards, parking, room
 from ckpttui.control.plan import make_plan
 from ckpttui.driver.dialects import DIALECTS
-from ckpttui.errors import HelperUnavailable, Refused
+from ckpttui.errors import CkpttuiError, HelperUnavailable, Refused
 from ckpttui.helper import library
 from ckpttui.host import pci, procfs
 from ckpttui.host.system import THP_MODE
-from ckpttui.model import Goal, Gpu, Process, Selection, Snapshot, State, driver_branch
+from ckpttui.measure.series import PINNED_SHARE
+from ckpttui.model import AWAY, Goal, Gpu, Process, Selection, Snapshot, driver_branch
 from ckpttui.model.events import Check, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.store import Store
 from ckpttui.saved import criu
+from ckpttui.slurm import commands, site
 from ckpttui.support import log, text
 from ckpttui.support.py310 import StrEnum
 
@@ -59,7 +62,7 @@ def _driver(snapshot: Snapshot) -> Iterator[Finding]:
     yield from (Finding("driver", level, warning) for warning in snapshot.warnings)
     if (branch := driver_branch(snapshot.driver_version)) is None:
         return
-    if refusal := checks.driver_refusal(snapshot):
+    if refusal := hazards.driver_refusal(snapshot):
         yield _from_check(refusal)
         return
     features = ["reached through its pipes" if branch in DIALECTS else "reached through its API"]
@@ -106,7 +109,9 @@ def _persistence(gpu: Gpu) -> Finding:
 
 def _link(gpu: Gpu) -> Finding:
     rate = gpu.link_bytes_per_second
-    link = f"GPU {gpu.index}: {gpu.link}" + (f", at most {text.rate(rate)}" if rate else "")
+    link = f"GPU {gpu.index}: {gpu.link}" + (
+        f", which carries about {text.rate(rate * PINNED_SHARE)}" if rate else ""
+    )
     best = gpu.best_link
     if best and (gpu.link_generation or 0, gpu.link_width or 0) != best and rate:
         capable = f"{link}, but the card can do PCIe {best[0]} x{best[1]}. Check its slot"
@@ -162,18 +167,53 @@ def _criu() -> Finding:
     return Finding("CRIU", Level.OK, f"{found.version} at {found.path}: root can save and load")
 
 
+def examine_slurm(snapshot: Snapshot, store: Store, spill_directory: str | None) -> list[Finding]:
+    """Nothing on a host without Slurm. No finding is a failure, since a freeze needs none of it."""
+    if not commands.find("scontrol"):
+        return []
+    if not site.is_configured():
+        unseen = "no slurm.conf was found, so its settings were not checked"
+        return [Finding("Slurm", Level.WARN, unseen, "Set SLURM_CONF")]
+    try:
+        found = site.read()
+        if not found.partitions:
+            elsewhere = f"{found.node} runs no jobs. Run doctor on a node with GPUs"
+            return [Finding("Slurm", Level.OK, elsewhere)]
+        advice = [*site.advise(found, snapshot.gpus, spill_directory), *site.left_waiting(store)]
+    except (CkpttuiError, OSError) as error:
+        unread = f"its settings could not be read: {error}"
+        return [Finding("Slurm", Level.WARN, unread, "scontrol ping")]
+    ready = f"{found.settings.get('SLURM_VERSION')}: jobs on {found.node} can give way"
+    return [Finding("Slurm", Level.WARN, *x) for x in advice] or [Finding("Slurm", Level.OK, ready)]
+
+
+def _parking(process: Process, snapshot: Snapshot) -> Finding:
+    pid, known = process.pid, process.helper.parking
+    if process.state in AWAY:
+        return Finding("park", Level.OK, f"{pid} is {process.state}")
+    if (why := parking.obstacle(process, snapshot)) or not known:
+        level = Level.WARN if known and known.obstacle else Level.OK
+        return Finding("park", level, f"{pid} would be frozen instead: {why}")
+    trial = "has succeeded" if known.is_proven else "comes before its first park"
+    can = (
+        f"{pid} can give back up to {text.size(known.parkable_bytes)}. The trial on scratch memory"
+    )
+    return Finding("park", Level.OK, f"{can} {trial}")
+
+
 def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:
     pid = process.pid
-    goal = Goal.THAW if process.state is State.CHECKPOINTED else Goal.FREEZE
+    goal = Goal.THAW if process.state in AWAY else Goal.FREEZE
     plan = make_plan(Request(goal, (pid,)), snapshot)
     for check in plan.checks:
         if check.name == "boost" and check.verdict is Verdict.PASS and not process.helper.boosted:
             yield Finding("boost", Level.OK, f"nothing is seen that keeps it out of {pid}")
         elif check.name != "persistence":
             yield _from_check(check)
+    yield _parking(process, snapshot)
     if goal is Goal.THAW and not process.helper.guarded:
         why = process.helper.guard_obstacle or f"to add the guard now, run: ckpttui freeze {pid}"
-        yield _from_check(guarding.unguarded(process, why))
+        yield _from_check(guarding.unguarded(process, Request(goal, (pid,)), why))
     if process.traits and process.traits.thp_disabled:
         inherited = f"{pid} has THP disabled (PR_SET_THP_DISABLE), as a parent can leave it"
         fix = "systemd-run --user --pty --same-dir YOUR COMMAND"

@@ -40,6 +40,10 @@ class Refused(CkpttuiError):
     """A check refused the request. Nothing was touched."""
 
 
+class BadSelection(Refused):
+    """A selector names a user or a GPU that this host does not have."""
+
+
 class Failed(CkpttuiError):
     """A step failed. The message says where each process is now."""
 

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -15,15 +14,16 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ckpttui.errors import CkpttuiError
-from ckpttui.host import tally
 from ckpttui.host.system import user_name
-from ckpttui.model import Snapshot, State
+from ckpttui.model import DRIVER_STATES, Snapshot
 from ckpttui.monitor.idleness import LOOK_INTERVAL
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records import tally
+from ckpttui.records.store import Store
 from ckpttui.schema import process_info
 
 _LONGEST_SCRAPE_INTERVAL = 300.0
-_STATES = (*(state.value for state in State), "unknown")
+_STATES = (*(state.value for state in DRIVER_STATES), "unknown")
 # Fields of `ProcessInfo`.
 _PROCESS_GAUGES = {
     "gpu_bytes": "GPU memory that the process holds.",
@@ -33,16 +33,27 @@ _PROCESS_GAUGES = {
     "image_disk_bytes": "Disk space that its image takes.",
     "idle_seconds": "Time for which it is known to have given the GPU no work.",
     "guarded": "1 if its CUDA calls are safe while it is frozen.",
-    "waiting": "1 while it is not running and its work is held.",
+    "waiting": "1 while its work is held, until a thaw or until there is room.",
     "waiting_seconds": "Time for which its work has been held.",
     "queued_seconds": "Time that a request for the process has been queued.",
     "prepared_bytes": "Host memory that boost holds for the next freeze.",
+    "parked": "1 while it is parked. Its state then says running, as the driver does.",
+    "parked_bytes": "GPU memory that it has given back by parking.",
+    "host_copy_bytes": "Pinned host memory that holds its pages, for this park or the next.",
+}
+# Fields of `UserUsage`.
+_USAGE_GAUGES = {
+    "freed_gib_hours": "GPU memory that the user's sleeping processes left to others",
+    "sleeps": "Times that one of the user's processes was put to sleep",
+    "wakes": "Times that one of the user's processes was woken",
+    "wait_seconds_median": "The median wait of the user's work, for a wake or for room",
+    "wait_seconds_max": "The longest such wait",
 }
 
 
 class HostCollector(Collector):
-    def __init__(self, monitor: Monitor, ledger_directory: Path) -> None:
-        self._monitor, self._ledger_directory = monitor, ledger_directory
+    def __init__(self, monitor: Monitor, store: Store) -> None:
+        self._monitor, self._store = monitor, store
         self._lock = threading.Lock()
         self._scraped_at = 0.0
         self._looking = False
@@ -52,14 +63,15 @@ class HostCollector(Collector):
             snapshot = self._monitor.snapshot()
             self._scraped_at = time.monotonic()
             if not self._looking:
-                threading.Thread(target=self._look_between_scrapes, daemon=True).start()
+                threading.Thread(target=self._poll_between_scrapes, daemon=True).start()
                 self._looking = True
         yield from _host(snapshot)
         yield from _processes(snapshot)
         yield from _sharing(snapshot)
+        yield from _usage(snapshot)
         yield self._transitions()
 
-    def _look_between_scrapes(self) -> None:
+    def _poll_between_scrapes(self) -> None:
         """Scrapes are further apart than NVML's samples reach, so idle time would never add up."""
         try:
             while time.monotonic() < self._scraped_at + _LONGEST_SCRAPE_INTERVAL:
@@ -71,7 +83,7 @@ class HostCollector(Collector):
 
     def _transitions(self) -> Metric:
         totals: dict[tuple[str, str, str], tuple[int, float]] = {}
-        for uid, goal, outcome, count in tally.read(self._ledger_directory):
+        for uid, goal, outcome, count in tally.read(self._store):
             key = (user_name(uid), goal.value, outcome.value)
             transitions, seconds = totals.get(key, (0, 0.0))
             totals[key] = (transitions + count.transitions, seconds + count.seconds)
@@ -117,7 +129,7 @@ def _processes(snapshot: Snapshot) -> Iterator[Metric]:
     for field, meaning in _PROCESS_GAUGES.items():
         family = GaugeMetricFamily(f"ckpttui_process_{field}", meaning, labels=labels)
         for info in infos:
-            if field == "queued_seconds" and (info.thaws_on_work or info.thaws_at or info.lent_to):
+            if field == "queued_seconds" and not info.waiting_for:
                 continue  # that thaw is not due yet, so nothing is being kept waiting
             if (value := getattr(info, field)) is not None:
                 family.add_metric((str(info.pid), info.user), value)
@@ -145,3 +157,13 @@ def _sharing(snapshot: Snapshot) -> Iterator[Metric]:
             wakes.add_metric(key, sharing.wakes)
             waits.add_metric(key, sharing.waited_seconds)
     yield from (status, freed, wakes, waits)
+
+
+def _usage(snapshot: Snapshot) -> Iterator[Metric]:
+    for field, meaning in _USAGE_GAUGES.items():
+        described = f"{meaning}, in the last seven days."
+        family = GaugeMetricFamily(f"ckpttui_usage_{field}", described, labels=("user",))
+        for usage in snapshot.usage:
+            if (value := getattr(usage, field)) is not None:
+                family.add_metric((usage.user,), value)
+        yield family

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ckpttui.measure.timeline import Leg, Timeline
-from ckpttui.model import Gpu, Process, Snapshot, State
-from ckpttui.model.events import Finished
-from ckpttui.model.records import Schedule
+from msgspec.structs import asdict
+
+from ckpttui.measure.timeline import StepRecord, Timeline
+from ckpttui.model import Goal, Gpu, Pending, Process, Snapshot, State, WakeRule, waits
+from ckpttui.model.events import Finished, Standing
 
 SCHEMA = 1
 
@@ -58,6 +59,12 @@ class ProcessInfo:
     thaws_at: float | None = None
     lent_to: int | None = None
     sharing: str | None = None  # how `ckpttui share` holds it, if it does
+    waiting_for: str | None = None  # who or what is in the way, if it has work or is due
+    last_work_call: str | None = None  # the last CUDA call that counted as work
+    waiting_for_bytes: int | None = None  # the size of an allocation that waits for room
+    parked: bool = False  # `state` then says running, as the driver does
+    parked_bytes: int = 0  # the GPU memory that it has given back
+    host_copy_bytes: int = 0  # pinned host memory that holds its pages, for this park or the next
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Result:
     steps: tuple[StepResult, ...]
     seconds: float
     history_id: str | None
+    parked: tuple[int, ...] = ()  # their state is running
 
 
 @dataclass(frozen=True)
@@ -93,14 +101,15 @@ class Progress:
 
 
 def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
-    service, freezer, pending = process.service, process.freezer, process.ledger.pending
+    service, freezer, pending = process.service, process.freezer, _queued(process, snapshot)
     frozen = process.state is State.CHECKPOINTED
-    schedule = (pending.schedule if pending else None) or Schedule()
+    rule = process.ledger.wake or WakeRule()
+    booted_at = snapshot.taken_at - (snapshot.uptime or 0)
     return ProcessInfo(
         pid=process.pid,
         user=process.user,
         command=process.command,
-        state=_plain(process.state),
+        state=driver_state(process.state),
         problem=process.problem,
         step=_plain(process.step),
         alarm=_plain(process.alarm),
@@ -137,10 +146,27 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         container_name=process.container_name,
         job=process.job,
         started_at=process.started_at,
-        thaws_on_work=schedule.wake,
-        thaws_at=pending.since + schedule.seconds if pending and schedule.seconds else None,
-        lent_to=schedule.borrower,
+        thaws_on_work=rule.on_work,
+        thaws_at=booted_at + rule.due_at if rule.due_at and rule.seconds else None,
+        lent_to=process.ledger.loans[0].pid if process.ledger.loans else None,
+        waiting_for=waits.why_waiting(process, snapshot),
+        last_work_call=process.helper.last_work_call,
+        waiting_for_bytes=process.room_request.bytes if process.room_request else None,
+        parked=process.parked,
+        parked_bytes=process.parked_bytes,
+        host_copy_bytes=process.host_copy_bytes,
         sharing=process.sharing.status if process.sharing else None,
+    )
+
+
+def _queued(process: Process, snapshot: Snapshot) -> Pending | None:
+    """The thaw that a wake rule will bring counts as queued, unless a running sharer has it."""
+    rule, now = process.ledger.wake, snapshot.uptime or 0.0
+    if process.ledger.pending or not (rule and rule.owner) or (rule.shared and process.sharing):
+        return process.ledger.pending
+    reason = waits.why_waiting(process, snapshot) or f"It {rule.outlook(now)}"
+    return Pending(
+        rule.owner, rule.operator, Goal.THAW, snapshot.taken_at - now + rule.since, reason
     )
 
 
@@ -152,24 +178,36 @@ def gpu_json(gpu: Gpu) -> dict[str, object]:
 def result(timeline: Timeline, finished: Finished) -> Result:
     steps = (
         StepResult(
-            leg.started.pid,
-            leg.step.value,
-            leg.seconds,
-            leg.started.image_bytes,
-            leg.started.boosted,
-            {phase.value: seconds for phase, seconds in leg.phases().items()},
-            leg.finished.error if leg.finished else None,
+            step_record.started.pid,
+            step_record.step.value,
+            step_record.seconds,
+            step_record.started.image_bytes,
+            step_record.started.boosted,
+            {phase.value: seconds for phase, seconds in step_record.phases().items()},
+            step_record.finished.error if step_record.finished else None,
         )
-        for leg in timeline.legs
+        for step_record in timeline.step_records
     )
-    states = {standing.pid: _plain(standing.state) for standing in finished.standings}
-    return Result(states, tuple(steps), timeline.seconds, finished.history_id)
+    states = {standing.pid: driver_state(standing.state) for standing in finished.standings}
+    parked = tuple(each.pid for each in finished.standings if each.state is State.PARKED)
+    return Result(states, tuple(steps), timeline.seconds, finished.history_id, parked)
 
 
-def progress(leg: Leg) -> Progress:
-    now = leg.progress()
-    phase = now.phase.value if leg.samples else None
-    return Progress(leg.started.pid, leg.step.value, phase, now.fraction, now.seconds_left)
+def standing_json(standing: Standing) -> dict[str, object]:
+    states = {"before": driver_state(standing.before), "state": driver_state(standing.state)}
+    return asdict(standing) | states | {"parked": standing.state is State.PARKED}
+
+
+def driver_state(state: State | None) -> str | None:
+    return _plain(state and state.of_driver)
+
+
+def progress(step_record: StepRecord) -> Progress:
+    now = step_record.progress()
+    phase = now.phase.value if step_record.samples else None
+    return Progress(
+        step_record.started.pid, step_record.step.value, phase, now.fraction, now.seconds_left
+    )
 
 
 def _plain(word: str | None) -> str | None:

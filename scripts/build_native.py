@@ -18,7 +18,7 @@ LIBRARIES = {
     # The helper must load into a process with any glibc, so it asks for no symbol versions: it is
     # linked without libc, and names the two libraries that were separate before glibc 2.34.
     "ckpttui/helper/libckpttui-helper.so": [
-        *sorted(str(path) for path in ROOT.glob("ckpttui/helper/native/*.c")),
+        *sorted(str(path) for path in ROOT.glob("ckpttui/helper/native/**/*.c")),
         *("-fvisibility=hidden", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-nostdlib"),
         "-fno-builtin",
         "-Wl,-z,now,-z,nodelete,-z,noexecstack,-Bsymbolic-functions,--no-as-needed",

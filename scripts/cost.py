@@ -3,7 +3,9 @@
 It needs a GPU. With --demo it uses stand-ins, and its figures are not a real host's.
 """
 
+import compileall
 import fcntl
+import operator
 import os
 import pty
 import select
@@ -18,10 +20,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import click
 import psutil
 
+import ckpttui
 from ckpttui.demo import fleet
 from ckpttui.host import procfs
 from ckpttui.host.discovery import target_of
@@ -32,6 +36,17 @@ from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.pattern import start_cuda_workload
 
 CKPTTUI = [sys.executable, "-m", "ckpttui"]
+
+
+class Program(NamedTuple):
+    command: list[str]
+    once: list[str]  # prints the list and exits
+    help_key: bytes
+    help_words: bytes
+
+
+OURS = Program(CKPTTUI, [*CKPTTUI, "list", "--json"], b"?", b"Freeze:")
+NVITOP = Program(["nvitop"], ["nvitop", "-1"], b"h", b"Press any key")
 
 
 class Terminal:
@@ -84,11 +99,35 @@ def median_seconds(function, runs):
     return statistics.median(timed() for _ in range(runs))
 
 
-def first_list(command, jobs):
+def start_up(command, jobs, key, answer):
+    """Seconds until a process is listed, and until a key that is pressed then has its answer."""
     with ExitStack() as cleanup:
         terminal = Terminal(command, cleanup)
         assert terminal.wait_for(str(jobs[0].pid).encode())
-        return time.monotonic() - terminal.began
+        listed = time.monotonic() - terminal.began
+        return listed, listed + terminal.press(key, answer)
+
+
+def start_up_cost(programs, jobs, runs):
+    """The programs take turns, so that a busy moment on the host slows each of them alike."""
+    times = {name: [] for name in programs}
+    for _ in range(runs):
+        for name, each in programs.items():
+            listed, answered = start_up(each.command, jobs, each.help_key, each.help_words)
+            once = partial(subprocess.run, each.once, capture_output=True, check=True)
+            times[name].append((listed, answered, median_seconds(once, 1)))
+    medians = {
+        name: [statistics.median(x) for x in zip(*each, strict=True)]
+        for name, each in times.items()
+    }
+    for name, (listed, answered, once) in medians.items():
+        option = " ".join(programs[name].once[len(programs[name].command) :])
+        print(
+            f"{name}: first list {listed:.3f} s, first key {answered:.3f} s, {option} {once:.3f} s"
+        )
+    if "nvitop" in medians:
+        listed, answered, _ = map(operator.truediv, medians["ckpttui"], medians["nvitop"])
+        print(f"against nvitop: first list {listed:.2f}x, first key {answered:.2f}x")
 
 
 def idle_cost(commands, jobs, seconds):
@@ -112,7 +151,7 @@ def idle_cost(commands, jobs, seconds):
 def key_latency(start, size):
     with workloads(start, [size, MIB]) as (large, _), ExitStack() as cleanup:
         terminal = Terminal(CKPTTUI, cleanup)
-        terminal.wait_for(str(large.pid).encode())
+        terminal.wait_for(b"Service thread")
         # Without boost, or the transfer would be over within a few keys.
         slowly = [*CKPTTUI, "freeze", "--no-boost", str(large.pid)]
         freeze = subprocess.Popen(slowly, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -137,12 +176,14 @@ def refresh(label):
 
 @click.command(help=__doc__)
 @click.option("--idle-seconds", default=16)
+@click.option("--runs", default=9, help="How often each program is started.")
 @click.option("--crowd", is_flag=True, help="Also try 5,000 others and 80 CUDA processes: slow.")
 @click.option("--demo", is_flag=True, help="Use stand-ins.")
-def main(idle_seconds, crowd, demo):
-    programs = {"ckpttui": (CKPTTUI, ["list", "--json"])}
+def main(idle_seconds, runs, crowd, demo):
+    compileall.compile_dir(os.path.dirname(ckpttui.__file__), quiet=1)  # as an installation does
+    programs = {"ckpttui": OURS}
     if shutil.which("nvitop") and not demo:
-        programs["nvitop"] = (["nvitop"], ["-1"])
+        programs["nvitop"] = NVITOP
     else:
         print("SIMULATED: these are stand-ins" if demo else "nvitop is not on PATH: no comparison")
     with ExitStack() as cleanup:
@@ -155,13 +196,8 @@ def main(idle_seconds, crowd, demo):
             start = partial(fleet.start_stand_in, simulation, "stand-in")
         key_latency(start, 256 * MIB if demo else 8 * GIB)
         jobs = sorted(cleanup.enter_context(workloads(start, [MIB] * 8)), key=lambda job: job.pid)
-        for name, (command, once) in programs.items():
-            first = statistics.median(first_list(command, jobs) for _ in range(3))
-            run = partial(subprocess.run, [*command, *once], capture_output=True, check=True)
-            print(
-                f"{name}: first list {first:.2f} s, {' '.join(once)} {median_seconds(run, 5):.3f} s"
-            )
-        idle_cost({name: command for name, (command, _) in programs.items()}, jobs, idle_seconds)
+        start_up_cost(programs, jobs, runs)
+        idle_cost({name: each.command for name, each in programs.items()}, jobs, idle_seconds)
         refresh("")
         if crowd:
             cleanup.enter_context(workloads(start, [MIB] * 72))

@@ -15,9 +15,9 @@ from stage import cli, pictures
 from ckpttui.demo.gpu import Simulation
 from ckpttui.history import recording
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
-from ckpttui.share.rivals import rivals
-from ckpttui.tui.base import Look
-from ckpttui.tui.replay import ReplayApp
+from ckpttui.share.demo_servers import demo_servers
+from ckpttui.tui.base import Appearance
+from ckpttui.tui.screens.replay import ReplayApp
 
 SIZE = (132, 34)
 REPLAYS = {"replay": (["stock"], "light"), "compare": (["stock", "boosted"], "projector")}
@@ -92,7 +92,8 @@ async def share(directory):
             shared = [x for x in overview.snapshot.processes if x.sharing]
             turns = sum(len(each.sharing.stays) for each in shared)
             settled = not any(each.ledger.in_transition for each in shared)
-            return turns >= 5 and settled and any(each.waiting for each in shared)
+            asking = any(x.room_request and (x.waiting_seconds or 0) > 1.5 for x in shared)
+            return turns >= 5 and settled and asking
 
         await pictures.until(pilot, lambda: overview.snapshot and is_worth_a_look(), timeout=180)
         await pictures.settle(pilot)
@@ -104,14 +105,16 @@ def capture_sharing(directory):
 
     with (
         stage.open_stage(demo=True),
-        rivals(Simulation(Path(os.environ[SIMULATION_VARIABLE]))),
-        sharing("--match", "llm-", "--idle", "5s", "--turn", "5s"),
+        demo_servers(Simulation(Path(os.environ[SIMULATION_VARIABLE]))),
+        sharing("--match", "llm-", "--idle", "5s", "--turn", "5s", "--no-notice"),
     ):
         asyncio.run(share(directory))
 
 
 async def replay(directory, name, recordings, theme):
-    app = ReplayApp([recording.load(directory / f"{x}.json") for x in recordings], Look(theme))
+    app = ReplayApp(
+        [recording.load(directory / f"{x}.json") for x in recordings], Appearance(theme)
+    )
     async with app.run_test(size=(110, 28)) as pilot:
         await pilot.press("end")
         await pictures.settle(pilot)

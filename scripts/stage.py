@@ -17,7 +17,7 @@ from ckpttui.monitor.wiring import SIMULATION_VARIABLE, open_host
 from ckpttui.settings.config import Config
 from ckpttui.support.text import MIB
 from ckpttui.tui.app import MonitorApp
-from ckpttui.tui.base import Look
+from ckpttui.tui.base import Appearance
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/kit")]
@@ -73,7 +73,7 @@ def open_stage(demo):
 
 def monitor_app():
     """It refreshes often, so that half a minute fills the plot."""
-    return MonitorApp(Monitor(host := open_host()), host, Config(refresh=0.4), Look())
+    return MonitorApp(Monitor(host := open_host()), host, Config(refresh=0.4), Appearance())
 
 
 async def select(pilot, pid):

@@ -112,7 +112,7 @@ def test_a_wrong_argument_is_named(function, name, value):
 
 
 def test_a_list_of_pids_is_told_apart_from_pids():
-    with pytest.raises(ckpttui.Refused, match=r"`pids` must be .* not \[1, 2\]"):
+    with pytest.raises(ckpttui.Refused, match=r"`pids` must be .* not \(\[1, 2\],\)"):
         ckpttui.thaw([1, 2])
 
 
@@ -127,7 +127,7 @@ def test_the_wait_can_have_a_deadline(make_rig):
 
 def test_frozen_thaws_the_rest_when_a_member_exits_during_the_wait(make_rig):
     rig = make_rig(mib=64)
-    survivor, victim = rig.start(8), rig.start(32)
+    survivor, victim = rig.start(8), rig.start(28)
 
     def end_the_victim():
         eventually(lambda: rig.seen(victim).ledger.pending)
@@ -146,7 +146,7 @@ def test_selectors_find_the_processes(rig):
     assert set(ckpttui.thaw(all=True).states) == {wanted.pid, other.pid}
     with pytest.raises(ckpttui.Refused, match="No CUDA process matches"):
         ckpttui.freeze(idle=3600)
-    for wrong in ({"match": ""}, {"match": "("}, {"user": 0}, {"all": "no"}, {"user": None}):
+    for wrong in ({"match": ""}, {"match": "("}, {"user": []}, {"all": "no"}, {"user": None}):
         with pytest.raises(ckpttui.Refused):
             ckpttui.freeze(**wrong)
     with pytest.raises(TypeError, match="usr"):

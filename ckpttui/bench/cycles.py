@@ -13,6 +13,7 @@ from typing import Any
 
 from ckpttui.bench.disk_speed import measure_disk
 from ckpttui.bench.guard_cost import GuardCost, measure_guard
+from ckpttui.bench.switches import Switches, measure_switches
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
 from ckpttui.errors import CkpttuiError, Failed, HelperUnavailable
@@ -32,6 +33,7 @@ DISK = "disk"
 # The stock paths come first: once boost is in a process, it stays.
 VARIANTS = ("pipes", "api", NVIDIAS_TOOL, "boost", "prepared", "huge-pages", "ready-image", DISK)
 GUARD = "guard"  # not a cycle: it measures what the guard costs a running process
+SWITCH = "switch"  # not a cycle either, and it fills the card, so it has to be asked for
 STOCK = VARIANTS[:3]
 _ONE_SPEEDUP = {
     "huge-pages": Option.HUGE_PAGES,
@@ -67,8 +69,9 @@ class Report:
     cycles: list[Cycle] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     guard: GuardCost | None = None
+    switches: list[Switches] = field(default_factory=list)
     zeros: float = 0.0  # the share of the workload's memory
-    disk: dict[str, float] = field(default_factory=dict)  # its own bytes a second
+    disk: dict[str, float] = field(default_factory=dict)  # the disk's bytes a second
 
     def medians(self) -> Iterator[Cycle]:
         """For each size and variant, the cycle whose commands took the median time."""
@@ -79,7 +82,7 @@ class Report:
 
 
 def room_for(gpu: Gpu, snapshot: Snapshot) -> int:
-    """The largest workload that takes no more than is free, on the GPU and on the host."""
+    """Returns the size of the largest workload that fits on the GPU and in host memory."""
     if snapshot.simulated:
         return min(gpu.free_bytes or 0, 256 * MIB) - 16 * MIB
     on_host = (snapshot.memory_available_bytes or 0) - _HOST_ALLOWANCE
@@ -127,12 +130,18 @@ class Bench:
         except HelperUnavailable as reason:
             self.report.skipped.append(f"{GUARD}: {reason}")
 
+    def measure_switches(self, snapshot: Snapshot) -> None:
+        if self._host.simulated:
+            self.report.skipped.append(f"{SWITCH}: it needs a real GPU")
+        else:
+            self.report.switches = measure_switches(self._gpu, snapshot, self._announce)
+
     def measure(self, workload_bytes: int, variants: list[str], repeat: int) -> None:
         with (
             start_workload(self._host, self._gpu, workload_bytes, self.report.zeros) as workload,
             tempfile.TemporaryDirectory() as scratch,
         ):
-            # Neither the user's config nor their history has any part in this.
+            # The commands neither read the user's config nor add to their history.
             environment = os.environ | {"XDG_STATE_HOME": scratch, "XDG_CONFIG_HOME": scratch}
             for variant in sorted(variants, key=VARIANTS.index):
                 try:
@@ -150,7 +159,7 @@ class Bench:
                 except _Unavailable as reason:
                     if (line := f"{variant}: {reason}") not in self.report.skipped:
                         self.report.skipped.append(line)
-            # Last, because its pinned buffer would be part of every checkpoint.
+            # This comes last, because its pinned buffer would be part of every checkpoint.
             for name, rate in (workload.order("link") or {}).items():
                 self.report.link[name] = max(rate, self.report.link.get(name, 0))
 
@@ -176,7 +185,7 @@ class _Cycling:
             self._environment = self._environment | speedups
         if variant == DISK and not self._directory:
             raise _Unavailable("name a directory with --disk")
-        to_disk = ["--disk", str(self._directory)] * (variant == DISK)
+        to_disk = ["--disk", str(self._directory)] if variant == DISK else []
         if variant == "prepared":
             self._command("prepare")
         for goal in ("freeze", "thaw"):
@@ -228,7 +237,7 @@ class _Cycling:
         self._cycle.commands = self._cycle.paused = sum(self._cycle.steps.values())
 
     def _await_cleanup(self) -> None:
-        """The next cycle should start cold, not behind this one's late release."""
+        """Waits until boost has released the image, so that this does not slow the next cycle."""
         until = time.monotonic() + _SETTLE_DEADLINE
         with attach(target_of(self._pid)) as page:
             while page.read().busy_threads and time.monotonic() < until:

@@ -1,4 +1,4 @@
-"""A disk's own speed, with direct I/O in the sizes and depth that the helper uses."""
+"""Measures a disk's speed, with direct I/O in the sizes and depth that the helper uses."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ _CHUNK, _THREADS, _PASSES = 2 * MIB, 8, 2
 
 
 def measure_disk(directory: str, size: int) -> dict[str, float]:
-    """Bytes a second, for "write" and "read", in the better of two passes."""
+    """Returns the bytes a second for "write" and "read", from the better of two passes."""
     chunks = max(1, size // _CHUNK)
     noise = os.urandom(_CHUNK)
     with new_file(directory, os.getpid(), 0, chunks * _CHUNK) as file:

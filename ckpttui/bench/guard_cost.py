@@ -1,4 +1,4 @@
-"""Measures what the guard costs a running process, by switching it on and off in one."""
+"""Measures what the guard costs a running process, by switching the guard on and off."""
 
 import os
 import statistics
@@ -19,7 +19,7 @@ _ASK_DEADLINE = 5.0
 
 @dataclass(frozen=True)
 class GuardCost:
-    """Nanoseconds. The last two are `None` without PyTorch."""
+    """Times are nanoseconds. The last two are `None` without PyTorch."""
 
     added_per_call: float
     pytorch_launch: float | None
@@ -34,13 +34,14 @@ def measure_guard(gpu: Gpu) -> GuardCost:
         with attach(target) as page:
 
             def timed(loop: str, guarded: bool) -> float:
-                page.write(options=Option.GUARD * guarded)
-                Driver(Route.AUTO).state(target, _ASK_DEADLINE)  # the helper acts on a message
+                page.write(options=Option.GUARD if guarded else Option.NONE)
+                # The helper reads its options at a message.
+                Driver(Route.AUTO).state(target, _ASK_DEADLINE)
                 if guarded and page.read_guard().state != GuardState.ON:
                     raise HelperUnavailable("this libcuda cannot be guarded")
                 return float(program.order(loop))
 
-            # In pairs, so that whatever else slows the host slows both sides alike.
+            # On and off are measured in pairs, so that other load on the host slows both alike.
             pairs = {
                 loop: [(timed(loop, False), timed(loop, True)) for _ in range(_ROUNDS)]
                 for loop in program.greeting["loops"]

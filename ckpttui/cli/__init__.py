@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ckpttui.cli.common import Globals
 
 _COMPATIBLE_FLAGS = ("--get-state", "--get-restore-tid", "--action", "--toggle", "--pid", "-p")
-_HASTY = ("freeze", "thaw", "swap")
+_HASTY = ("freeze", "park", "thaw", "swap")
 
 
 def main() -> None:
@@ -20,15 +20,15 @@ def main() -> None:
     threading.excepthook = _log_thread_error
     arguments = sys.argv[1:]
     try:
-        if arguments[:1] == ["list"]:
-            # Scripts poll this one, and most of its time goes to imports and to starting NVML.
+        if arguments[:1] in (["list"], []):
+            # Most of the time until a list is shown goes to imports and to starting NVML.
             gc.disable()
             from ckpttui.host.nvml import warm_up
 
             warm_up()
         elif arguments and arguments[0] in _HASTY and "--demo" not in arguments:
             gc.disable()  # the worker waits for these imports, which make no garbage
-            from ckpttui.control.client import start_worker_early
+            from ckpttui.worker.client import start_worker_early
 
             start_worker_early()
             gc.enable()
@@ -39,7 +39,7 @@ def main() -> None:
         if lost := streams.finish():
             # A reader that has left, such as `head`, has had all it wanted.
             if not isinstance(lost, BrokenPipeError):
-                common.tell(f"ckpttui: cannot write to standard output: {lost.strerror}")
+                common.print_err(f"ckpttui: cannot write to standard output: {lost.strerror}")
             if options.output_is_the_result:
                 code = code or common.FAILED
     except KeyboardInterrupt:
@@ -56,7 +56,7 @@ def main() -> None:
 
 def _run(arguments: list[str], options: "Globals") -> int:
     if _has_nvidias_form(arguments):
-        from ckpttui.cli.compat import run_as_cuda_checkpoint
+        from ckpttui.cli.acting.compat import run_as_cuda_checkpoint
 
         return run_as_cuda_checkpoint(arguments, options)
     from ckpttui.cli.root import root

@@ -12,7 +12,7 @@ import click
 
 from ckpttui.errors import Refused
 from ckpttui.model import Route
-from ckpttui.support.text import printable
+from ckpttui.support.text import parse_device_map, printable
 
 if TYPE_CHECKING:
     from ckpttui.host.system import Host
@@ -40,6 +40,9 @@ class Globals:
 
     @functools.cached_property
     def config(self) -> "Config":
+        return self.read_config()
+
+    def read_config(self) -> "Config":
         from ckpttui.settings.config import load_config
 
         config = load_config(self.config_path)
@@ -98,7 +101,7 @@ driver_option = click.option(
     type=click.Choice([route.value for route in Route]),
     callback=_set_route,
     expose_value=False,
-    help="The way to the driver. auto: the pipes where the process's libcuda is known.",
+    help="Send steps through the process's pipes, or libcuda's API. auto chooses for each process.",
 )
 
 
@@ -114,23 +117,26 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[..., object]:
     return callback
 
 
-def say(line: str = "") -> None:
-    """A result. Everything that is printed as text passes through here or `tell`."""
+device_map_callback = parsed_by(lambda maps: parse_device_map(",".join(maps)) if maps else None)
+
+
+def print_out(line: str = "") -> None:
+    """A result. Everything that is printed as text passes through here or `print_err`."""
     print(printable(line), flush=True)
 
 
-def tell(line: str) -> None:
+def print_err(line: str) -> None:
     """Progress, or an error."""
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def say_json(document: object) -> None:
+def print_json(document: object) -> None:
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(document), indent=2), flush=True)
 
 
-def say_table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> None:
+def print_table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> None:
     """The first row holds the titles. `right` numbers the columns that are set flush right."""
     flush_right = set(right)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -139,7 +145,7 @@ def say_table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> None:
             cell.rjust(width) if index in flush_right else cell.ljust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
-        say("  ".join(cells).rstrip())
+        print_out("  ".join(cells).rstrip())
 
 
 class StatusLine:

@@ -1,12 +1,11 @@
 """`ckpttui list`."""
 
-import os
-
 import click
 
 from ckpttui import schema
 from ckpttui.cli import common, selecting
-from ckpttui.model import Selection, resolve
+from ckpttui.model import Selection, waits
+from ckpttui.monitor.selecting import select
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.support import text
 
@@ -31,11 +30,11 @@ def list_command(options: common.Globals, selection: Selection, as_json: bool) -
     warnings += [f"{death.message}." for death in monitor.deaths()]
     processes = snapshot.processes
     if selection.has_selectors:
-        found = resolve(selection, snapshot, os.getpid())
+        found = select(selection, snapshot)
         processes = found.selected
         warnings += [f"{doubt}." for doubt in found.doubts]
     if as_json:
-        common.say_json(
+        common.print_json(
             {
                 "schema": schema.SCHEMA,
                 "simulated": snapshot.simulated,
@@ -49,17 +48,19 @@ def list_command(options: common.Globals, selection: Selection, as_json: bool) -
     for gpu in snapshot.gpus:
         used = f"{text.size(gpu.used_bytes)} of {text.size(gpu.total_bytes)} used"
         used = "uses host memory" if gpu.unified else used
-        common.say(f"GPU {gpu.index}  {gpu.name}  {used}  {gpu.link}  {gpu.uuid}")
+        common.print_out(f"GPU {gpu.index}  {gpu.name}  {used}  {gpu.link}  {gpu.uuid}")
     columns = [COLUMNS[name] for name in _SHOWN.split()]
     columns = [c for c in columns if any(c.cell(each, snapshot) for each in processes)]
     rows = [[column.cell(each, snapshot) for column in columns] for each in processes]
     if rows:
         figures = [index for index, column in enumerate(columns) if column.amount]
-        common.say_table([[column.title for column in columns], *rows], figures)
+        common.print_table([[column.title for column in columns], *rows], figures)
     elif snapshot.processes:
         warnings.append("No CUDA process matches. `ckpttui list` shows them all.")
     elif snapshot.gpus and not snapshot.warnings:
         warnings.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
     problems = [f"{each.pid}: {each.problem}." for each in processes if each.problem]
+    reasons = ((each.pid, waits.why_waiting(each, snapshot)) for each in processes)
+    problems += [f"{pid} waits. {reason}." for pid, reason in reasons if reason]
     for warning in warnings + problems:
-        common.tell(warning)
+        common.print_err(warning)

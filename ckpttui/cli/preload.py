@@ -1,15 +1,16 @@
-"""`ckpttui run`."""
+"""`ckpttui run` and `ckpttui env`, which give a program the helper from its start."""
 
 import os
+import shlex
 
 import click
 
 from ckpttui.cli import common
-from ckpttui.cli.become import CannotRun, become
+from ckpttui.cli.replace_process import CannotRun, replace_process
 from ckpttui.errors import HelperUnavailable
-from ckpttui.helper.library import boost_options, preload_environment
+from ckpttui.helper.library import boost_options, helper_variables, preload_environment
 from ckpttui.helper.status import Option
-from ckpttui.monitor.wiring import open_host
+from ckpttui.monitor.wiring import ledger_directory
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -20,27 +21,54 @@ from ckpttui.monitor.wiring import open_host
 def run(
     given: common.Globals, guard: bool | None, boost: bool | None, command: tuple[str, ...]
 ) -> None:
-    """Start a program, and its children, with the guard and boost in place.
+    """Start a program, and its children, with the helper.
 
-    For hosts that forbid ptrace. ckpttui becomes the program, so its pid, signals and exit
-    status are the program's own.
+    For hosts that forbid ptrace, and for a start that `ckpttui share` must not miss. ckpttui
+    becomes the program, so its pid, signals and exit status are the program's own.
 
     \b
     Example:
       ckpttui run -- python train.py
     """
+    options, environment = _options(given, guard, boost), dict(os.environ)
+    try:
+        environment = preload_environment(options, ledger_directory()) if options else environment
+    except HelperUnavailable as error:
+        common.print_err(f"ckpttui: running without the guard and boost: {error}")
+    try:
+        replace_process(command, environment)
+    except CannotRun as error:
+        common.print_err(f"ckpttui: {error}")
+        raise SystemExit(error.exit_code) from None
+
+
+@click.command()
+@common.guard_option
+@common.boost_option
+@common.json_option
+@common.pass_globals
+def env(given: common.Globals, guard: bool | None, boost: bool | None, as_json: bool) -> None:
+    """Print the variables that start CUDA processes with the helper.
+
+    A running `ckpttui share` then always sees such a process before it takes any GPU memory.
+
+    \b
+    Examples:
+      set -a; eval "$(ckpttui env)"; set +a    for this shell
+      ckpttui env >/etc/ckpttui.env            for systemd's EnvironmentFile
+    """
+    variables = helper_variables(_options(given, guard, boost), ledger_directory())
+    if as_json:
+        return common.print_json(variables)
+    for name, value in variables.items():
+        common.print_out(f"{name}={shlex.quote(value)}")
+    return None
+
+
+def _options(given: common.Globals, guard: bool | None, boost: bool | None) -> Option:
     options = Option.NONE
     if given.config.guard if guard is None else guard:
         options |= Option.GUARD
     if given.config.boost if boost is None else boost:
-        options |= boost_options(open_host().nvml.driver_version())
-    environment = dict(os.environ)
-    try:
-        environment = preload_environment(options) if options else environment
-    except HelperUnavailable as error:
-        common.tell(f"ckpttui: running without the guard and boost: {error}")
-    try:
-        become(command, environment)
-    except CannotRun as error:
-        common.tell(f"ckpttui: {error}")
-        raise SystemExit(error.exit_code) from None
+        options |= boost_options()
+    return options

@@ -12,22 +12,25 @@ from click.core import ParameterSource
 from ckpttui import __version__
 from ckpttui.cli import common
 from ckpttui.cli.streams import Streams
-from ckpttui.errors import BadSettings, CkpttuiError, Refused
+from ckpttui.errors import BadSelection, BadSettings, CkpttuiError, Refused
 
 _MODULES = {
     "list": "listing",
-    **dict.fromkeys(("freeze", "thaw", "swap", "lock", "checkpoint", "restore"), "actions"),
-    **dict.fromkeys(("unlock", "prepare", "release"), "actions"),
-    "lend": "lend",
-    "share": "share",
-    **dict.fromkeys(("save", "load"), "saved"),
-    "run": "preload",
-    "image": "image",
-    **dict.fromkeys(("history", "export", "replay"), "history"),
-    "doctor": "doctor",
-    "bench": "bench",
-    "metrics": "metrics",
-    "tour": "tour",
+    **dict.fromkeys(("freeze", "park", "thaw", "swap", "lock", "checkpoint"), "acting.actions"),
+    **dict.fromkeys(("restore", "unlock", "prepare", "release"), "acting.actions"),
+    "lend": "acting.lend",
+    "share": "serving.share",
+    "slurm": "serving.slurm",
+    "service": "serving.service",
+    **dict.fromkeys(("save", "load"), "acting.saved"),
+    "usage": "serving.usage",
+    **dict.fromkeys(("run", "env"), "preload"),
+    "image": "investigating.image",
+    **dict.fromkeys(("history", "export", "replay"), "investigating.history"),
+    "doctor": "investigating.doctor",
+    "bench": "investigating.bench",
+    "metrics": "serving.metrics",
+    "tour": "investigating.tour",
     "completion": "completion",
 }
 # Other tools' words for our commands. They are only suggested: a guess must not act on a process.
@@ -64,17 +67,19 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except CkpttuiError as error:
-            common.tell(f"ckpttui: {error}")
-            if isinstance(error, Refused):
-                ctx.exit(common.REFUSED)
-            ctx.exit(common.USAGE if isinstance(error, BadSettings) else common.FAILED)
+            common.print_err(f"ckpttui: {error}")
+            if isinstance(error, BadSettings | BadSelection):
+                ctx.exit(common.USAGE)
+            ctx.exit(common.REFUSED if isinstance(error, Refused) else common.FAILED)
         except OSError as error:
             where = f": {error.filename}" if error.filename else ""
-            common.tell(f"ckpttui: {error.strerror or error}{where}")
+            common.print_err(f"ckpttui: {error.strerror or error}{where}")
             ctx.exit(common.FAILED)
         except KeyboardInterrupt:
             acted = ctx.ensure_object(common.Globals).may_have_acted
-            common.tell("ckpttui: interrupted" + ". See `ckpttui list` for the states" * acted)
+            common.print_err(
+                "ckpttui: interrupted" + (". See `ckpttui list` for the states" if acted else "")
+            )
             ctx.exit(common.FAILED)
 
 
@@ -121,7 +126,8 @@ def _set_global(context: click.Context, name: str, value: object) -> None:
         from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 
         options.demo = True
-        os.environ[SIMULATION_VARIABLE] = str(context.with_resource(fleet.demo()).directory)
+        simulation = context.with_resource(fleet.demo(for_sharing=options.command == "share"))
+        os.environ[SIMULATION_VARIABLE] = str(simulation.directory)
 
 
 @click.group(
@@ -130,7 +136,7 @@ def _set_global(context: click.Context, name: str, value: object) -> None:
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.option("--demo", is_flag=True, help="Use stand-in processes on a simulated GPU.")
-@click.option("--readonly", is_flag=True, help="Remove every action.")
+@click.option("--readonly", is_flag=True, help="Only watch: allow no action on a process.")
 @common.guard_option
 @common.boost_option
 @common.driver_option

@@ -2,17 +2,25 @@
 
 import gc
 import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 import click
 
-from ckpttui.cli.common import Globals, tell
+from ckpttui.cli.common import Globals, print_err
 from ckpttui.cli.streams import Streams
-from ckpttui.settings.themes import theme_files
+from ckpttui.model import Snapshot
+from ckpttui.settings.preferences import PreferenceFile
+from ckpttui.settings.themes import load_palette, theme_files
 from ckpttui.settings.tomlfile import suggest
 
 if TYPE_CHECKING:
-    from ckpttui.tui.base import Look
+    from ckpttui.tui.base import Appearance
+
+# On a host that is slower than this to read, the screen opens without its first list.
+_LONGEST_FIRST_SNAPSHOT = 0.5
 
 
 def check_terminal(options: Globals) -> None:
@@ -24,29 +32,68 @@ def check_terminal(options: Globals) -> None:
         raise click.UsageError("The screen needs a terminal. For plain text, run `ckpttui list`.")
 
 
-def look(options: Globals) -> "Look":
-    from ckpttui.tui.base import Look
+def appearance(options: Globals) -> "Appearance":
+    from ckpttui.tui.base import Appearance
 
-    return Look((options.theme or options.config.theme).lower(), Streams.ascii)
+    return Appearance(_theme_name(options), Streams.ascii)
 
 
 def open_monitor(options: Globals) -> None:
-    gc.disable()  # importing Textual makes a lot of objects and no garbage
-    from ckpttui.tui.app import MonitorApp
+    gc.disable()  # the imports make a lot of objects and no garbage
+    first_snapshot = _begin_snapshot(options)
+    from ckpttui.tui.first_frame import FirstFrame
+    from ckpttui.tui.table.layout import TableLayout
 
-    app = MonitorApp(
-        options.monitor(),
-        options.host,
-        options.config,
-        look(options),
-        options.readonly,
-        options.route,
-    )
-    # A key should wait neither for a full collection nor for the thread that draws the plot.
-    gc.freeze()
-    gc.enable()
-    sys.setswitchinterval(0.001)
-    app.run()
-    for line in app.parting_words():
-        tell(line)
+    preference_file = PreferenceFile()
+    preferences, palette = preference_file.load(), load_palette(_theme_name(options))
+    with closing(FirstFrame()) as first_frame:
+        if snapshot := first_snapshot():
+            view = TableLayout(options.config.columns, preferences)
+            first_frame.show(snapshot, view, options.readonly, palette)
+        from ckpttui.tui.app import MonitorApp
+
+        app = MonitorApp(
+            options.monitor(),
+            options.host,
+            options.config,
+            appearance(options),
+            options.readonly,
+            options.route,
+            preferences,
+            preference_file,
+        )
+        app.first_frame, app.first_snapshot = first_frame, snapshot
+        # A key should wait neither for a full collection nor for the thread that draws the plot.
+        gc.freeze()
+        gc.enable()
+        sys.setswitchinterval(0.001)
+        app.run()
+    for line in app.exit_summary_lines():
+        print_err(line)
     sys.exit(app.return_code)
+
+
+def _theme_name(options: Globals) -> str:
+    if options.theme:
+        return options.theme.lower()
+    name = PreferenceFile().load().theme_over(options.config.theme)
+    return name if name in theme_files() else options.config.theme
+
+
+def _begin_snapshot(options: Globals) -> Callable[[], Snapshot | None]:
+    """Reads the host on another thread. The function that it returns waits for the result."""
+    monitor, taken = options.monitor().sibling(patient=False), []
+
+    def take() -> None:
+        with suppress(Exception):  # the screen's own first refresh meets it again, and reports it
+            taken.append(monitor.snapshot())
+
+    def result() -> Snapshot | None:
+        if thread.is_alive():
+            thread.join(_LONGEST_FIRST_SNAPSHOT)
+        return taken[0] if taken else None
+
+    thread = threading.Thread(target=take, daemon=True)
+    with suppress(RuntimeError):  # no thread to spare
+        thread.start()
+    return result

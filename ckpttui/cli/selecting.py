@@ -1,7 +1,6 @@
 """The selector options that `list` and the actions share, and asking before an action."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,21 +10,25 @@ from msgspec.structs import replace
 
 from ckpttui.cli import common
 from ckpttui.errors import Refused
-from ckpttui.model import Goal, Process, Resolution, Selection, Snapshot, resolve
+from ckpttui.model import Goal, Process, Resolution, Selection, Snapshot
 from ckpttui.model.events import Request
 from ckpttui.model.selection import SELECTORS
+from ckpttui.monitor.selecting import select
 from ckpttui.support import text
 
+_repeatable = functools.partial(click.option, multiple=True)
 _OPTIONS = (
-    click.option("--match", metavar="REGEX", help="Those whose command line has a match."),
-    click.option("--user", metavar="NAME", help="Those of this user."),
-    click.option("--gpu", metavar="GPU", help="Those on this GPU, by index or UUID."),
-    click.option("--container", metavar="NAME", help="Those in this container or pod, or id."),
-    click.option("--job", metavar="ID", help="Those of this Slurm job."),
+    _repeatable("--match", metavar="REGEX", help="Those whose command line has a match."),
+    _repeatable("--exclude", metavar="REGEX", help="Not those whose command line has a match."),
+    _repeatable("--user", metavar="USER", help="Those of this user, by name or uid."),
+    _repeatable("--gpu", metavar="GPU", help="Those on this GPU, by index or UUID."),
+    _repeatable("--container", metavar="NAME", help="Those in this container or pod, or id."),
+    _repeatable("--job", metavar="ID", help="Those of this Slurm job, or of any with '*'."),
     click.option(
         "--idle",
         metavar="TIME",
-        callback=common.parsed_by(text.parse_duration),
+        multiple=True,
+        callback=common.parsed_by(lambda given: min(map(text.parse_duration, given), default=None)),
         help="Those known to have been idle for this long, such as 10m.",
     ),
     click.option("--all", is_flag=True, help="Every CUDA process."),
@@ -53,9 +56,9 @@ def selector_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def find(selection: Selection, snapshot: Snapshot) -> Resolution:
     """Resolves it, and tells of the processes that were left out for want of knowledge."""
-    found = resolve(selection, snapshot, os.getpid())
+    found = select(selection, snapshot)
     for doubt in found.doubts:
-        common.tell(f"{doubt}.")
+        common.print_err(f"{doubt}.")
     return found
 
 
@@ -109,12 +112,12 @@ def with_first_pid(
 
 def _show(selection: Selection, snapshot: Snapshot) -> tuple[Process, ...]:
     for warning in snapshot.warnings:  # what could not be seen could not be selected either
-        common.tell(warning)
+        common.print_err(warning)
     chosen = find(selection, snapshot).selected
     if not chosen:
         raise Refused("No CUDA process matches. `ckpttui list` shows them all")
     for process in chosen:
-        common.tell(_describe(process))
+        common.print_err(_describe(process))
     return chosen
 
 
@@ -135,7 +138,8 @@ def _describe(process: Process) -> str:
     if activity.gpu_percent:
         idle = f"busy on the GPU ({activity.gpu_percent}%)"
     elif activity.gpu_idle_seconds is not None:
-        idle = f"idle {'≥' * activity.idle_is_lower_bound}{text.age(activity.gpu_idle_seconds)}"
+        at_least = "≥" if activity.idle_is_lower_bound else ""
+        idle = f"idle {at_least}{text.age(activity.gpu_idle_seconds)}"
     state = process.state or "state unknown"
     facts = (process.user, state, text.size(process.image_bytes), idle, process.title)
     return f"{process.pid:>8}  {', '.join(filter(None, facts))}: {text.clip(process.command, 80)}"

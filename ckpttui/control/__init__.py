@@ -1,1 +1,1 @@
-"""A request's way: plan, check, run, record."""
+"""Plans, checks, runs and records a request."""

@@ -5,8 +5,7 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from ckpttui.control import guarding
-from ckpttui.control.checks import risky
+from ckpttui.control.checks import guarding, risky
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.driver import Driver
 from ckpttui.errors import HelperHindered, HelperUnavailable, StepFailed
@@ -22,10 +21,13 @@ def attach_members(
     cleanup: ExitStack,
     emit: Callable[[Event], None],
 ) -> dict[int, HelperSession]:
-    """By pid. What the plan could not foresee gets the verdict that the plan would have given."""
+    """Returns a session for each pid that has the helper.
 
-    def heed(check: Check) -> None:
-        if check.verdict is Verdict.REFUSE and not request.force:
+    An obstacle that shows only now gets the verdict that the plan would have given it.
+    """
+
+    def apply_verdict(check: Check) -> None:
+        if check.verdict is Verdict.REFUSE and not (request.force and check.forceable):
             raise StepFailed(check.text)
         if not any(each.name == check.name and each.pid == check.pid for each in foreseen):
             emit(Notice(f"warning: {check.text}", check=replace(check, verdict=Verdict.WARN)))
@@ -38,22 +40,26 @@ def attach_members(
         try:
             helper = HelperSession(member.target, driver, request.trace)
         except (HelperUnavailable, OSError) as error:  # neither may stand in the way of a thaw
-            passing = isinstance(error, HelperHindered | OSError)
-            if passing and request.guard and Move(member.pid, Step.CHECKPOINT) in plan.moves:
+            temporary = isinstance(error, HelperHindered | OSError)
+            if member.helper.parking and member.helper.parking.is_pending:
+                pending = f"An unlock would park {member.pid}, and its helper cannot be reached"
+                raise StepFailed(f"{pending}: {error}. Try again") from None
+            if temporary and request.guard and Move(member.pid, Step.CHECKPOINT) in plan.moves:
                 unguarded = f"{member.pid} cannot be guarded just now"
-                heed(risky(guarding.GUARD, unguarded, f"The cause: {error}", member.pid))
+                check = risky(guarding.GUARD, unguarded, f"The cause: {error}", member.pid)
+                apply_verdict(replace(check, forceable=not request.wake))
                 continue
             for check in guarding.without_helper(member, request, plan.moves, str(error)):
-                heed(check)
+                apply_verdict(check)
             continue
         cleanup.callback(helper.close)
         helpers[member.pid] = helper
         if request.boost or request.keep_image or request.disk:
-            helper.boost(snapshot.driver_version, request.keep_image, snapshot.gpus_of(member))
+            helper.boost(request.keep_image, snapshot.gpus_of(member))
         pausing = any(move.pid == member.pid and move.step.pauses for move in plan.moves)
         if request.guard and (obstacle := helper.switch_guard(on=True)) and freezing:
-            heed(guarding.unguarded(member, obstacle))
-        elif not request.guard and pausing:
+            apply_verdict(guarding.unguarded(member, request, obstacle))
+        elif not request.guard and pausing and Move(member.pid, Step.PARK) not in plan.moves:
             helper.switch_guard(on=False)
     return helpers
 
@@ -61,7 +67,9 @@ def attach_members(
 def _gets_helper(member: Process, request: Request, plan: Plan) -> bool:
     if member.traits and member.traits.helper_obstacle:
         return False  # the plan has said so
+    if member.helper.parking and member.helper.parking.is_pending:
+        return True  # opening a session calls that park off
     moving = any(move.pid == member.pid and move.step is not Step.UNLOCK for move in plan.moves)
-    # One that is there already has to be told what is switched off, too.
+    # A helper that is already loaded needs a session too, to learn what is switched off.
     has_one = member.helper.boosted or member.helper.guarded or member.image.span
     return bool(has_one and moving) or guarding.wants_helper(member, request, plan.moves)

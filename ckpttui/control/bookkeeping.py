@@ -2,78 +2,134 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from ckpttui.host import procfs
-from ckpttui.host.ledger import Ledger
+from ckpttui.control.checks import wake_rules
+from ckpttui.host import clock, procfs
 from ckpttui.host.system import operator_name
-from ckpttui.model import Freezer, Process, Record, Share, Span, State, Step, Work
-from ckpttui.model.events import MAX_NOTE_LENGTH, Event, Notice, Request
+from ckpttui.model import (
+    AWAY,
+    Freezer,
+    Gpu,
+    Process,
+    Record,
+    Share,
+    Span,
+    State,
+    Step,
+    WakeRule,
+    Work,
+)
+from ckpttui.model.events import MAX_NOTE_LENGTH, Emit, Notice, Request
+from ckpttui.records.ledger import Ledger
+
+
+def rule_of(request: Request) -> WakeRule | None:
+    """The wake rule that this process records for the request, starting from now."""
+    if not (rule := request.wake_rule):
+        return None
+    owner = rule.owner or procfs.identify(os.getpid())
+    return replace(rule, owner=owner, operator=operator_name(), since=clock.uptime())
 
 
 class Bookkeeper:
-    def __init__(self, ledger: Ledger, request: Request, emit: Callable[[Event], None]) -> None:
+    """The caller holds the locks of the members."""
+
+    def __init__(self, ledger: Ledger, request: Request, emit: Emit) -> None:
         self._ledger, self._request, self._emit = ledger, request, emit
         self._records: dict[int, Record] = {}
-        self._complained = False
+        self._failure_reported = False
         self._runner = procfs.identify(os.getpid())
 
-    def open(self, member: Process) -> None:
-        # Another operator's request stays queued through this transition.
-        theirs = member.ledger.pending and member.ledger.pending.runner != self._runner
-        self._write(
-            Record(
-                member.id,
-                written_at=0,
-                operator=operator_name(),
-                goal=self._request.goal,
-                freezer=member.freezer,
-                footprint=member.image.footprint if member.state is State.CHECKPOINTED else (),
-                image=member.ledger.record.image
-                if member.ledger.record and member.freezer
-                else None,
-                runner=self._runner,
-                work=_work_of(member),
-                guarded=member.helper.guarded,
-                pending=member.ledger.pending if theirs else None,
-            )
+    def open(
+        self, member: Process, destination: State | None = None, gpus: Iterable[Gpu] = ()
+    ) -> None:
+        entry = member.ledger
+        record = Record(
+            member.id,
+            written_at=0,
+            operator=operator_name(),
+            goal=self._request.goal,
+            runner=self._runner,
+            destination=destination or self._request.destination(member),
+            memory_limits=tuple(x.name for x in member.traits.limits) if member.traits else (),
+            unlisted_before=tuple((gpu.uuid, gpu.unlisted_bytes) for gpu in gpus),
+            work=_work_of(member),
+            guarded=member.helper.guarded,
+            # Another operator's request stays queued through this transition.
+            pending=entry.pending
+            if entry.pending and entry.pending.runner != self._runner
+            else None,
+            # The rule is recorded before any step, so that a sharer can finish a killed freeze.
+            wake=rule_of(self._request),
         )
+        if member.state in AWAY:
+            earlier = entry.record or record
+            record = replace(
+                record,
+                freezer=member.freezer,
+                footprint=member.image.footprint,
+                image=earlier.image,
+                held_nothing=earlier.held_nothing,
+                wake=earlier.wake,
+                loans=entry.loans,
+            )
+        self._write(record)
 
     def footprint(self, pid: int) -> tuple[Share, ...]:
         return self._records[pid].footprint
 
     def before(self, member: Process, step: Step, guarded: bool) -> None:
         record = replace(self._records[member.pid], step=step, work=None)
-        if step is Step.CHECKPOINT:
+        parks_first = step is Step.PARK and not (member.parked or self._request.copies_ahead)
+        if step is Step.CHECKPOINT or parks_first:
             note = self._request.note and self._request.note[:MAX_NOTE_LENGTH]
-            # A thaw that is undone does not change who froze it.
-            freezer = record.freezer or Freezer(record.operator, time.time(), note)
-            record = replace(record, footprint=member.shares or (), freezer=freezer)
-            record = replace(record, guarded=guarded)
+            record = replace(
+                record,
+                # A thaw that is undone does not change who froze it.
+                freezer=record.freezer or Freezer(record.operator, time.time(), note),
+                footprint=member.shares or (),
+                held_nothing=member.shares == (),
+                guarded=guarded,
+            )
         self._write(record)
 
     def found_image(self, pid: int, image: Span | None) -> None:
         self._records[pid] = replace(self._records[pid], image=image)
 
     def close(self, member: Process, state: State | None) -> None:
-        record = replace(self._records[member.pid], runner=None, step=None)
-        if state in (State.RUNNING, State.LOCKED):
-            record = replace(record, freezer=None, footprint=(), image=None)
-            if record.pending and record.pending.schedule:  # its worker leaves at its next look
-                record = replace(record, pending=None)
-        self._write(replace(record, work=_work_of(member)))
+        record = replace(self._records[member.pid], work=_work_of(member)).at_rest()
+        self._write(record.unfrozen() if state in (State.RUNNING, State.LOCKED) else record)
+
+    def record_wake_rules(self, members: tuple[Process, ...]) -> None:
+        """After a freeze, its rule replaces any earlier one. A plain freeze leaves none."""
+        rule, borrower = rule_of(self._request), self._request.borrower
+        for member in members:
+            with self._tolerating_failure():
+                record = self._ledger.record_of(member.id)
+                if member.ledger.outdated and member.state is State.CHECKPOINTED:
+                    record = None  # Another tool has undone the freeze that it describes.
+                earlier = record.wake if record else None
+                wake = rule if wake_rules.takes_rule(self._request, member) else earlier
+                loans = tuple(dict.fromkeys((*member.ledger.loans, *filter(None, [borrower]))))
+                if (wake, loans) != (earlier, record.loans if record else ()):
+                    self._ledger.amend(member.id, record, wake=wake, loans=loans)
 
     def _write(self, record: Record) -> None:
-        pid = record.process.pid
-        self._records[pid] = record = replace(record, written_at=time.time())
-        try:
+        self._records[record.process.pid] = record = replace(record, written_at=time.time())
+        with self._tolerating_failure():
             self._ledger.write(record)
+
+    @contextmanager
+    def _tolerating_failure(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            if not self._complained:
-                self._complained = True
+            if not self._failure_reported:
+                self._failure_reported = True
                 where = self._ledger.directory
                 self._emit(Notice(f"Going on unrecorded: {error.strerror} in {where}"))
 

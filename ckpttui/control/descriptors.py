@@ -5,13 +5,13 @@ import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ckpttui.control.together import MOST_AT_ONCE
+from ckpttui.control.parallel import MOST_AT_ONCE
 from ckpttui.errors import Refused
 
 # One step holds about ten for the service thread's pipes, while other threads read /proc.
 _FOR_A_STEP = 16
 _FOR_A_ROLLBACK = 16
-# Its lock, its place in the queue, and boost's status page with its mapping.
+# A member needs fds for its lock, its queue entry, and its status page and that page's mapping.
 _FOR_A_MEMBER = 4
 
 
@@ -36,7 +36,7 @@ def require(members: int) -> None:
 
 @contextmanager
 def reserved_for_rollback() -> Iterator[None]:
-    """Holds some during the block, which a rollback gets even if all the others have run out."""
+    """Holds spare fds during the block, and frees them afterwards for a rollback to use."""
     with ExitStack() as reserve:
         for _ in range(_FOR_A_ROLLBACK):
             reserve.callback(os.close, os.open("/", os.O_PATH))

@@ -8,18 +8,19 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from ckpttui.control import gaps, placement, room, turns
+from ckpttui.control import parking, turns
 from ckpttui.control.attaching import attach_members
 from ckpttui.control.bookkeeping import Bookkeeper
+from ckpttui.control.checks import placement, room, unreadable
+from ckpttui.control.checks.guarding import wants_helper
+from ckpttui.control.checks.parking import bytes_to_park
 from ckpttui.control.descriptors import reserved_for_rollback
-from ckpttui.control.guarding import wants_helper
 from ckpttui.control.helper_session import HelperSession, give_files
-from ckpttui.control.locks import Locks
+from ckpttui.control.parallel import MOST_AT_ONCE, all_at_once
 from ckpttui.control.plan import route
 from ckpttui.control.rechecks import Obstructed, despite_force, refuse_on, still_ready
 from ckpttui.control.reporting import Reporter
 from ckpttui.control.staging import release, stage
-from ckpttui.control.together import MOST_AT_ONCE, all_at_once
 from ckpttui.driver import Driver
 from ckpttui.errors import (
     CkpttuiError,
@@ -30,7 +31,7 @@ from ckpttui.errors import (
 )
 from ckpttui.helper.status import Option
 from ckpttui.host.system import Host
-from ckpttui.model import LADDER, Process, Selection, Snapshot, State, Step, Target
+from ckpttui.model import AWAY, LADDER, Process, Selection, Snapshot, State, Step, Target
 from ckpttui.model.events import (
     Check,
     Event,
@@ -45,6 +46,7 @@ from ckpttui.model.events import (
     Verdict,
 )
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.locks import Locks
 from ckpttui.support import log
 
 _ASK_DEADLINE = 5.0
@@ -70,46 +72,62 @@ class Execution:
         self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn
         self._driver = Driver(request.route)
         self._members = {member.pid: member for member in plan.members}
-        self._books = Bookkeeper(host.ledger, request, emit)
-        self._reporter = Reporter(host, emit, self._books.found_image)
+        self._bookkeeper = Bookkeeper(host.ledger, request, emit)
+        self._reporter = Reporter(host, emit, self._bookkeeper.found_image)
         self._helpers: dict[int, HelperSession] = {}
         self._placements = placement.place(request, plan.members, plan.moves, snapshot)
         self._touched: set[int] = set()
-        self._said = set(plan.checks)
-        # Set if it ended because the room that the plan had found was gone, or could not be seen.
+        self._reported_checks = set(plan.checks)
+        # This is set if a restore did not begin because the room had gone, or could not be read.
         self.obstacle: Check | None = None
+        self.park_failed = False  # and a freeze may do in its place
 
     def run(self, once_recorded: Callable[[], None]) -> Finished:
         """`once_recorded` is called when every monitor shows the transition, before any step."""
-        # Attaching and spilling make the service thread work, which would outdate its record.
-        moving = {move.pid for move in self._plan.moves} | {
+        moving, error = self._pids_to_record(), None
+        with ExitStack() as cleanup:
+            for pid in moving:
+                self._bookkeeper.open(
+                    self._members[pid], self._destination(pid), self._snapshot.gpus
+                )
+            once_recorded()
+            try:
+                with reserved_for_rollback():
+                    self._run_stages(cleanup)
+            except Exception as failure:  # even after a bug of ours, nobody stays locked
+                self.obstacle = failure.check if isinstance(failure, Obstructed) else None
+                error = _error_message(failure)
+                self._undo()
+                self._release_spares()
+            standings = tuple(self._standing(member) for member in self._plan.members)
+        for standing in (each for each in standings if each.pid in moving):
+            self._bookkeeper.close(self._members[standing.pid], standing.state)
+        return self._finished(standings, error)
+
+    def _run_stages(self, cleanup: ExitStack) -> None:
+        """A freeze, a park, a thaw or a swap, from top to bottom. A stage that fails raises."""
+        self._attach_helpers(cleanup)
+        give_files(self._helpers, self._placements)
+        self._stage_images()
+        for moves in self._in_batches():  # lock, checkpoint or park, restore or unpark, unlock
+            self._take(moves, self._plan.gpu_pairs, self._request.force)
+        self._spill()
+
+    def _destination(self, pid: int) -> State | None:
+        steps = [move.step for move in self._plan.moves if move.pid == pid]
+        return steps[-1].after if steps and not self._request.copies_ahead else None
+
+    def _pids_to_record(self) -> set[int]:
+        """Attaching and spilling count too: they make the service thread work, as a step does."""
+        return {move.pid for move in self._plan.moves} | {
             pid
             for pid, member in self._members.items()
             if pid in self._placements
             or (wants_helper(member, self._request, ()) and member.helper.guarded is False)
         }
-        error = None
-        with ExitStack() as cleanup:
-            for pid in moving:
-                self._books.open(self._members[pid])
-            once_recorded()
-            try:
-                with reserved_for_rollback():
-                    self._attach(cleanup)
-                    give_files(self._helpers, self._placements)
-                    self._prepare()
-                    for moves in self._in_batches():
-                        self._take(moves, self._plan.gpu_pairs, self._request.force)
-                    self._spill()
-            except Exception as failure:  # even after a bug of ours, nobody stays locked
-                self.obstacle = failure.check if isinstance(failure, Obstructed) else None
-                error = _words_for(failure)
-                self._undo()
-                self._release_spares()
-            standings = tuple(self._standing(member) for member in self._plan.members)
-        for standing in (each for each in standings if each.pid in moving):
-            self._books.close(self._members[standing.pid], standing.state)
-        frozen = {move.pid for move in self._plan.moves if move.step is Step.CHECKPOINT}
+
+    def _finished(self, standings: tuple[Standing, ...], error: str | None) -> Finished:
+        frozen = {move.pid for move in self._plan.moves if move.step.after in AWAY}
         for lost in (each for each in standings if each.pid in frozen and not each.state):
             error = error or f"{lost.pid} was frozen, but then {lost.problem}"
         if error is None:
@@ -117,50 +135,56 @@ class Execution:
         outcome = Outcome.FAILED if self._touched else Outcome.REFUSED
         return Finished(outcome, standings, error)
 
-    def _attach(self, cleanup: ExitStack) -> None:
+    def _attach_helpers(self, cleanup: ExitStack) -> None:
         self._helpers = attach_members(
             self._request, self._plan, self._driver, self._snapshot, cleanup, self._emit
         )
 
     def _spill(self) -> None:
+        """Moves the images of members that were frozen already, and reports what a disk did."""
         for pid, where in self._placements.items():
             member, helper = self._members[pid], self._helpers[pid]
             if member.state is State.CHECKPOINTED:
                 self._touched.add(pid)
                 with self._reported(member, Task.SPILL, {}):
                     helper.spill()
-                    if problem := helper.disk_problem:
-                        raise DriverError(
-                            f"{problem} in {where.directory}. The rest stays in memory"
-                        )
-            elif problem := helper.disk_problem:
-                kept = f"so part of the image of {pid} stays in host memory"
-                self._emit(Notice(f"warning: {problem} in {where.directory}, {kept}"))
+                    if helper.disk_problem:
+                        raise DriverError(_disk_failure(pid, helper, where.directory))
+            elif helper.has_unconfirmed_bytes:
+                raise StepFailed(_disk_failure(pid, helper, where.directory))
+            elif helper.disk_problem:
+                self._emit(Notice(f"warning: {_disk_failure(pid, helper, where.directory)}"))
 
     def _in_batches(self) -> Iterator[list[Move]]:
-        """Boosted members copy at the same time. The others' bytes could not be told apart on
-        the link, and forced restores could each wait with a part of the room."""
-        for step, group in groupby(self._plan.moves, lambda move: move.step):
+        """Groups the moves that run at the same time, which only boosted copies do.
+
+        Unboosted members' bytes could not be told apart on the link. Forced restores could each
+        take part of the room and then wait for the rest. An unpark runs beside the parks that make
+        its room.
+        """
+        for step, group in groupby(self._plan.moves, _batch_of):
             moves = list(group)
             helpers = [self._helpers.get(move.pid) for move in moves]
             boosted = all(each and Option.PARALLEL_COPY in each.options for each in helpers)
-            if step.moves_bytes and boosted and not self._request.force:
+            if step is Step.PARK or (step.moves_bytes and boosted and not self._request.force):
                 yield from (
                     moves[at : at + MOST_AT_ONCE] for at in range(0, len(moves), MOST_AT_ONCE)
                 )
             else:
                 yield from ([move] for move in moves)
 
-    def _prepare(self) -> None:
+    def _stage_images(self) -> None:
         """Stages each image while its process still runs, which shortens the pause."""
         for pid, helper in self._helpers.items():
             freezing = {Move(pid, Step.LOCK), Move(pid, Step.CHECKPOINT)} <= set(self._plan.moves)
-            if freezing and helper.stages_first:
+            if freezing and helper.stages_first and not self._members[pid].parked:
                 stage(self._members[pid], helper, self._reporter, self._snapshot)
 
     def _take(self, moves: list[Move], gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
         """The moves are all the same step, and are taken at the same time."""
         step = moves[0].step
+        if _batch_of(moves[0]) is Step.PARK:
+            return self._park_and_unpark(moves, force)
         pairs = gpu_pairs if step is Step.RESTORE else ()
         members = [self._members[move.pid] for move in moves]
         if step.moves_bytes:
@@ -169,34 +193,92 @@ class Execution:
             helper = self._helpers.get(member.pid)
             if helper and step.moves_bytes:
                 helper.share_cpus(among=len(members))
-            self._books.before(member, step, guarded=bool(helper and helper.guarded))
+            self._bookkeeper.before(
+                member, step, guarded=self._check_guard(member.pid, step, force)
+            )
             self._touched.add(member.pid)
         all_at_once([partial(self._perform, member, step, pairs) for member in members])
+        return None
+
+    def _park_and_unpark(self, moves: list[Move], force: bool) -> None:
+        """These need no second check: where room is lacking, the helper stops harmlessly."""
+        request, parks = self._request, sum(move.step is Step.PARK for move in moves)
+
+        def perform(member: Process, step: Step) -> None:
+            helper, task = self._helpers[member.pid], Task(step)
+            size = bytes_to_park(request, member) if step is Step.PARK else None
+            reported = self._reporter.step(member, task, self._snapshot, helper, {}, size)
+            with reported, helper.watching(step):
+                if step is Step.UNPARK:
+                    room_is_coming = request.room_is_coming or parks > 0
+                    return parking.unpark(request, member, helper, room_is_coming, force)
+                try:
+                    return parking.park(request, member, helper, self._snapshot, among=parks)
+                except parking.ParkFailed:
+                    self.park_failed |= (
+                        not member.parked and request.destination(member) is State.PARKED
+                    )
+                    raise
+
+        for move in moves:
+            if move.pid not in self._helpers:
+                raise StepFailed(f"The helper in {move.pid} cannot be reached. Try again")
+            if move.step is Step.UNPARK:
+                self._await_turn(move.pid, {})
+            self._bookkeeper.before(self._members[move.pid], move.step, guarded=True)
+            self._touched.add(move.pid)
+        all_at_once([partial(perform, self._members[move.pid], move.step) for move in moves])
+
+    def _check_guard(self, pid: int, step: Step, force: bool) -> bool:
+        """Returns whether the member is guarded. A checkpoint needs the gate to be seen closed."""
+        helper = self._helpers.get(pid)
+        if not helper or step is not Step.CHECKPOINT:
+            return bool(helper and helper.guarded)
+        closed = helper.gate_is_closed
+        if helper.guard_confirmed and not closed:
+            unguarded = f"{pid} is not guarded: its gate did not close at the lock"
+            if not force:
+                raise StepFailed(f"{unguarded}. Add --no-guard to freeze it all the same")
+            self._emit(Notice(f"warning: {unguarded}"))
+        return closed
 
     def _perform(self, member: Process, step: Step, pairs: tuple[tuple[str, str], ...]) -> None:
         helper = self._helpers.get(member.pid) if step.moves_bytes else None
         target, timeout = self._target(member.pid), self._request.lock_timeout
         with (
             self._reported(member, Task(step), dict(pairs)),
-            helper.watching(step) if helper else nullcontext(),
+            helper.watching(step) if helper else self._before_park(member.pid, step),
         ):
             if helper and step is Step.RESTORE:
                 helper.verify_file()
             watch = helper.check_not_stalled if helper else None
-            self._driver.perform(target, step, timeout, pairs, watch)
+            try:
+                self._driver.perform(target, step, timeout, pairs, watch)
+            except DriverError as error:
+                if helper and step is Step.CHECKPOINT and helper.exceeds_file_size_limit:
+                    raise DriverError("its image exceeds its file size limit") from error
+                raise
+
+    def _before_park(self, pid: int, step: Step) -> AbstractContextManager[None]:
+        parks = Move(pid, Step.PARK) in self._plan.moves or self._members[pid].parked
+        parks = parks and Move(pid, Step.CHECKPOINT) not in self._plan.moves
+        helper = self._helpers.get(pid)
+        return (
+            helper.locking_for_park() if helper and parks and step is Step.LOCK else nullcontext()
+        )
 
     def _recheck(self, moves: list[Move], pairs: dict[str, str], force: bool) -> list[Process]:
-        """Room is looked at again just before it is needed. Returns the members as they are now."""
+        """Checks the room again just before it is needed. Returns the members as they are now."""
         pids, restoring = tuple(move.pid for move in moves), moves[0].step is Step.RESTORE
         for pid in pids if restoring else ():
             self._await_turn(pid, pairs)
         snapshot = self._snapshot = self._monitor.snapshot(Selection(pids))
-        refuse_on(gaps.hiding_members(Request(self._request.goal, pids), snapshot), moves)
+        refuse_on(unreadable.hiding_members(Request(self._request.goal, pids), snapshot), moves)
         members = [still_ready(self._members[move.pid], move.step, snapshot) for move in moves]
         if restoring:
             members = [self._with_footprint(member) for member in members]
         if force:
-            if restoring and self._request.boost:
+            if restoring and (self._request.boost or self._request.guard):
                 refuse_on(despite_force(members, self._helpers, snapshot, pairs), moves)
         elif restoring:
             refuse_on(room.on_gpus(members, [], snapshot, pairs), moves)
@@ -211,23 +293,24 @@ class Execution:
         waiting for the very room that the freeze will make.
         """
         member = self._with_footprint(self._members[pid])
-        gpus = turns.gpus_filled_by([member], self._snapshot, pairs)
+        gpus = room.gpus_filled_by([member], self._snapshot, pairs)
         while True:
             found = self._turn.take(self._locks, gpus, self._snapshot, urgent=True)
             for check in found:
                 if check.verdict is Verdict.REFUSE and check.name != turns.TURN:
                     raise StepFailed(f"No restore for {pid}: {check.message}. Thaw it later")
-                if check not in self._said:
-                    self._said.add(check)
-                    self._emit(Notice("Waiting: " * (check.name == turns.TURN) + check.message))
+                if check not in self._reported_checks:
+                    self._reported_checks.add(check)
+                    prefix = "Waiting: " if check.name == turns.TURN else ""
+                    self._emit(Notice(prefix + check.message))
             if not any(check.verdict is Verdict.REFUSE for check in found):
                 return
             time.sleep(_RETRY_INTERVAL)
             self._snapshot = self._monitor.snapshot(Selection((pid,)))
 
     def _with_footprint(self, member: Process) -> Process:
-        """As this transition recorded it, which holds even if the ledger could not be written."""
-        footprint = self._books.footprint(member.pid)
+        """Adds the footprint from this transition's own record, in case the ledger lacks it."""
+        footprint = self._bookkeeper.footprint(member.pid)
         return replace(member, image=replace(member.image, footprint=footprint))
 
     def _reported(
@@ -237,21 +320,23 @@ class Execution:
         return self._reporter.step(member, task, self._snapshot, boost, pairs)
 
     def _undo(self) -> None:
-        journeys = {}
+        changes = {}
         for standing in (self._standing(self._members[pid]) for pid in sorted(self._touched)):
-            known = standing.state in LADDER and standing.state is not standing.before
+            known = (
+                standing.state in (*LADDER, State.PARKED) and standing.state is not standing.before
+            )
             if known and standing.state and standing.before:
-                journeys[standing.pid] = (standing.state, standing.before)
-        if journeys:
-            self._emit(Notice(f"Putting {', '.join(map(str, journeys))} back as before"))
+                changes[standing.pid] = (standing.state, standing.before)
+        if changes:
+            self._emit(Notice(f"Putting {', '.join(map(str, changes))} back as before"))
         stuck = set()
-        for move in route(journeys):
+        for move in route(changes):
             try:
                 if move.pid not in stuck:
                     self._take([move], gpu_pairs=(), force=False)
             except Exception as failure:
                 stuck.add(move.pid)
-                self._emit(Notice(_words_for(failure)))
+                self._emit(Notice(_error_message(failure)))
         # One that cannot be frozen again is better off running than locked.
         for pid in sorted(stuck):
             standing = self._standing(self._members[pid])
@@ -259,10 +344,10 @@ class Execution:
                 try:
                     self._take([Move(pid, Step.UNLOCK)], gpu_pairs=(), force=False)
                 except Exception as failure:
-                    self._emit(Notice(_words_for(failure)))
+                    self._emit(Notice(_error_message(failure)))
 
     def _release_spares(self) -> None:
-        """Those that were staged for this transition, and not those that were there before."""
+        """Releases the images that this transition staged. Any that were prepared before stay."""
         for pid, helper in self._helpers.items():
             if not self._members[pid].helper.spare_bytes:
                 release(pid, helper, self._emit)
@@ -270,7 +355,7 @@ class Execution:
                 helper.drop_file()
 
     def _standing(self, member: Process) -> Standing:
-        """A member whose state is unknown cannot be put back, so one failure is not the end."""
+        """Asks for the member's state. It tries several times, since a rollback needs that."""
         for _ in range(_ASK_ATTEMPTS):
             try:
                 state = self._driver.state(self._target(member.pid), _ASK_DEADLINE)
@@ -285,11 +370,16 @@ class Execution:
 
     def _with_image(self, standing: Standing) -> Standing:
         helper = self._helpers.get(standing.pid)
+        if standing.state is State.RUNNING and (
+            helper.parked_bytes if helper else standing.before is State.PARKED
+        ):
+            copy = helper.page.read().park.copy_bytes if helper else None
+            return replace(standing, state=State.PARKED, image_ram_bytes=copy)
         if not helper or standing.state is not State.CHECKPOINTED:
             return standing
         store = helper.page.read_store()
         if not (store.image_ram_bytes or store.image_disk_bytes):
-            return standing  # an older helper does not say
+            return standing  # the helper came after the checkpoint
         return replace(
             standing, image_ram_bytes=store.image_ram_bytes, image_disk_bytes=store.image_disk_bytes
         )
@@ -300,7 +390,17 @@ class Execution:
         return target
 
 
-def _words_for(failure: Exception) -> str:
+def _batch_of(move: Move) -> Step:
+    return Step.PARK if move.step is Step.UNPARK else move.step
+
+
+def _disk_failure(pid: int, helper: HelperSession, directory: str) -> str:
+    at_risk = helper.has_unconfirmed_bytes
+    fate = "is only on that failing disk" if at_risk else "stays in host memory"
+    return f"{helper.disk_problem} in {directory}, so part of the image of {pid} {fate}"
+
+
+def _error_message(failure: Exception) -> str:
     if isinstance(failure, CkpttuiError):
         return str(failure)
     if isinstance(failure, OSError):

@@ -4,26 +4,29 @@ import errno
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
-from ckpttui.control.placement import Placement
-from ckpttui.control.room import IMAGE_OVERHEAD
+from ckpttui.control.checks.placement import Placement
+from ckpttui.control.checks.room import IMAGE_OVERHEAD
 from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone, StepFailed
 from ckpttui.helper import image_file, library, numa
 from ckpttui.helper.attach import attach
-from ckpttui.helper.report import guard_obstacle
-from ckpttui.helper.status import Command, GuardState, Option, Status
+from ckpttui.helper.layout import ParkResult
+from ckpttui.helper.report import UNKNOWN_MESSAGES, guard_obstacle
+from ckpttui.helper.status import Command, GuardState, Option
 from ckpttui.host import procfs
 from ckpttui.measure.ioctls import histogram
-from ckpttui.model import Gpu, Step, Target
+from ckpttui.model import Gpu, State, Step, Target
 from ckpttui.model.events import Inside
+from ckpttui.support.text import printable
 
 _COMMAND_DEADLINE = 5.0
 _STALL_DEADLINE = 5.0
-_DISK_PATIENCE = 2.0
-_LOOK_INTERVAL = 0.002
+_DISK_STALL_TIMEOUT = 2.0
+_POLL_INTERVAL = 0.002
 _NANOSECOND = 1e-9
 
 
@@ -34,22 +37,23 @@ class HelperSession:
         self.page = attach(target)
         self.inside: Inside | None = None
         self._options = Option(self.page.read().options & 0xFFFF) & ~Option.TRACE
+        self._options |= Option.WAIT_FOR_ROOM
+        self.guard_confirmed = False  # by the last `switch_guard`
         self._boosting, self._tracing = False, trace
         self._stalled_at: float | None = None
         self._cpu_limit = 0
         with suppress(OSError):
             self._cpu_limit = library.cpu_limit(target.id.pid)
         self.page.write(cpu_limit=self._cpu_limit, options=self.options)
+        # A worker that was killed may have left a park waiting for the unlock.
+        self.page.write(is_coming=0, command=Command.NONE)
 
-    def boost(self, driver_version: str | None, keep_image: bool, gpus: tuple[Gpu, ...]) -> None:
+    def boost(self, keep_image: bool, gpus: tuple[Gpu, ...]) -> None:
         self._boosting = True
-        self._options &= ~Option.ALL_SPEEDUPS
-        self._options |= library.boost_options(driver_version) | (Option.KEEP_IMAGE * keep_image)
-        if self.page.read_guard().state == GuardState.ABSENT:
-            self._options &= ~Option.SPARSE  # the first release's helper stages everything
-        else:
-            self.page.write_near_cpus(numa.near_cpus(gpus))
-        self.page.write(options=self.options)
+        self._options = self._options & ~Option.ALL_SPEEDUPS | library.boost_options()
+        if keep_image:
+            self._options |= Option.KEEP_IMAGE
+        self.page.write(near_cpus=numa.near_cpus(gpus), options=self.options)
 
     @property
     def stages_first(self) -> bool:
@@ -58,7 +62,7 @@ class HelperSession:
         return whole and not self.page.read_store().file_fd
 
     def share_cpus(self, among: int) -> None:
-        """Threads that spin need cores to themselves, so crews that run at once divide them."""
+        """Threads that spin need cores to themselves, so copies that run at once divide them."""
         cpus = self._cpu_limit or len(os.sched_getaffinity(self._target.service.tid))
         self.page.write(cpu_limit=max(1, cpus // among) if among > 1 else self._cpu_limit)
 
@@ -68,24 +72,29 @@ class HelperSession:
     @property
     def options(self) -> Option:
         """For this transition. Tracing, and doing without the speed-ups, do not outlast it."""
-        options = self._options | (Option.TRACE * self._tracing)
+        options = self._options | Option.TRACE if self._tracing else self._options
         return options if self._boosting else options & ~Option.ALL_SPEEDUPS
 
     @property
     def guarded(self) -> bool:
         return self.page.read_guard().state == GuardState.ON
 
+    @property
+    def gate_is_closed(self) -> bool:
+        guard = self.page.read_guard()
+        return bool(guard.state == GuardState.ON and guard.gate)
+
     def switch_guard(self, on: bool) -> str | None:
         """Returns why the process is not guarded, if it was meant to be and is not."""
-        self._options = self._options & ~Option.GUARD | (Option.GUARD * on)
+        self._options = self._options | Option.GUARD if on else self._options & ~Option.GUARD
         self.page.write(options=self.options)
-        if self.guarded != on:
-            # The guard acts on a message, and learns the driver's state from the answer.
-            self._driver.state(self._target, _COMMAND_DEADLINE)
-        if self.guarded or not on:
+        # The guard acts on a message, and learns the driver's state from the answer.
+        state = self._driver.state(self._target, _COMMAND_DEADLINE)
+        paused = state in (State.LOCKED, State.CHECKPOINTED)
+        self.guard_confirmed = on and (self.gate_is_closed if paused else self.guarded)
+        if self.guard_confirmed or not on:
             return None
-        unheard = "the guard does not understand its driver's messages"
-        return guard_obstacle(self.page.read_guard()) or unheard
+        return guard_obstacle(self.page.read_guard()) or UNKNOWN_MESSAGES
 
     def close(self) -> None:
         self.page.write(options=self._options, cpu_limit=self._cpu_limit)
@@ -102,11 +111,46 @@ class HelperSession:
                 raise ProcessGone
             if time.monotonic() > progressed_at + _STALL_DEADLINE:
                 return
-            time.sleep(_LOOK_INTERVAL)
+            time.sleep(_POLL_INTERVAL)
 
     def release(self) -> None:
         if self.page.read().spare_bytes:
             self._command(Command.RELEASE)
+
+    @property
+    def parked_bytes(self) -> int:
+        return int(self.page.read().park.parked_bytes)
+
+    @contextmanager
+    def locking_for_park(self) -> Iterator[None]:
+        """A lock inside the block leaves the host copy alone."""
+        self.page.write(is_coming=1)
+        try:
+            yield
+        finally:
+            self.page.write(is_coming=0)
+
+    def park(self, count: int, host_limit: int) -> tuple[ParkResult, str]:
+        """The process is locked or parked. If it is locked, it parks at the unlock."""
+        self.page.write(host_limit=host_limit)
+        unlock = partial(self._driver.perform, self._target, Step.UNLOCK, _COMMAND_DEADLINE)
+        self._command(Command.PARK, count, math.inf, None if self.parked_bytes else unlock)
+        return self._park_result()
+
+    def unpark(self, seconds_for_room: float) -> tuple[ParkResult, str]:
+        self._command(Command.UNPARK, int(seconds_for_room / _NANOSECOND), math.inf)
+        return self._park_result()
+
+    def drop_copy(self) -> None:
+        """The process must be running."""
+        status = self.page.read()
+        if status.park.copy_bytes and not status.guard.gate:
+            self._command(Command.DROP_COPY, timeout=math.inf)
+
+    def _park_result(self) -> tuple[ParkResult, str]:
+        status = self.page.read()
+        result = ParkResult(min(status.park.result, ParkResult.IMPOSSIBLE))
+        return result, printable(status.park_problem.decode(errors="replace"))
 
     def give_file(self, where: Placement) -> None:
         """For the next checkpoint, or for `spill`. Raises `OSError`."""
@@ -125,18 +169,18 @@ class HelperSession:
             raise OSError(errno.EIO, f"the process could not take the file ({reason})")
 
     def drop_file(self) -> None:
-        """One that holds nothing, as a freeze that failed or was killed leaves it."""
+        """Closes a file that holds nothing, as a freeze that failed or was killed leaves one."""
         store = self.page.read_store()
         if store.file_fd and not store.image_disk_bytes:
             self._command(Command.DROP_FILE)
 
     def spill(self) -> None:
-        self._command(Command.SPILL, patience=math.inf)
+        self._command(Command.SPILL, timeout=math.inf)
 
     def verify_file(self) -> None:
-        """Before a restore, which could only stall at what cannot be read."""
+        """Checks the file before a restore, which would stall at whatever cannot be read."""
         if self.page.read_store().image_disk_bytes:
-            self._command(Command.VERIFY, patience=math.inf)
+            self._command(Command.VERIFY, timeout=math.inf)
             if problem := self.disk_problem:
                 raise DriverError(f"its image on disk cannot be read: {problem}. It stays frozen")
 
@@ -145,11 +189,26 @@ class HelperSession:
         error = self.page.read_store().disk_error
         return image_file.describe(error) if error else None
 
+    @property
+    def has_unconfirmed_bytes(self) -> bool:
+        """Whether part of the image is only on a disk that has reported a failure for it."""
+        status = self.page.read()
+        store = status.store
+        failed = status.sync_failed or (store.disk_error and not store.image_ram_bytes)
+        return bool(failed and store.image_disk_bytes)
+
+    @property
+    def exceeds_file_size_limit(self) -> bool:
+        """Whether the helper turned the image down, since neither file nor memory could hold it."""
+        status = self.page.read()
+        has_empty_file = status.store.file_fd and not status.image_bytes
+        return bool(has_empty_file and status.store.disk_error == errno.EFBIG)
+
     def check_not_stalled(self) -> None:
         """Ends our wait for a step that the disk holds up. The step itself cannot be ended."""
         if not self.page.read_store().stalled_threads:
             self._stalled_at = None
-        elif time.monotonic() > (self._stalled_at or math.inf) + _DISK_PATIENCE:
+        elif time.monotonic() > (self._stalled_at or math.inf) + _DISK_STALL_TIMEOUT:
             raise DriverError(
                 f"its image's file fails: {self.disk_problem}. The process is alive, and tries "
                 "again until that is mended. Then thaw it"
@@ -161,37 +220,47 @@ class HelperSession:
     def watching(self, step: Step) -> Iterator[None]:
         """Leaves what boost saw of the step in `inside`."""
         self.page.write(restoring=step is Step.RESTORE, copy_began_at=0, copy_ended_at=0)
-        before, trace_before = self.page.read(), self.page.read_trace()
+        before = self.page.read()
         try:
             yield
         finally:
             self.page.write(restoring=0)
             after = self.page.read()
-            grown = Status(*(max(0, new - old) for old, new in zip(before, after, strict=True)))
+
+            def growth(field: str) -> int:
+                return max(0, int(getattr(after, field) - getattr(before, field)))
+
             self.inside = Inside(
-                mmap_seconds=grown.mapping_time * _NANOSECOND,
+                mmap_seconds=growth("mapping_time") * _NANOSECOND,
                 copy_seconds=max(0, after.copy_ended_at - after.copy_began_at) * _NANOSECOND,
-                memcpy_seconds=grown.copying_time * _NANOSECOND,
-                munmap_seconds=grown.unmapping_time * _NANOSECOND,
-                copied_bytes=grown.bytes_to_host + grown.bytes_to_gpu,
-                ioctls=histogram(trace_before, self.page.read_trace()),
+                memcpy_seconds=growth("copying_time") * _NANOSECOND,
+                munmap_seconds=growth("unmapping_time") * _NANOSECOND,
+                copied_bytes=growth("bytes_to_host") + growth("bytes_to_gpu"),
+                ioctls=histogram(before.traced_calls, after.traced_calls),
             )
 
     def _command(
-        self, command: Command, size: int = 0, patience: float = _COMMAND_DEADLINE
+        self,
+        command: Command,
+        size: int = 0,
+        timeout: float = _COMMAND_DEADLINE,
+        send_message: Callable[[], None] | None = None,
     ) -> None:
         self.page.write(command_bytes=size, command=command)
-        until = time.monotonic() + patience
+        until = time.monotonic() + timeout
         try:
-            # The helper has no thread of its own: any message makes the service thread look.
-            with suppress(NoAnswer):  # it may obey first, and answer long after
-                self._driver.state(self._target, _COMMAND_DEADLINE)
+            # The helper has no thread of its own: it runs a command after any message.
+            if send_message:
+                send_message()
+            else:
+                with suppress(NoAnswer):  # it may run the command first, and answer late
+                    self._driver.state(self._target, _COMMAND_DEADLINE)
             while self.page.read().command:
                 if not procfs.is_alive(self._target.id):
                     raise ProcessGone
                 if time.monotonic() > until:
                     raise DriverError("the helper did not take the command")
-                time.sleep(_LOOK_INTERVAL / 4)
+                time.sleep(_POLL_INTERVAL / 4)
         finally:
             self.page.write(command=Command.NONE)
 

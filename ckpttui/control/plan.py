@@ -2,32 +2,52 @@
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, gaps, guarding, placement, room, staging
-from ckpttui.control.checks import warn
-from ckpttui.control.device_map import complete_map, is_from_another_host
-from ckpttui.control.names import check_names
-from ckpttui.model import LADDER, Goal, Process, Selection, Snapshot, State, Step
+from ckpttui.control import staging
+from ckpttui.control.checks import (
+    guarding,
+    hazards,
+    parking,
+    placement,
+    refuse,
+    room,
+    unreadable,
+    wake_rules,
+    warn,
+)
+from ckpttui.control.checks.device_map import complete_map, is_from_another_host
+from ckpttui.control.checks.names import check_names
+from ckpttui.model import LADDER, Process, Snapshot, State, Step
 from ckpttui.model.events import Check, Move, Plan, Request, Verdict
 
+_ORDER = (Step.LOCK, Step.CHECKPOINT, Step.PARK, Step.UNPARK, Step.RESTORE, Step.UNLOCK)
 
-def route(journeys: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
+
+def route(changes: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
     """The moves that take each pid from one state to the other.
 
-    Everybody locks before anybody checkpoints, and so on: members of a group wait for each
-    other, and a GPU is emptied before it is filled.
+    All members take one step before any takes the next, because the members of a group may wait for
+    each other, and because a swap must empty the GPU before it fills it.
     """
-    moves = []
-    for step in Step:
-        for pid, (source, goal) in journeys.items():
-            start, end, low, high = map(LADDER.index, (source, goal, step.before, step.after))
-            if start <= low < high <= end or start >= low > high >= end:
-                moves.append(Move(pid, step))
+    paths = {pid: _path(source, goal) for pid, (source, goal) in changes.items()}
+    # A parked member has to come back before it can be locked.
+    first = [pid for pid, path in paths.items() if path[:2] == [Step.UNPARK, Step.LOCK]]
+    moves = [Move(pid, paths[pid].pop(0)) for pid in first]
+    moves += (Move(pid, step) for step in _ORDER for pid, path in paths.items() if step in path)
     return tuple(moves)
+
+
+def _path(source: State, goal: State) -> list[Step]:
+    if source is State.PARKED:
+        return [] if goal is State.PARKED else [Step.UNPARK, *_path(State.RUNNING, goal)]
+    if goal is State.PARKED:
+        return [] if source is State.CHECKPOINTED else [*_path(source, State.LOCKED), Step.PARK]
+    start, end = LADDER.index(source), LADDER.index(goal)
+    return [Step.LOCK, Step.CHECKPOINT][start:end] + [Step.UNLOCK, Step.RESTORE][end:start][::-1]
 
 
 def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     members = tuple(filter(request.selection.covers, snapshot.processes))
-    if unseen := tuple(gaps.hiding_members(request, snapshot)):
+    if unseen := tuple(unreadable.hiding_members(request, snapshot)):
         return Plan(members, (), unseen, (), snapshot.simulated)
     found = list(check_names(request, snapshot, members))
     if snapshot.ledger_problem:
@@ -36,15 +56,16 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     members = tuple(member for member in members if not member.has_no_gpu)
     reachable = []
     for member in members:
-        obstacles = list(checks.reachable(member, request))
+        obstacles = list(hazards.reachable(member, request))
         found += obstacles
         if not any(each.verdict is Verdict.REFUSE for each in obstacles):
             reachable.append(member)
-    if request.goal.is_staging:
+    if request.goal.is_staging and not request.copies_ahead:
         plan = Plan(members, (), tuple(staging.check(request, reachable, snapshot)))
     else:
         plan = _plan_steps(request, snapshot, members, reachable)
     found += plan.checks
+    found += wake_rules.for_freeze(request, members, snapshot)
     if request.force:
         found = [override(check) for check in found]
     found.sort(key=lambda check: -list(Verdict).index(check.verdict))
@@ -54,45 +75,65 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
 def _plan_steps(
     request: Request, snapshot: Snapshot, members: tuple[Process, ...], reachable: list[Process]
 ) -> Plan:
-    moves = route({x.pid: (x.state, _destination(x, request)) for x in reachable if x.state})
-    found = []
+    moves, found = _choose_moves(request, reachable, snapshot)
 
     def taking(*steps: Step) -> list[Process]:
         pids = {move.pid for move in moves if move.step in steps}
         return [member for member in members if member.pid in pids]
 
-    leaving, returning = taking(Step.CHECKPOINT), taking(Step.RESTORE)
+    leaving, returning = taking(Step.CHECKPOINT), taking(Step.RESTORE, Step.UNPARK)
     pairs: dict[str, str] = {}
-    if request.device_map and returning:
+    if request.device_map and (parked := taking(Step.UNPARK)):
+        kept = f"{parked[0].pid} is parked, so its context cannot move to another GPU"
+        found.append(refuse(parking.PARK, kept, "Freeze it first", parked[0].pid))
+    elif request.device_map and returning:
         pairs, verdict = complete_map(request.device_map, snapshot)
         found.append(verdict)
         if is_from_another_host(pairs, snapshot):
-            # Its environment speaks of the old host's GPUs.
+            # The GPUs that its environment names are those of the old host.
             members = tuple(replace(member, visible_gpus=()) for member in members)
     if moves:
-        found += checks.supported(snapshot, taking(Step.LOCK, Step.CHECKPOINT))
+        found += hazards.supported(snapshot, taking(Step.LOCK, Step.CHECKPOINT))
     for member in leaving:
-        found += checks.restorable(member, snapshot)
-    found += gaps.hiding_peers(leaving, snapshot)
+        found += hazards.restorable(member, snapshot)
+    found += unreadable.hiding_peers(leaving, snapshot)
+    found += room.for_checkpoint(leaving, snapshot)
     found += room.for_return(leaving, snapshot)
-    found += checks.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
+    found += hazards.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
     found += placement.check(request, members, moves, snapshot)
-    found += room.on_gpus(returning, leaving, snapshot, pairs)
+    if not request.room_is_coming:
+        # Those that come back in order to be frozen do so before anybody leaves.
+        passing = [each for each in leaving if each.parked]
+        found += room.on_gpus(passing, [], snapshot, {})
+        afterwards = parking.once_parked(request, taking(Step.PARK), snapshot)
+        found += room.on_gpus(
+            [x for x in returning if x not in passing], leaving, afterwards, pairs
+        )
+    filled = room.gpus_filled_by(returning, snapshot, pairs)
+    found += wake_rules.for_thaw(request, returning, filled, snapshot)
     for member in reachable:
         found += guarding.check_helper(member, request, moves)
     return Plan(members, moves, tuple(found), tuple(pairs.items()))
+
+
+def _choose_moves(
+    request: Request, members: list[Process], snapshot: Snapshot
+) -> tuple[tuple[Move, ...], list[Check]]:
+    if request.copies_ahead:
+        moves = (Move(each.pid, step) for each in members for step in (Step.LOCK, Step.PARK))
+        return tuple(moves), list(parking.check_copy_ahead(members, snapshot))
+    changes, further = {}, []
+    found: list[Check] = []
+    for member in (each for each in members if each.state):
+        goal, check = parking.destination(request, member, snapshot)
+        changes[member.pid] = member.state or goal, goal
+        found += filter(None, [check])
+        if member.parked and goal is State.PARKED and not parking.obstacle(member, snapshot):
+            further.append(Move(member.pid, Step.PARK))
+    return (*further, *route(changes)), found
 
 
 def override(check: Check) -> Check:
     if check.verdict is not Verdict.REFUSE or not check.forceable:
         return check
     return replace(check, verdict=Verdict.WARN, remedy="Overridden by --force")
-
-
-def _destination(member: Process, request: Request) -> State:
-    if step := request.goal.step:
-        return step.after
-    leaves = request.goal is Goal.FREEZE or (
-        request.goal is Goal.SWAP and Selection(request.pids[:1], request.tree).covers(member)
-    )
-    return State.CHECKPOINTED if leaves else State.RUNNING

@@ -1,29 +1,27 @@
-"""A request that waits: how every monitor comes to show it, and how another terminal cancels it.
+"""Shows a waiting request to every monitor, and cancels it from another terminal.
 
 The ledger shows one queued request for a process, but there can be several. So each also holds
 a shared lock on the process, by which `cancel` finds them all, even when nothing is recorded.
 """
 
-import fcntl
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ckpttui.control import gaps
-from ckpttui.control.locks import Locks, holders_of
+from ckpttui.control.checks import unreadable
 from ckpttui.control.signals import send_signal
 from ckpttui.errors import CkpttuiError, ProcessGone, Refused
-from ckpttui.host import clock, procfs
-from ckpttui.host.ledger import Ledger
-from ckpttui.host.system import operator_name
-from ckpttui.model import Goal, Pending, Process, ProcessId, Record, Selection
+from ckpttui.host import procfs
+from ckpttui.host.system import Host, operator_name
+from ckpttui.model import Goal, Pending, Process, ProcessId, Selection, WakeRule
 from ckpttui.model.events import Request
-from ckpttui.model.records import Schedule
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.ledger import Ledger
+from ckpttui.records.locks import Locks, join_queue, queued_for
 from ckpttui.support.py310 import Self
 
 # Other programs ignore this signal, so a forged record cannot make root kill one of them.
@@ -32,13 +30,13 @@ _CANCEL_DEADLINE = 30.0
 _CANCEL_INTERVAL = 0.05
 
 
-class Ticket:
+class QueueEntry:
     """One request's place in the queue. It costs nothing until the request has to wait."""
 
-    def __init__(self, ledger: Ledger, goal: Goal) -> None:
-        self._ledger, self._goal = ledger, goal
+    def __init__(self, ledger: Ledger, request: Request) -> None:
+        self._ledger, self._request = ledger, request
         self._pending: Pending | None = None
-        self._marks: dict[ProcessId, int] = {}
+        self._queue_fds: dict[ProcessId, int] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -47,92 +45,69 @@ class Ticket:
         with Locks(self._ledger.directory) as locks:
             self.withdraw(locks)
 
-    def show(
-        self,
-        members: Iterable[Process],
-        reason: str,
-        locks: Locks,
-        schedule: Schedule | None = None,
-    ) -> None:
-        """Call it at every look, since a member that is in a transition is left for later.
+    def show(self, members: Iterable[Process], reason: str, needs_room: bool, locks: Locks) -> None:
+        """Records the wait. Call it at every poll, since it skips members in a transition.
 
         Raises `OSError` if the ledger cannot be written.
         """
-        first = self._pending
-        if first is None or bool(first.schedule) != bool(schedule):
-            runner = procfs.identify(os.getpid())
-            first = Pending(runner, operator_name(), self._goal, time.time(), reason, schedule)
-        ours = self._pending = replace(first, reason=reason)
+        request, runner = self._request, procfs.identify(os.getpid())
+        first = self._pending or Pending(runner, operator_name(), request.goal, time.time(), reason)
+        by_hand = not request.automatic
+        ours = self._pending = replace(first, reason=reason, needs_room=needs_room, by_hand=by_hand)
         outdated = []
         for member in members:
-            self._mark(member.id)
+            if member.id not in self._queue_fds:
+                with suppress(*procfs.GONE, PermissionError):
+                    self._queue_fds[member.id] = join_queue(member.pid)
             shown = member.ledger.pending
-            # Another's thaw that is not due yet gives way to whatever comes after it.
-            if shown != ours and (shown is None or shown.runner == ours.runner or shown.schedule):
+            if shown != ours and (shown is None or shown.runner == runner):
                 outdated.append(member)
         for member in outdated:
             if not member.ledger.in_transition and locks.take_process(member.pid):
-                self._record(member.id, ours)
+                self._ledger.amend(member.id, self._ledger.record_of(member.id), pending=ours)
 
-    def withdraw(self, locks: Locks, keep: Collection[ProcessId] = ()) -> None:
-        for process in [each for each in self._marks if each not in keep]:
-            fd = self._marks.pop(process)
+    def withdraw(self, locks: Locks) -> None:
+        while self._queue_fds:
+            process, fd = self._queue_fds.popitem()
             # A record that stays behind is ignored once this runner has exited.
             with suppress(OSError):
-                if locks.take_process(process.pid):
-                    self._record(process, None)
+                record = locks.take_process(process.pid) and self._ledger.record_of(process)
+                if record and record.pending and record.pending.runner.pid == os.getpid():
+                    self._ledger.amend(process, record, pending=None)
             os.close(fd)
-
-    def _mark(self, process: ProcessId) -> None:
-        if process not in self._marks:
-            with suppress(*procfs.GONE, PermissionError):
-                self._marks[process] = os.open(_mark_path(process.pid), os.O_RDONLY)
-                fcntl.flock(self._marks[process], fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-    def _record(self, process: ProcessId, pending: Pending | None) -> None:
-        """The caller holds the process's lock, so no transition is writing its record."""
-        assert self._pending
-        record = self._ledger.records_of([process.pid]).get(process.pid)
-        if record and record.process != process:
-            return  # its pid has a new owner, which the next plan will say
-        shown = record.pending if record else None
-        if pending or (shown and shown.runner == self._pending.runner):
-            record = record or Record(process, 0, self._pending.operator, self._goal)
-            if freezer := record.freezer:
-                # The ledger takes a record's times to be on the clock as it is at the write.
-                frozen_at = clock.on_todays_clock(freezer.at, record)
-                record = replace(record, freezer=replace(freezer, at=frozen_at))
-            self._ledger.write(replace(record, pending=pending, written_at=time.time()))
 
 
 def queued(monitor: Monitor, selection: Selection) -> list[Process]:
-    """Those of the processes that a request is queued for. Raises `Refused` if there are none."""
+    """Lists the processes that have a thaw to cancel. Raises `Refused` if there are none."""
     snapshot = monitor.snapshot(selection)
-    for check in gaps.hiding_members(
-        Request(Goal.THAW, selection.pids, tree=selection.tree), snapshot
-    ):
+    request = Request(Goal.THAW, selection.pids, tree=selection.tree)
+    for check in unreadable.hiding_members(request, snapshot):
         raise Refused(check.text)
-    found = [each for each in snapshot.processes if selection.covers(each) and _runners(each)]
-    if not found:
-        pids = ", ".join(map(str, selection.pids))
-        raise Refused(f"Nothing is queued for {pids}. See `ckpttui list`")
-    return found
+    members = [each for each in snapshot.processes if selection.covers(each)]
+    if found := [each for each in members if _runners(each)]:
+        return found
+    advice = "See `ckpttui list`"
+    if any(each.is_asleep for each in members):
+        advice = "To keep a sleeper frozen, run `ckpttui freeze` on it"
+    raise Refused(f"Nothing is queued for {', '.join(map(str, selection.pids))}. {advice}")
 
 
-def cancel(monitor: Monitor, selection: Selection) -> list[Process]:
-    """Ends every request that is queued for the processes. Returns them as they were."""
+def cancel(host: Host, monitor: Monitor, selection: Selection) -> list[Process]:
+    """Ends the queued requests and the wake rules of the processes. Returns them as they were."""
     members = queued(monitor, selection)
-    for member in members:
-        for runner in _runners(member):
-            with suppress(ProcessGone):
-                send_signal(runner, CANCEL_SIGNAL)
+    # The signal comes first, because it fails for those who may not cancel.
+    for runner in {runner for member in members for runner in _runners(member)}:
+        with suppress(ProcessGone):
+            send_signal(runner, CANCEL_SIGNAL)
     until = time.monotonic() + _CANCEL_DEADLINE
     before = {member.id: member for member in members}
     while True:
-        # Asked before the snapshot, so that one which left the queue to begin shows in it.
-        marked = any(_marked_by(member.pid) for member in members)
+        removed = [_remove_rule(host, each, rule) for each in members if (rule := _rule_of(each))]
+        # Read the queue before the snapshot. A request that has left the queue to start its steps
+        # then shows in the snapshot.
+        waiting = any(queued_for(member.pid) for member in members)
         now = [each for each in monitor.snapshot(selection).processes if each.id in before]
-        if not marked and not any(each.ledger.pending for each in now):
+        if all(removed) and not waiting and not any(each.ledger.pending for each in now):
             break
         if time.monotonic() > until:
             runners = sorted({runner.pid for each in now for runner in _runners(each)})
@@ -147,21 +122,26 @@ def cancel(monitor: Monitor, selection: Selection) -> list[Process]:
     return members
 
 
-def _mark_path(pid: int) -> str:
-    """Like /proc/PID/fd, only those who may act on the process can open it."""
-    return f"/proc/{pid}/ns"
+def _rule_of(process: Process) -> WakeRule | None:
+    """Returns the rule to cancel. A sharer's sleeper has one only after a hand-over."""
+    rule = process.ledger.wake
+    return rule if rule and (not rule.shared or rule.seconds is not None) else None
 
 
-def _marked_by(pid: int) -> set[ProcessId]:
-    runners = set()
-    with suppress(*procfs.GONE):
-        for holder in holders_of(os.stat(_mark_path(pid))):
-            with suppress(*procfs.GONE):
-                runners.add(procfs.identify(holder))
-    return runners
+def _remove_rule(host: Host, member: Process, rule: WakeRule) -> bool:
+    """Removes the rule from the member and its group. Returns False if one of them is busy."""
+    ledger, done = host.ledger, True
+    with Locks(ledger.directory) as locks:
+        for record in ledger.records_of([member.pid] if rule.shared else host.pids()).values():
+            if record.wake and record.wake.owner == rule.owner:
+                if not locks.take_process(record.process.pid):
+                    done = False
+                elif latest := ledger.record_of(record.process):
+                    ledger.amend(record.process, latest, wake=None)
+    return done
 
 
 def _runners(process: Process) -> set[ProcessId]:
-    return _marked_by(process.pid) | (
-        {process.ledger.pending.runner} if process.ledger.pending else set()
-    )
+    pending, rule = process.ledger.pending, _rule_of(process)
+    recorded = (pending.runner if pending else None, rule.owner if rule else None)
+    return queued_for(process.pid) | set(filter(None, recorded))

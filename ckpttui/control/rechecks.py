@@ -1,13 +1,13 @@
-"""The last look before a step that moves bytes, since the host changes after a plan is made."""
+"""Checks again just before a step moves bytes, since the host changes after a plan is made."""
 
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from ckpttui.control import room
+from ckpttui.control.checks import room
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.errors import StepFailed
-from ckpttui.helper.status import Option
+from ckpttui.helper import library
 from ckpttui.model import Process, Snapshot, Step
 from ckpttui.model.events import Check, Move, Verdict
 
@@ -21,7 +21,7 @@ class Obstructed(StepFailed):
 
 
 def still_ready(planned: Process, step: Step, snapshot: Snapshot) -> Process:
-    """The process as it is now, if it can still take the step."""
+    """Returns the process as it is now. Raises `StepFailed` if it cannot take the step."""
     member = snapshot.process(planned.pid)
     if member is None or member.id != planned.id:
         raise StepFailed(f"{planned.pid} exited before its {step}")
@@ -45,16 +45,20 @@ def despite_force(
     snapshot: Snapshot,
     pairs: dict[str, str],
 ) -> list[Check]:
-    """Forcing with boost asks for a restore that waits, not for one that surely destroys."""
+    """Refuses a forced restore that lacks room, if the helper cannot make it wait.
+
+    With the helper on, --force asks for a restore that waits, and not for one that destroys the
+    process.
+    """
     if not any(_cannot_wait(each, helpers.get(each.pid), snapshot) for each in members):
         return []
-    remedy = "Boost cannot make it wait here. Use --wait, or add --no-boost to go ahead"
+    remedy = "The helper cannot make it wait. Use --wait, or add --no-guard --no-boost to go ahead"
     return [replace(check, remedy=remedy) for check in room.on_gpus(members, [], snapshot, pairs)]
 
 
 def _cannot_wait(member: Process, helper: HelperSession | None, snapshot: Snapshot) -> bool:
-    """Only said where the room and the need are both measured."""
-    if helper and Option.WAIT_FOR_ROOM in helper.options:
+    """Returns True only if both the free memory and the footprint are known exactly."""
+    if helper and member.traits and library.can_wait_for_room(member.traits.libcuda_branch):
         return False
     gpus = snapshot.gpus_of(member)
     measured = bool(gpus) and all(gpu.free_bytes is not None for gpu in gpus)

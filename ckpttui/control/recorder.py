@@ -13,7 +13,7 @@ from ckpttui.errors import DriverError
 from ckpttui.history import recording
 from ckpttui.history.recording import Member, RecordedEvent, Recording, Settings
 from ckpttui.history.store import History
-from ckpttui.host import system, tally
+from ckpttui.host import system
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model.events import (
     Event,
@@ -26,6 +26,7 @@ from ckpttui.model.events import (
     StepFinished,
     StepStarted,
 )
+from ckpttui.records import tally
 
 _MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
 
@@ -50,12 +51,11 @@ class Recorder:
 
     def finish(self, finished: Finished) -> Finished:
         timeline = Timeline.of(self._events)
-        if not timeline.legs or not timeline.plan:
+        if not timeline.step_records or not timeline.plan:
             return finished
         new = self._recording(timeline, timeline.plan, finished)
         with suppress(OSError):
-            ledger_directory = self._host.ledger.directory
-            tally.add(ledger_directory, new.goal, new.outcome, new.seconds)
+            tally.add(self._host.ledger.store, new.goal, new.outcome, new.seconds)
         store = History(self._host)
         try:
             store.save(new)
@@ -74,7 +74,7 @@ class Recorder:
         return ", ".join(sorted(routes)) or self._request.route
 
     def _recording(self, timeline: Timeline, plan: Plan, finished: Finished) -> Recording:
-        host, machine, start = self._host, os.uname(), timeline.legs[0].started.at
+        host, machine, start = self._host, os.uname(), timeline.step_records[0].started.at
         events = [_rebased(each, start) for each in self._events if not isinstance(each, Plan)]
         return Recording(
             format=recording.FORMAT,
@@ -105,11 +105,15 @@ class Recorder:
 
 
 def _size(timeline: Timeline) -> int | None:
-    """The files of a save or a load. Otherwise the images, each once even if it went both ways."""
-    for leg in timeline.legs:
-        if leg.file_bytes is not None:
-            return leg.file_bytes
-    sizes = {leg.started.pid: leg.started.image_bytes for leg in timeline.legs[::-1] if leg.copies}
+    """Returns the bytes of a save's files, or else of the images. Each image counts once."""
+    for step_record in timeline.step_records:
+        if step_record.file_bytes is not None:
+            return step_record.file_bytes
+    sizes = {
+        step_record.started.pid: step_record.started.image_bytes
+        for step_record in timeline.step_records[::-1]
+        if step_record.copies
+    }
     return None if None in sizes.values() else sum(filter(None, sizes.values()))
 
 

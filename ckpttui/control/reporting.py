@@ -1,12 +1,13 @@
-"""Tells of each step as events: its start, its samples, and what /proc shows on either side."""
+"""Reports each step as events: its start, its samples, and /proc's figures before and after."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from ckpttui.control.checks.room import gpus_filled_by
 from ckpttui.control.helper_session import HelperSession
-from ckpttui.control.turns import gpus_filled_by
+from ckpttui.control.rechecks import Obstructed
 from ckpttui.errors import DriverError, StepFailed
 from ckpttui.helper.status import Option
 from ckpttui.host import procfs
@@ -17,10 +18,10 @@ from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Snapshot, Span
 from ckpttui.model.events import Event, Figures, StepFinished, StepStarted, Task
 
-_LOOK_DEADLINE = 0.5
+_READ_DEADLINE = 0.5
 
 
-class _Look(NamedTuple):
+class _Reading(NamedTuple):
     figures: Figures | None = None
     memory: tuple[Span, ...] = ()
 
@@ -34,7 +35,7 @@ class Reporter:
     ) -> None:
         self._host, self._emit, self._found_image = host, emit, found_image
         self._deadlines = Deadlines()
-        self._looks: dict[int, _Look] = {}
+        self._readings: dict[int, _Reading] = {}
 
     @contextmanager
     def step(
@@ -44,23 +45,27 @@ class Reporter:
         snapshot: Snapshot,
         boost: HelperSession | None,
         pairs: dict[str, str],
+        size: int | None = None,
     ) -> Iterator[None]:
-        """The block takes the step. A `DriverError` from it becomes `StepFailed`."""
+        """The block takes the step. A `DriverError` from it becomes `StepFailed`.
+
+        `size` is for a step that does not move the whole image.
+        """
         pid, uuids = member.pid, gpus_filled_by([member], snapshot, pairs)
         gpus = tuple(gpu for gpu in snapshot.gpus if gpu.uuid in uuids)
-        before = self._looks.get(pid) or self._look(pid)
+        before = self._readings.get(pid) or self._read(pid)
         sampled = task not in (Task.LOCK, Task.UNLOCK, Task.SPILL)
         started = StepStarted(
             pid,
             task,
             time.monotonic(),
-            member.image_bytes if sampled else None,
+            (size or member.image_bytes) if sampled else None,
             snapshot.link_of(member),
             boosted=bool(boost and boost.options & Option.ALL_SPEEDUPS),
             estimated=sampled and member.image_is_estimate,
         )
         self._emit(started)
-        error = None
+        error, obstructed = None, None
         with ExitStack() as sampling:
             if sampled:
                 page = boost.page if boost else None
@@ -69,24 +74,26 @@ class Reporter:
                 yield
             except DriverError as failure:
                 error = str(failure)
+            except Obstructed as failure:
+                error, obstructed = str(failure), failure
             ended_at = time.monotonic()
-        inside = boost.inside if boost and task in (Task.CHECKPOINT, Task.RESTORE) else None
-        after = self._look(pid)
+        inside = boost.inside if boost and (task.copies_out or task.copies_in) else None
+        after = self._read(pid)
         if task is Task.CHECKPOINT and not error:
             self._found_image(pid, largest_addition(before.memory, after.memory))
         self._emit(StepFinished(pid, task, ended_at, error, inside, before.figures, after.figures))
         if error:
-            raise StepFailed(f"The {task} of {pid} failed: {error}")
+            raise obstructed or StepFailed(f"The {task} of {pid} failed: {error}")
 
-    def _look(self, pid: int) -> _Look:
-        def read() -> _Look:
+    def _read(self, pid: int) -> _Reading:
+        def read() -> _Reading:
             held = read_holdings(pid, self._host.device_prefix)
             rss_anon = procfs.status(pid).number("RssAnon")
             figures = Figures(held.nvidia_fds, held.nvidia_vmas, rss_anon)
-            return _Look(figures, held.private_memory or ())
+            return _Reading(figures, held.private_memory or ())
 
         try:
-            self._looks[pid] = self._deadlines.call(pid, _LOOK_DEADLINE, read)
+            self._readings[pid] = self._deadlines.call(pid, _READ_DEADLINE, read)
         except (OSError, RuntimeError):  # the second: no thread could be started
-            self._looks[pid] = _Look()
-        return self._looks[pid]
+            self._readings[pid] = _Reading()
+        return self._readings[pid]

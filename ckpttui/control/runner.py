@@ -1,31 +1,23 @@
-"""Runs one request from start to end. Every face of ckpttui comes through here."""
+"""Runs one request from start to end. The screen, the commands and the API all use it."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ckpttui.control import (
-    checks,
-    descriptors,
-    gaps,
-    placement,
-    room,
-    schedule_checks,
-    staging,
-    turns,
-)
+from ckpttui.control import checks, descriptors, staging, turns
+from ckpttui.control.bookkeeping import Bookkeeper
+from ckpttui.control.checks import placement, room, unreadable, wake_rules
 from ckpttui.control.execution import Execution
-from ckpttui.control.locks import FurtherLocks, Locks
 from ckpttui.control.plan import make_plan, override
-from ckpttui.control.queueing import Ticket
-from ckpttui.errors import Refused, StepFailed
+from ckpttui.control.queueing import QueueEntry
+from ckpttui.errors import Refused
 from ckpttui.host.system import Host
-from ckpttui.model import Goal, ProcessId, Snapshot, State, Step
+from ckpttui.model import Goal, Snapshot, State
 from ckpttui.model.events import (
     Check,
+    Emit,
     Event,
     Finished,
     Notice,
@@ -33,16 +25,21 @@ from ckpttui.model.events import (
     Plan,
     Request,
     Standing,
-    Verdict,
 )
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.locks import Locks
 from ckpttui.support import log, text
 
 _WAIT_INTERVAL = 0.2
 _LONGEST_PAUSE = 60.0
-_WORTH_WAITING_FOR = {room.GPU_ROOM, checks.BUSY, turns.HELD}
-_PASSING = {"stopped", "traced", gaps.UNREADABLE}
-# What monitors show. It is written once, so it holds no figure that could go out of date.
+# The refusals that `--wait` waits out, by the check's name.
+_WORTH_WAITING_FOR = {
+    *(room.GPU_ROOM, wake_rules.LENT, wake_rules.RESERVED),
+    *(checks.BUSY, checks.STOPPED, turns.HELD),
+}
+# These refusals do not start a wait, but neither do they end one that has begun.
+_TRANSIENT = {checks.TRACED, unreadable.UNREADABLE}
+# Monitors show these reasons. Each is written once, so it holds no figure that could change.
 _REASONS = {
     room.GPU_ROOM: "There is no room on the GPU",
     checks.BUSY: "A process is busy, or slow to answer",
@@ -50,64 +47,53 @@ _REASONS = {
 
 
 def run(
-    request: Request,
-    host: Host,
-    emit: Callable[[Event], None],
-    cancelled: threading.Event | None = None,
+    request: Request, host: Host, emit: Emit, cancelled: threading.Event | None = None
 ) -> Finished:
     """`cancelled` ends a wait. Steps that have begun are finished or undone regardless.
 
-    Of a freeze that ends by itself this is only the freeze: the worker sees to the thaw.
+    For a freeze with a wake rule, this runs only the freeze. The rule's owner runs the thaw.
     """
     cancellation = cancelled or threading.Event()
 
-    def run_steps(part: Request, emit: Callable[[Event], None], held: Locks | None) -> Finished:
-        with Ticket(host.ledger, part.goal) as ticket:
-            monitor = Monitor(host, part.route)
-            return Runner(part, host, emit, ticket, monitor, held).run(cancellation)
+    def run_steps(part: Request, emit: Emit, held: Locks | None) -> Finished:
+        with QueueEntry(host.ledger, part) as entry:
+            return Runner(part, host, emit, entry, held).run(cancellation)
 
     if request.goal in (Goal.SAVE, Goal.LOAD):
-        from ckpttui.control.saving import SaveOrLoad
+        from ckpttui.control.saving.transition import SaveOrLoad
 
         return SaveOrLoad(request, host, emit, cancellation, run_steps).run()
     return run_steps(request, emit, held=None)
 
 
 def may_wait(request: Request, plan: Plan) -> bool:
-    """Every request waits for its turn on the GPU; for anything else, only if it asked to."""
+    """Every request waits for its turn on the GPU. Other obstacles are waited out on request."""
     obstacles = {check.name for check in plan.refusals} - {turns.TURN}
     return obstacles <= _WORTH_WAITING_FOR if request.wait else not obstacles
 
 
 class Runner:
     def __init__(
-        self,
-        request: Request,
-        host: Host,
-        emit: Callable[[Event], None],
-        ticket: Ticket,
-        monitor: Monitor,
-        held: Locks | None = None,
+        self, request: Request, host: Host, emit: Emit, entry: QueueEntry, held: Locks | None
     ) -> None:
-        self._held = held
-        self._request, self._host, self._emit, self._ticket = request, host, emit, ticket
-        self._monitor = monitor
-        self._still_wanted: Callable[[Snapshot], tuple[ProcessId, ...]] | None = None
+        """`held` has the locks that a longer transition, such as a save, holds throughout."""
+        self._request, self._host, self._emit = request, host, emit
+        self._entry, self._held = entry, held
+        self._monitor = Monitor(host, request.route)
         self._turn = turns.Turn()
         self._plan = Plan((), (), ())
-        self._announced: str | None = None  # the reason, while the request is queued
-        self._unrecorded = False
-        self._last_bad_look: str | None = None
+        self._queued_for: str | None = None  # the reason, while the request is queued
+        self._sent_notices: set[str] = set()
         self._pause = _WAIT_INTERVAL
         # The attempts that took steps, lost the room, and were undone.
-        self._setbacks = 0
+        self._undone_attempts = 0
         self._states_at_first: dict[int, State | None] = {}
 
     def run(self, cancelled: threading.Event) -> Finished:
         timeout = self._request.wait_timeout
         deadline = time.monotonic() + (timeout or math.inf)
         while not (finished := self._attempt()):
-            # However long the wait, it is for these processes and not for their pids.
+            # Remember which processes these are, since a pid may be reused during a long wait.
             seen = {each.pid: each.id for each in self._plan.members}
             seen |= {each.pid: each for each in self._request.seen}
             self._request = replace(self._request, seen=tuple(seen.values()))
@@ -118,108 +104,32 @@ class Runner:
                 return self._give_up("Stopped waiting")
         return self._over_all_attempts(finished)
 
-    def run_unattended(
-        self, cancelled: threading.Event, still_wanted: Callable[[Snapshot], tuple[ProcessId, ...]]
-    ) -> Finished:
-        """Nobody is there to ask again, so it goes on for whichever members are still wanted."""
-        self._still_wanted = still_wanted
-        return self.run(cancelled)
-
-    @property
-    def _outlasts_trouble(self) -> bool:
-        return bool(self._announced or self._still_wanted)
-
     def _attempt(self) -> Finished | None:
-        """None means that the request is queued."""
+        """Locks and plans, and then refuses, queues or executes. Returns `None` if it queued."""
         self._pause = _WAIT_INTERVAL
-        with FurtherLocks(self._host.ledger.directory, self._held) as locks:
+        with Locks(self._host.ledger.directory, self._held) as locks:
             try:
-                snapshot = self._look(locks)
+                snapshot = self._lock_and_plan(locks)
             except Refused as refusal:
                 return self._untouched(Outcome.REFUSED, str(refusal))
             except OSError as error:
-                cause = f"The processes could not be examined: {error.strerror or error}"
-                if not self._outlasts_trouble:
-                    return self._untouched(Outcome.REFUSED, f"{cause}. Try again")
-                # One bad look must not end a wait that nobody may be watching.
-                if cause != self._last_bad_look:
-                    self._last_bad_look = cause
-                    self._emit(Notice(f"{cause}. Still waiting", queued=True))
-                    log.write(cause, error)
-                return None
-            request, plan = self._request, self._plan
-            if request.dry_run or not (may_wait(request, plan) or self._passing_trouble()):
-                self._emit(plan)
-                return self._untouched(Outcome.REFUSED if plan.refusals else Outcome.DONE)
-            if plan.refusals:
-                self._queue(plan.refusals[0], locks)
+                return self._after_failed_snapshot(error)
+            if self._request.dry_run or not self._may_go_on():
+                self._emit(self._plan)
+                return self._untouched(Outcome.REFUSED if self._plan.refusals else Outcome.DONE)
+            if self._plan.refusals:
+                self._queue(self._plan.refusals[0], locks)
                 return None
             return self._execute(snapshot, locks)
 
-    def _passing_trouble(self) -> bool:
-        """A queued request outlasts a member that is paused or slow to answer for a while."""
-        silent = {each.pid for each in self._plan.members if each.service and not each.state}
-        lasting = (
-            check
-            for check in self._plan.refusals
-            if check.name not in _PASSING and not (check.name == "state" and check.pid in silent)
-        )
-        rest = replace(self._plan, checks=tuple(lasting))
-        return self._outlasts_trouble and self._request.wait and may_wait(self._request, rest)
-
-    def _execute(self, snapshot: Snapshot, locks: Locks) -> Finished | None:
-        self._announced = None
-        if self._request.force:
-            # Their locks are held by now, unless the operator has chosen to do without.
-            self._turn.skip(_gpus_to_fill(self._plan, snapshot))
-        self._emit(self._plan)
-        if self._request.goal.is_staging:
-            self._ticket.withdraw(locks)
-            return staging.run(self._request, self._plan, snapshot, self._host, self._emit)
-        execution = Execution(
-            self._request,
-            self._plan,
-            snapshot,
-            self._host,
-            self._monitor,
-            self._heed,
-            locks,
-            self._turn,
-        )
-        finished = execution.run(once_recorded=lambda: self._ticket.withdraw(locks))
-        if not (self._request.wait and execution.obstacle):
-            return finished
-        if finished.outcome is Outcome.FAILED:
-            for standing in finished.standings:
-                self._states_at_first.setdefault(standing.pid, standing.before)
-            # Each such attempt pauses processes, so one that keeps failing must become rare.
-            self._setbacks += 1
-            self._pause = min(_LONGEST_PAUSE, _WAIT_INTERVAL * 2 ** min(self._setbacks, 16))
-        states = {standing.pid: standing.state for standing in finished.standings}
-        members = (
-            replace(each, state=states[each.pid], ledger=replace(each.ledger, pending=None))
-            for each in self._plan.members
-        )
-        self._plan = replace(self._plan, members=tuple(members))
-        self._queue(execution.obstacle, locks)
-        return None
-
-    def _heed(self, event: Event) -> None:
-        """Only attaching can show that the guard does not fit, and that is before any step."""
-        if isinstance(event, Notice) and event.check:
-            check = schedule_checks.insist_on_guard(self._request, event.check)
-            if check.verdict is Verdict.REFUSE:
-                raise StepFailed(check.text)
-        self._emit(event)
-
-    def _look(self, locks: Locks) -> Snapshot:
+    def _lock_and_plan(self, locks: Locks) -> Snapshot:
         """Makes a new plan. If that has no refusal, every lock that it needs is held."""
         request = self._request
         descriptors.require(len(request.pids))
-        if self._announced or request.dry_run:
-            # Locking the processes at every look would turn other operators away as busy.
+        if self._queued_for or request.dry_run:
+            # Locking the processes at every poll would turn other operators away as busy.
             snapshot = self._monitor.snapshot(request.selection)
-            self._plan = self._with_turn(self._plan_for(snapshot, locks), snapshot, locks)
+            self._plan = self._with_turn(make_plan(request, snapshot), snapshot, locks)
             if self._plan.refusals or request.dry_run:
                 return snapshot
         snapshot, plan = self._plan_under_lock(locks)
@@ -227,12 +137,12 @@ class Runner:
         return snapshot
 
     def _plan_under_lock(self, locks: Locks) -> tuple[Snapshot, Plan]:
-        """A tree's members are known only after a look, and need another once locked."""
+        """A snapshot finds a tree's members. Once they are locked, another one is taken."""
         pids = set(self._request.pids)
         while True:
             contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
             snapshot = self._monitor.snapshot(self._request.selection)
-            plan = self._plan_for(snapshot, locks)
+            plan = make_plan(self._request, snapshot)
             explained = {check.pid for check in plan.refusals}
             if unexplained := [pid for pid in contested if pid not in explained]:
                 working = f"Another ckpttui is working on {', '.join(map(str, unexplained))}"
@@ -243,41 +153,115 @@ class Runner:
             if plan.refusals or not pids:
                 return snapshot, plan
 
-    def _plan_for(self, snapshot: Snapshot, locks: Locks) -> Plan:
-        if self._still_wanted:
-            self._request = self._request.for_exactly(self._still_wanted(snapshot))
-            self._ticket.withdraw(locks, keep=self._request.seen)
-        plan = make_plan(self._request, snapshot)
-        return schedule_checks.with_checks(self._request, plan, snapshot)
-
     def _with_turn(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
         unusable = placement.check_directory(self._request, plan, snapshot)
         plan = replace(plan, checks=(*unusable, *plan.checks))
         if plan.refusals or self._request.dry_run:
             return plan
-        gpus = _gpus_to_fill(plan, snapshot)
-        found = self._turn.take(locks, gpus, snapshot)
+        found = self._turn.take(locks, _gpus_to_fill(plan, snapshot), snapshot)
         if self._request.force:
             found = [override(check) for check in found]
         return replace(plan, checks=(*found, *plan.checks))
 
+    def _may_go_on(self) -> bool:
+        """A request that is queued already also outlasts a member that is slow to answer."""
+        plan = self._plan
+        if self._queued_for and self._request.wait:
+            silent = {each.pid for each in plan.members if each.service and not each.state}
+            lasting = (
+                check
+                for check in plan.refusals
+                if check.name not in _TRANSIENT
+                and not (check.name == "state" and check.pid in silent)
+            )
+            plan = replace(plan, checks=tuple(lasting))
+        return may_wait(self._request, plan)
+
+    def _execute(self, snapshot: Snapshot, locks: Locks) -> Finished | None:
+        request, plan, host = self._request, self._plan, self._host
+        self._queued_for = None
+        if request.force:
+            # Their locks are held by now, unless the operator has chosen to do without.
+            self._turn.skip(_gpus_to_fill(plan, snapshot))
+        self._emit(plan)
+        if request.goal.is_staging and not request.copies_ahead:
+            self._entry.withdraw(locks)
+            return staging.run(request, plan, snapshot, host, self._emit)
+        execution = Execution(
+            request, plan, snapshot, host, self._monitor, self._forward, locks, self._turn
+        )
+        finished = execution.run(once_recorded=lambda: self._entry.withdraw(locks))
+        if execution.park_failed and all(x.state is x.before for x in finished.standings):
+            self._emit(Notice(f"warning: {finished.error}. Freezing instead"))
+            self._request, self._pause = request.as_freeze(), 0
+            return None
+        if request.sets_wake_rule and finished.outcome is Outcome.DONE:
+            Bookkeeper(host.ledger, request, self._emit_once).record_wake_rules(plan.members)
+        if request.wait and execution.obstacle:
+            self._queue_again(finished, execution.obstacle, locks)
+            return None
+        return finished
+
+    def _forward(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self._sent_notices.add(event.text)
+        self._emit(event)
+
+    def _emit_once(self, event: Event) -> None:
+        if isinstance(event, Notice) and event.text not in self._sent_notices:
+            self._forward(event)
+
+    def _after_failed_snapshot(self, error: OSError) -> Finished | None:
+        cause = f"The processes could not be examined: {error.strerror or error}"
+        if not self._queued_for:
+            return self._untouched(Outcome.REFUSED, f"{cause}. Try again")
+        # One failed snapshot must not end a wait that nobody may be watching.
+        if (
+            notice := Notice(f"{cause}. Still waiting", queued=True)
+        ).text not in self._sent_notices:
+            log.write(cause, error)
+        self._emit_once(notice)
+        return None
+
+    def _queue_again(self, finished: Finished, obstacle: Check, locks: Locks) -> None:
+        """The room went between the plan and the restore, and any steps have been undone."""
+        if finished.outcome is Outcome.FAILED:
+            for standing in finished.standings:
+                self._states_at_first.setdefault(standing.pid, standing.before)
+            # Each such attempt pauses processes, so one that keeps failing must become rare.
+            self._undone_attempts += 1
+            self._pause = min(_LONGEST_PAUSE, _WAIT_INTERVAL * 2 ** min(self._undone_attempts, 16))
+        states = {standing.pid: standing.state for standing in finished.standings}
+        members = (
+            replace(each, state=states[each.pid], ledger=replace(each.ledger, pending=None))
+            for each in self._plan.members
+        )
+        self._plan = replace(self._plan, members=tuple(members))
+        self._queue(obstacle, locks)
+
     def _queue(self, obstacle: Check, locks: Locks) -> None:
-        reason = _REASONS.get(obstacle.name, obstacle.message)
-        problem = None
+        reason, problem = _REASONS.get(obstacle.name, obstacle.message), None
         try:
-            self._ticket.show(self._plan.members, reason, locks)
+            self._entry.show(self._plan.members, reason, self._needs_only_room(), locks)
         except OSError as error:
             problem = f"{error.strerror} in {self._host.ledger.directory}"
-        if reason != self._announced:
-            self._announced = reason
+        if reason != self._queued_for:
+            self._queued_for = reason
             self._emit(Notice(f"Waiting: {obstacle.message}", queued=True))
             log.write(f"Queued the {self._request.label}: {obstacle.message}")
-        if problem and not self._unrecorded:
-            self._unrecorded = True
-            self._emit(Notice(f"The wait is unrecorded, so no monitor shows it: {problem}"))
+        if problem:
+            self._emit_once(Notice(f"The wait is unrecorded, so no monitor shows it: {problem}"))
+
+    def _needs_only_room(self) -> bool:
+        """Whether the request could go on if a sharer made room on its members' GPUs."""
+        request, for_room = self._request, {room.GPU_ROOM, wake_rules.RESERVED, turns.TURN}
+        returns = request.goal in (Goal.THAW, Goal.RESTORE) and not request.device_map
+        return returns and all(check.name in for_room for check in self._plan.refusals)
 
     def _give_up(self, how: str) -> Finished:
-        error = f"{how}. {self._announced}" + ". Nothing was touched" * (not self._setbacks)
+        error = f"{how}. {self._queued_for}"
+        if not self._undone_attempts:
+            error += ". Nothing was touched"
         return self._over_all_attempts(self._untouched(Outcome.REFUSED, error))
 
     def _untouched(self, outcome: Outcome, error: str | None = None) -> Finished:
@@ -286,17 +270,20 @@ class Runner:
         return Finished(outcome, tuple(standings), error)
 
     def _over_all_attempts(self, last: Finished) -> Finished:
-        """A refusal promises that nothing was touched, which an earlier attempt makes untrue."""
+        """Turns a refusal into a failure if an earlier attempt took steps.
+
+        A refusal would say that nothing was touched.
+        """
         standings = (
             replace(each, before=self._states_at_first.get(each.pid, each.before))
             for each in last.standings
         )
-        failed = self._setbacks and last.outcome is Outcome.REFUSED
+        failed = self._undone_attempts and last.outcome is Outcome.REFUSED
         outcome = Outcome.FAILED if failed else last.outcome
         return replace(last, outcome=outcome, standings=tuple(standings))
 
 
 def _gpus_to_fill(plan: Plan, snapshot: Snapshot) -> set[str]:
-    returning = {move.pid for move in plan.moves if move.step is Step.RESTORE}
+    returning = {move.pid for move in plan.moves if move.step.fills_gpu}
     members = (member for member in plan.members if member.pid in returning)
-    return turns.gpus_filled_by(members, snapshot, dict(plan.gpu_pairs))
+    return room.gpus_filled_by(members, snapshot, dict(plan.gpu_pairs))

@@ -1,16 +1,17 @@
-"""Prepare and release: host memory for a later freeze. Neither takes a step of the driver's."""
+"""Prepares and releases host memory for a later freeze. Neither takes a driver step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-from ckpttui.control import checks, room
+from ckpttui.control import checks
+from ckpttui.control.checks import room
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.reporting import Reporter
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, DriverError, HelperUnavailable
 from ckpttui.helper.status import Option
 from ckpttui.host.system import Host
-from ckpttui.model import Goal, Process, Snapshot, State
+from ckpttui.model import AWAY, Goal, Process, Snapshot
 from ckpttui.model.events import (
     Check,
     Event,
@@ -26,21 +27,25 @@ from ckpttui.model.events import (
 
 
 def check(request: Request, members: list[Process], snapshot: Snapshot) -> Iterator[Check]:
-    """Pure. Nothing can go wrong with a release."""
+    """Checks a prepare. A release needs no check. Pure."""
     if request.goal is Goal.RELEASE:
         return
     for member in members:
         pid, obstacle = member.pid, member.traits and member.traits.helper_obstacle
-        if member.state is State.CHECKPOINTED:
+        if member.state in AWAY:
             yield checks.refuse(
-                "state", f"{pid} is frozen, so it has its image", "Thaw it first", pid
+                "state",
+                f"{pid} is {'parked' if member.parked else 'frozen'}, so it has its image",
+                "Thaw it first",
+                pid,
             )
         elif obstacle:
             yield checks.refuse(
                 "boost", f"The helper cannot attach to {pid}: {obstacle}", None, pid
             )
         else:
-            yield Check("boost", Verdict.PASS, f"{pid} will hold the helper and an image", pid=pid)
+            outcome = f"{pid} will have the helper, and RAM set aside for its image"
+            yield Check("boost", Verdict.PASS, outcome, pid=pid)
     yield from room.in_host_memory(members, snapshot)
 
 
@@ -52,29 +57,35 @@ def run(
     preparing = request.goal is Goal.PREPARE
     for member in plan.members:
         assert member.target, "the plan admits no member without a service thread"
-        if not (preparing or member.helper.boosted or member.helper.spare_bytes):
+        if not (
+            preparing
+            or member.helper.boosted
+            or member.helper.spare_bytes
+            or member.host_copy_bytes
+        ):
             continue
         try:
             with closing(HelperSession(member.target, driver)) as helper:
                 if preparing:
-                    helper.boost(
-                        snapshot.driver_version, request.keep_image, snapshot.gpus_of(member)
-                    )
+                    helper.boost(request.keep_image, snapshot.gpus_of(member))
                     if request.guard:
                         helper.switch_guard(on=True)
                     stage(member, helper, reporter, snapshot)
                 else:
                     helper.stop_keeping_the_image()
                     release(member.pid, helper, emit)
+                    helper.drop_copy()
         except (CkpttuiError, OSError) as error:
-            attaching = f"The helper cannot attach to {member.pid}: "
-            words = attaching * isinstance(error, HelperUnavailable) + str(error)
+            words = str(error)
+            if isinstance(error, HelperUnavailable):
+                words = f"The helper cannot attach to {member.pid}: {error}"
             return Finished(Outcome.FAILED, standings, words)
     return Finished(Outcome.DONE, standings)
 
 
 def stage(member: Process, helper: HelperSession, reporter: Reporter, snapshot: Snapshot) -> None:
     footprint = member.gpu_bytes or 0
+    helper.drop_copy()  # the image takes its place in host memory
     if Option.PREPARE in helper.options and member.helper.spare_bytes < footprint:
         with reporter.step(member, Task.PREPARE, snapshot, helper, {}):
             helper.prepare(footprint)

@@ -1,25 +1,35 @@
-"""Restores take turns on a GPU. This decides how long to wait for one, and says for whom."""
+"""Makes restores onto one GPU take turns, and names whoever a request is waiting for.
 
+The lock alone cannot be relied on, since any user can hold it and a holder can be stopped. So the
+room check also counts every restore that the ledger shows as under way, and a request may go on
+without a lock whose holder makes no progress.
+"""
+
+import os
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ckpttui.control.checks import refuse, risky, warn
-from ckpttui.control.locks import LockHeld, Locks
+from ckpttui.control.checks.room import gpus_filled_by
 from ckpttui.host import procfs
-from ckpttui.host.system import user_name
-from ckpttui.model import Process, Snapshot, Step
+from ckpttui.host.system import OWN_PROCESS_NAME, user_name
+from ckpttui.model import Process, Snapshot
 from ckpttui.model.events import Check
+from ckpttui.records.locks import LockHeld, Locks
 
-# The names of three checks: worth waiting for, worth it only with --wait, and not at all.
+# These name three checks. Every request waits for TURN, only --wait waits for HELD, and none waits
+# for NO_LOCK.
 TURN, HELD, NO_LOCK = "gpu-turn", "gpu-lock-held", "gpu-lock"
-# Any user can take the lock, so a holder that runs no transition gets only this many seconds.
-PATIENCE = 5.0
+# A restore records itself a moment after it has taken the lock.
+IDLE_HOLDER_SECONDS = 0.3
+UNSEEN_HOLDER_SECONDS = 5.0
 
 
-def gpus_filled_by(
-    members: Iterable[Process], snapshot: Snapshot, pairs: dict[str, str]
-) -> set[str]:
-    return {pairs.get(gpu.uuid, gpu.uuid) for each in members for gpu in snapshot.gpus_of(each)}
+class _Holder(NamedTuple):
+    words: str
+    stopped: bool = False
+    trusted: bool = False  # it is a ckpttui of root's or of this user's
 
 
 class Turn:
@@ -36,94 +46,79 @@ class Turn:
     def take(
         self, locks: Locks, uuids: Iterable[str], snapshot: Snapshot, urgent: bool = False
     ) -> list[Check]:
-        """Never blocks. The locks are held unless a refusal is returned.
+        """Never blocks. Unless a refusal is returned, the locks are held or can be done without.
 
         An `urgent` caller has processes locked, so it does not queue behind a restore that is
         itself waiting for room.
         """
         wanted = set(uuids) - self._skipped
         try:
-            warnings = locks.take_gpus(wanted)
+            found = [warn(NO_LOCK, warning, None) for warning in locks.take_gpus(wanted)]
+            self._stalled_since = None
         except LockHeld as held:
-            return [self._judge(held, snapshot, urgent)]
+            found = [self._judge_holder(held, snapshot, urgent)]
         except OSError as error:
             problem = f"The GPU's lock cannot be taken: {error.strerror}"
             return [risky(NO_LOCK, problem, "Without it, two restores may count on the same room")]
-        if unfinished := self._judge_restores(_restores_begun(wanted, snapshot), snapshot, urgent):
-            return [unfinished]
-        self._stalled_since = None
-        return [warn(NO_LOCK, warning, None) for warning in warnings]
+        # A worker that is killed loses the lock, but the driver goes on with its restore.
+        if going := _restores_without_worker(wanted, snapshot):
+            message = f"The driver is still restoring {_pids(going)}, which may take the room"
+            return [refuse(_name_for(going, urgent), message, None)]
+        return found
 
-    def _judge_restores(
-        self, begun: list[Process], snapshot: Snapshot, urgent: bool
-    ) -> Check | None:
-        """A worker that is killed loses the GPU's lock, but the driver goes on with its restore."""
-        # A process that could not be read appears as it was last seen, however long ago that was.
-        unread = {gap.pid: gap.cause for gap in snapshot.gaps}
-        if going := [x for x in begun if x.service and x.service.busy and x.pid not in unread]:
-            self._stalled_since = None
-            pids = ", ".join(str(each.pid) for each in going)
-            message = f"The driver is still restoring {pids}, which may take the room"
-            endless = urgent and any(each.helper.waiting_bytes for each in going)
-            return refuse(HELD if endless else TURN, message, None)
-        for each in begun:
-            stopped = each.service and each.service.stopped
-            # NVML lists a process again only when its restore is over.
-            if (stopped or each.pid in unread) and not each.shares:
-                cause = unread.get(each.pid, "it is stopped")
-                message = f"Could not tell whether the restore of {each.pid} is over: {cause}"
-                return self._stalled(message, "Try again, or use --wait. --force goes ahead")
-        return None
-
-    def _judge(self, held: LockHeld, snapshot: Snapshot, urgent: bool) -> Check:
-        holder, stopped = _describe(held.holder)
+    def _judge_holder(self, held: LockHeld, snapshot: Snapshot, urgent: bool) -> Check:
+        holder = _describe(held.holder)
         moved = [
             each
             for each in snapshot.processes
             if each.ledger.in_transition and each.ledger.record and each.ledger.record.runner
             if each.ledger.record.runner.pid == held.holder
         ]
-        if (
-            moved
-            and not stopped
-            and not (urgent and any(each.helper.waiting_bytes for each in moved))
-        ):
+        services = [each.service for each in moved if each.service]
+        stopped = holder.stopped or any(each.stopped for each in services)
+        if not stopped and (holder.trusted or any(each.busy for each in services)):
             self._stalled_since = None
-            pids = ", ".join(str(each.pid) for each in moved)
-            return refuse(
-                TURN, f"Another restore is filling the GPU: {holder} works on {pids}", None
-            )
-        message = f"The GPU's lock {held.path} is held by {holder}"
-        return self._stalled(
-            message, "Have it let go, or use --wait. --force goes without the lock"
-        )
-
-    def _stalled(self, message: str, remedy: str) -> Check:
-        """Nothing shows that this obstacle will pass, so it is waited for only briefly."""
-        if self._stalled_since is None:
-            self._stalled_since = time.monotonic()
-        if time.monotonic() < self._stalled_since + PATIENCE:
+            filling = f"Another restore is filling the GPU: {holder.words} works on"
+            return refuse(_name_for(moved, urgent), f"{filling} {_pids(moved) or 'it'}", None)
+        message = f"The GPU's lock {held.path} is held by {holder.words}"
+        self._stalled_since = self._stalled_since or time.monotonic()
+        waited = time.monotonic() - self._stalled_since
+        if waited < (IDLE_HOLDER_SECONDS if held.holder else UNSEEN_HOLDER_SECONDS):
             return refuse(TURN, message, None)
-        return risky(HELD, message, remedy)
+        if held.holder:
+            return warn(NO_LOCK, message, "It makes no progress, so the restore goes on without it")
+        return risky(HELD, message, "Have it let go, or use --wait. --force goes without the lock")
 
 
-def _restores_begun(uuids: set[str], snapshot: Snapshot) -> list[Process]:
-    """Those whose restore onto these GPUs has a recorded start, and no recorded end."""
+def _name_for(restoring: list[Process], urgent: bool) -> str:
+    endless = urgent and any(each.helper.waiting_bytes for each in restoring)
+    return HELD if endless else TURN
+
+
+def _pids(processes: list[Process]) -> str:
+    return ", ".join(str(each.pid) for each in processes)
+
+
+def _restores_without_worker(uuids: set[str], snapshot: Snapshot) -> list[Process]:
+    # A process that could not be read appears as it was last seen, however long ago that was.
+    unread = {failure.pid for failure in snapshot.read_failures}
     return [
         each
         for each in snapshot.processes
-        if each.ledger.record and each.ledger.record.step is Step.RESTORE
-        if uuids & gpus_filled_by([each], snapshot, {})
+        if each.ledger.record and each.ledger.record.step and each.ledger.record.step.fills_gpu
+        if each.service and each.service.busy and not each.ledger.in_transition
+        if each.pid not in unread and uuids & gpus_filled_by([each], snapshot, {})
     ]
 
 
-def _describe(pid: int | None) -> tuple[str, bool]:
-    """Who the holder is, and whether it is stopped."""
+def _describe(pid: int | None) -> _Holder:
     if pid is None:
-        return "a process that cannot be seen from here (try `lslocks` on the host)", False
+        return _Holder("a process that cannot be seen from here (try `lslocks` on the host)")
     try:
         stat, owner = procfs.stat(pid), procfs.status(pid).uid
     except OSError:
-        return str(pid), False
+        return _Holder(str(pid))
     stopped = stat.state in "Tt"
-    return f"{pid} ({stat.name}, user {user_name(owner)}{', stopped' * stopped})", stopped
+    facts = [stat.name, f"user {user_name(owner)}", *(["stopped"] if stopped else [])]
+    trusted = stat.name == OWN_PROCESS_NAME and owner in (0, os.geteuid())
+    return _Holder(f"{pid} ({', '.join(facts)})", stopped, trusted)

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from ckpttui.demo.gpu import Simulation
 from ckpttui.driver.pipes import PipeDriver
+from ckpttui.errors import HelperUnavailable
+from ckpttui.helper.library import boost_options, helper_variables
+from ckpttui.helper.status import Option
 from ckpttui.host.discovery import target_of
 from ckpttui.model import Gpu, Step
 from ckpttui.support.spawn import python_module
@@ -38,6 +41,8 @@ _DEMO_JOBS = (
     _Job("embed.py --shard 3", gpu=2, mib=96, zeros=0.5, percent=35),
     _Job("notebook", gpu=0, mib=64, zeros=0.5, frozen=True),
 )
+# The sharing demo brings its own servers, and keeps to one GPU so that they are what one sees.
+_JOBS_BESIDE_SHARING = (_Job("embed.py --shard 3", gpu=0, mib=96, zeros=0.5, percent=15),)
 
 
 def simulated_gpu(index: int, total_bytes: int, link_width: int | None = 1) -> Gpu:
@@ -83,6 +88,14 @@ def start_stand_in(
     return Child([*wrapper, *python_module("ckpttui.demo.standin")], spec, environment)
 
 
+def with_helper(simulation: Simulation) -> dict[str, str]:
+    """The variables of `ckpttui env`. A stand-in that starts with them can be parked at once."""
+    try:
+        return helper_variables(Option.GUARD | boost_options(), simulation.host().ledger.directory)
+    except HelperUnavailable:
+        return {}
+
+
 @contextmanager
 def empty_simulation(gpus: int = 1, gpu_bytes: int = GIB) -> Iterator[Simulation]:
     directory = Path(tempfile.mkdtemp(prefix="ckpttui-demo-")).resolve()
@@ -96,10 +109,12 @@ def empty_simulation(gpus: int = 1, gpu_bytes: int = GIB) -> Iterator[Simulation
 
 
 @contextmanager
-def demo() -> Iterator[Simulation]:
-    with empty_simulation(_DEMO_GPUS, _DEMO_GPU_BYTES) as simulation, ExitStack() as cleanup:
+def demo(for_sharing: bool = False) -> Iterator[Simulation]:
+    gpus, jobs = (1, _JOBS_BESIDE_SHARING) if for_sharing else (_DEMO_GPUS, _DEMO_JOBS)
+    with empty_simulation(gpus, _DEMO_GPU_BYTES) as simulation, ExitStack() as cleanup:
 
         def start(job: _Job) -> None:
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": simulation.gpus[job.gpu].uuid}
             child = start_stand_in(
                 simulation,
                 f"stand-in {job.title}",
@@ -107,7 +122,7 @@ def demo() -> Iterator[Simulation]:
                 gpu=job.gpu,
                 zeros=job.zeros,
                 tidy=True,
-                environment=os.environ | {"CUDA_VISIBLE_DEVICES": simulation.gpus[job.gpu].uuid},
+                environment=environment | ({} if job.frozen else with_helper(simulation)),
             )
             cleanup.enter_context(child)
             child.order("work", percent=job.percent, bursts=job.bursts)
@@ -115,6 +130,6 @@ def demo() -> Iterator[Simulation]:
                 for step in (Step.LOCK, Step.CHECKPOINT):
                     PipeDriver().perform(target_of(child.pid), step, lock_timeout=1.0)
 
-        with ThreadPoolExecutor(len(_DEMO_JOBS)) as pool:
-            list(pool.map(start, _DEMO_JOBS))
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            list(pool.map(start, jobs))
         yield simulation

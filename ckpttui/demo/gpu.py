@@ -1,10 +1,12 @@
 """A simulated GPU: a directory that the stand-ins write to, and pynvml's calls on top of it."""
 
+import fcntl
 import os
 import shutil
 import struct
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -14,10 +16,11 @@ import pynvml
 
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import procfs
-from ckpttui.host.ledger import Ledger
 from ckpttui.host.nvml import Nvml
 from ckpttui.host.system import Host
 from ckpttui.model import Gpu, ProcessId
+from ckpttui.model.gpu import ComputeMode
+from ckpttui.records.ledger import Ledger
 from ckpttui.support.py310 import Self
 
 _SLOT = struct.Struct("=9Q")
@@ -81,6 +84,15 @@ class Simulation:
             history_directory=self.directory / "history",
         )
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """No other stand-in takes memory meanwhile."""
+        with ExitStack() as cleanup:
+            with suppress(FileNotFoundError):  # the demo is over
+                machine = cleanup.enter_context(open(self.directory / "machine.json"))
+                fcntl.flock(machine, fcntl.LOCK_EX)
+            yield
+
     def write(self, slot: Slot) -> None:
         fd = os.open(self.directory / "slots" / str(slot.pid), os.O_WRONLY | os.O_CREAT, 0o644)
         try:
@@ -89,18 +101,40 @@ class Simulation:
             os.close(fd)
 
     def slots(self) -> list[Slot]:
-        contents = (path.read_bytes() for path in self.directory.glob("slots/*"))
         try:
-            return [Slot(*_SLOT.unpack(data)) for data in contents if len(data) == _SLOT.size]
+            directory = os.open(self.directory / "slots", os.O_RDONLY)
         except FileNotFoundError:  # the demo is over
             return []
+        try:
+            contents = [_read_slot(name, directory) for name in os.listdir(directory)]
+        finally:
+            os.close(directory)
+        return [Slot(*_SLOT.unpack(data)) for data in contents if len(data) == _SLOT.size]
 
     def live_slots(self) -> list[Slot]:
-        return [slot for slot in self.slots() if procfs.is_alive(ProcessId(*slot[:2]))]
+        return list(filter(_is_live, self.slots()))
+
+    def holders(self, index: int) -> list[Slot]:
+        return [x for x in self.slots() if x.held_bytes and x.gpu_index == index and _is_live(x)]
 
     def free_bytes(self, index: int) -> int:
-        held = sum(slot.held_bytes for slot in self.live_slots() if slot.gpu_index == index)
+        held = sum(slot.held_bytes for slot in self.holders(index))
         return (self.gpus[index].total_bytes or 0) - held
+
+
+def _read_slot(name: str, directory: int) -> bytes:
+    try:
+        fd = os.open(name, os.O_RDONLY, dir_fd=directory)
+    except FileNotFoundError:
+        return b""
+    try:
+        return os.read(fd, _SLOT.size)
+    finally:
+        os.close(fd)
+
+
+def _is_live(slot: Slot) -> bool:
+    return procfs.is_alive(ProcessId(slot.pid, slot.started))
 
 
 class SimulatedNvml:
@@ -139,6 +173,11 @@ class SimulatedNvml:
     def nvmlDeviceGetPersistenceMode(self, gpu: Gpu) -> bool | None:
         return gpu.persistent
 
+    def nvmlDeviceGetComputeMode(self, gpu: Gpu) -> int:
+        if gpu.compute_mode is ComputeMode.EXCLUSIVE:
+            return int(pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+        return int(pynvml.NVML_COMPUTEMODE_DEFAULT)
+
     def nvmlDeviceGetMemoryInfo(self, gpu: Gpu, version: int | None = None) -> SimpleNamespace:
         if gpu.unified:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -148,8 +187,8 @@ class SimulatedNvml:
     def nvmlDeviceGetComputeRunningProcesses(self, gpu: Gpu) -> list[SimpleNamespace]:
         return [
             SimpleNamespace(pid=slot.pid, usedGpuMemory=slot.held_bytes)
-            for slot in self._simulation.live_slots()
-            if slot.listed and slot.gpu_index == gpu.index
+            for slot in self._simulation.holders(gpu.index)
+            if slot.listed
         ]
 
     def nvmlDeviceGetProcessUtilization(self, gpu: Gpu, since: int) -> list[SimpleNamespace]:
@@ -157,7 +196,9 @@ class SimulatedNvml:
         if not (working := self._working(gpu, since)):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return [
-            SimpleNamespace(pid=slot.pid, timeStamp=slot.worked_at, smUtil=slot.percent)
+            SimpleNamespace(
+                pid=slot.pid, timeStamp=slot.worked_at, smUtil=slot.percent, encUtil=0, decUtil=0
+            )
             for slot in working
         ]
 

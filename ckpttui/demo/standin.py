@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ckpttui.demo.application import Application
 from ckpttui.demo.context import Context, CudaUse
 from ckpttui.demo.gpu import Simulation
 from ckpttui.demo.service import Service
@@ -37,20 +38,22 @@ def _counter(context: Context, start: int) -> Callable[[], int]:
     struct.pack_into("<I", context.memory, _COUNTER_OFFSET, start)
 
     def increment() -> int:
-        context.launch()
         value = (int(struct.unpack_from("<I", context.memory, _COUNTER_OFFSET)[0]) + 1) % (1 << 32)
         struct.pack_into("<I", context.memory, _COUNTER_OFFSET, value)
         return value
 
-    return increment
+    return lambda: context.on_gpu(increment)
 
 
-def _obey(order: dict[str, Any], context: Context, service: Service, work: Work) -> object:
+def _carry_out(
+    order: dict[str, Any], context: Context, service: Service, work: Work, application: Application
+) -> object:
     match order:
         case {"do": "verify"}:
             return context.is_intact()
         case {"do": "report"}:
-            return {"state": context.state, "queries": service.queries, "steps": service.steps}
+            report = {"state": context.state, "queries": service.queries, "steps": service.steps}
+            return report | {"failing": context.module.failing}
         case {"do": "kernel", "seconds": seconds}:
             context.start_kernel(seconds)
         case {"do": "work", "percent": percent}:
@@ -59,6 +62,25 @@ def _obey(order: dict[str, Any], context: Context, service: Service, work: Work)
             return context.libcuda.call(name)
         case {"do": "keep calling", "names": names, "interval": interval}:
             context.libcuda.keep_calling(names, interval)
+        case {"do": "make context"}:
+            return application.make_context()
+        case {"do": "allocate", "mib": mib}:
+            context.next_is_zeros = order.get("zeros", False)
+            return application.allocate(mib << 20, order.get("way", "plain"))
+        case {"do": "free"}:
+            return application.free()
+        case {"do": "change", "offset": offset, "hex": data}:
+            context.change(offset, bytes.fromhex(data))
+        case {"do": "export" | "map again" as way}:
+            context.use_latest_block(way)
+        case {"do": "fail", "call": name, "after": count}:
+            context.module.failing[name] = count
+        case {"do": "figures"}:
+            return application.figures()
+        case {"do": "keep polling", "interval": interval}:
+            application.keep_polling(interval)
+        case {"do": "polls"}:
+            return application.polls
         case {"do": "read"}:
             return struct.unpack_from("<I", context.memory, _COUNTER_OFFSET)[0]
         case {"do": "record events"}:
@@ -69,6 +91,12 @@ def _obey(order: dict[str, Any], context: Context, service: Service, work: Work)
             return context.libcuda.results
         case {"do": "fail", "step": step, "code": code}:
             service.failures[Step(step)] = code
+        case {"do": "pause restore"}:
+            context.may_allocate.clear()
+        case {"do": "continue restore"}:
+            context.may_allocate.set()
+        case {"do": "split image", "parts": parts}:
+            context.image_parts = parts
         case {"do": "hang"}:
             service.answering.clear()
         case {"do": "resume"}:
@@ -84,9 +112,10 @@ def main() -> None:
     progress = CudaUse(spec["progress"])
     filled = 0 if spec["counter"] else 1 - spec.get("zeros", 0)
     context = Context(simulation, spec["gpu"], spec["size"], filled, progress)
-    work = Work(context)
+    work, application = Work(context), Application(context)
     branch = driver_branch(simulation.driver_version) or 0
     service = Service(context, DIALECTS.get(branch, Dialect.CHANNELS))
+    context.libcuda.initialize()
     greeting: dict[str, int] = {"pid": context.pid}
     if spec["counter"]:
         from ckpttui.workloads import counter
@@ -99,7 +128,10 @@ def main() -> None:
     try:
         print(json.dumps(greeting), flush=True)
         for line in sys.stdin:
-            print(json.dumps(_obey(json.loads(line), context, service, work)), flush=True)
+            print(
+                json.dumps(_carry_out(json.loads(line), context, service, work, application)),
+                flush=True,
+            )
     finally:
         if spec["tidy"]:
             simulation.remove()

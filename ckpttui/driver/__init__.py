@@ -11,7 +11,7 @@ _PIPES, _API = PipeDriver(), ApiDriver()
 
 
 class Driver:
-    """Takes the route that was asked for or, by default, the best one for each process."""
+    """Uses the route that was asked for. By default it chooses the best for each process."""
 
     def __init__(self, route: Route) -> None:
         self.route = route
@@ -23,8 +23,8 @@ class Driver:
             return Route.PIPES if branch_of(target) in DIALECTS else Route.API
 
     def state(self, target: Target, deadline: float) -> State:
-        """Ask, and wait at most `deadline` seconds. Raises `DriverError`."""
-        return self._way_to(target).state(target, deadline)
+        """Asks for the state, and waits at most `deadline` seconds. Raises `DriverError`."""
+        return self._driver_for(target).state(target, deadline)
 
     def perform(
         self,
@@ -34,8 +34,8 @@ class Driver:
         gpu_pairs: GpuPairs = (),
         watch: Watch = None,
     ) -> None:
-        """Run one step to its end, however long that takes. Raises `DriverError`."""
-        self._way_to(target).perform(target, step, lock_timeout, gpu_pairs, watch)
+        """Runs one step to its end, however long that takes. Raises `DriverError`."""
+        self._driver_for(target).perform(target, step, lock_timeout, gpu_pairs, watch)
 
-    def _way_to(self, target: Target) -> PipeDriver | ApiDriver:
+    def _driver_for(self, target: Target) -> PipeDriver | ApiDriver:
         return _PIPES if self.route_to(target) is Route.PIPES else _API

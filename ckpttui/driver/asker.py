@@ -1,4 +1,7 @@
-"""Asks libcuda for states, one line at a time, and outlives a caller that stops waiting."""
+"""Asks libcuda for the state of each target that it reads from its input.
+
+It is a separate process, so that it can finish a call that its parent has stopped waiting for.
+"""
 
 import os
 import sys

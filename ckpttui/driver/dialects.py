@@ -1,4 +1,4 @@
-"""Which messages a process's service thread understands.
+"""Finds out which messages a process's service thread understands.
 
 That depends on the libcuda that the process has mapped. In a container with a compatibility
 package, this is not the host driver's. A message in the wrong dialect hangs the thread for good.
@@ -33,7 +33,7 @@ DIALECTS = {
 
 
 def branch_of(target: Target) -> int:
-    """580 for libcuda 580.178.04. Raises `DriverError` if it cannot be told, and `OSError`."""
+    """Returns 580 for libcuda 580.178.04. Raises `OSError`, or `DriverError` if it is unknown."""
     return _remembered_branch(target.id, target.service.tid)
 
 
@@ -43,7 +43,7 @@ def understand_each_other(branch: int, other: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _remembered_branch(process: ProcessId, service_tid: int) -> int:
-    """An exec keeps the pid, but starts a new service thread. Hence the second argument."""
+    """`service_tid` is part of the cache's key, since an exec changes it but keeps the pid."""
     return mapped_branch(process.pid)
 
 
@@ -60,7 +60,7 @@ def mapped_branch(pid: int) -> int:
 
 
 def _branch_in_file(path: str) -> int:
-    """For a copy that has lost its versioned name. 0 if the file does not say."""
+    """Reads the version from a libcuda whose file name lacks it. Returns 0 if there is none."""
     try:
         handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except FileNotFoundError:

@@ -1,7 +1,7 @@
-"""Takes the answer that a timed-out query left coming, so that no later client gets it.
+"""Reads the late answer to a query that timed out, so that no later client gets it.
 
-If that answer offers a channel, it shakes hands and closes it. Standard input is the target's
-answer pipe. Ends when the target answers or exits.
+If that answer offers a channel, this completes the handshake and closes the channel. Standard input
+is the target's answer pipe. The program ends when the target answers or exits.
 """
 
 import os

@@ -1,24 +1,39 @@
-"""What both ways to the driver offer, and the driver's answers in plain words."""
+"""Holds what both routes to the driver share, and puts the driver's errors into plain words."""
 
 from collections.abc import Callable, Sequence
 
 from ckpttui.errors import DriverError
-from ckpttui.model import State, Step
+from ckpttui.model import DRIVER_STATES, State, Step
 
 GpuPairs = Sequence[tuple[str, str]]
-# Called now and then while a step runs. It raises to stop the waiting; the step goes on.
+# This is called regularly during a step. If it raises, the caller stops waiting, but the step goes
+# on.
 Watch = Callable[[], None] | None
 
 OUT_OF_MEMORY = 2
 OPERATING_SYSTEM = 304
 
+# After one of these, every call in the context returns the same error.
+_FATAL_FAULTS = {
+    700: "a kernel used an illegal address",
+    702: "a kernel timed out",
+    710: "a kernel failed a device-side assert",
+    714: "a kernel's stack failed",
+    715: "a kernel ran an illegal instruction",
+    716: "a kernel used a misaligned address",
+    717: "a kernel used the wrong address space",
+    718: "a kernel jumped to an invalid address",
+    719: "a kernel failed",
+}
+_DEAD_CONTEXT = "so the process's CUDA context is dead. Only restarting it frees its GPU memory"
 _MEANINGS: dict[tuple[Step | None, int], str] = {
     (Step.LOCK, 600): "GPU work did not finish before the lock timed out. Try a longer --timeout",
     (Step.CHECKPOINT, 600): (
         "a CUDA call was still inside the driver, so the guard called the step off. Try again"
     ),
     (Step.CHECKPOINT, OUT_OF_MEMORY): (
-        "the image could not be mapped in host memory. Free memory, or raise the process's limits"
+        "the driver lacked memory. It needs 26 MiB free on the GPU, and room for the image in "
+        "host memory and within the process's limits"
     ),
     (Step.RESTORE, OUT_OF_MEMORY): "the GPU ran out of memory, and the driver cannot try again",
     (Step.RESTORE, 1): (
@@ -33,6 +48,7 @@ _MEANINGS: dict[tuple[Step | None, int], str] = {
     (None, OPERATING_SYSTEM): "the driver could not reach the process. Run as its owner or as root",
     (None, 401): "the process is in the wrong state for that step. See `ckpttui list`",
     (None, 801): "the process uses a feature that the driver cannot checkpoint, such as a profiler",
+    **{(None, code): f"{cause}, {_DEAD_CONTEXT}" for code, cause in _FATAL_FAULTS.items()},
 }
 
 
@@ -44,14 +60,13 @@ def check_result(code: int, step: Step | None = None) -> None:
 
 
 def decode_state(code: int) -> State:
-    states = list(State)
-    if not 0 <= code < len(states):
+    if not 0 <= code < len(DRIVER_STATES):
         raise DriverError(f"the driver reports state {code}, which ckpttui does not know")
-    return states[code]
+    return DRIVER_STATES[code]
 
 
 def timeout_milliseconds(seconds: float) -> int:
-    """Never 0, which the driver reads as for ever."""
+    """Never returns 0, which would make the driver wait for ever."""
     return min(max(1, round(seconds * 1000)), 0xFFFFFFFF)
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA's supported way: `cuCheckpointProcess*` in libcuda, from driver 570."""
+"""Uses NVIDIA's supported route: `cuCheckpointProcess*` in libcuda, from driver 570."""
 
 import ctypes
 import functools
@@ -31,7 +31,7 @@ from ckpttui.support.spawn import python_module
 _ARGUMENT_BYTES = 64  # each CUcheckpoint*Args, reserved fields included
 _MAX_ANSWER_BYTES = 4096
 _START_ALLOWANCE = 2.0
-_QUERY_PATIENCE, _STEP_PATIENCE = 0.2, 5.0  # for an earlier client to finish
+_QUERY_TIMEOUT, _STEP_TIMEOUT = 0.2, 5.0  # for an earlier client to finish
 
 
 class Answer(msgspec.Struct):
@@ -59,7 +59,7 @@ class ApiDriver:
         self._asker: subprocess.Popen[bytes] | None = None
 
     def state(self, target: Target, deadline: float) -> State:
-        """libcuda's call cannot be given up, so a helper makes it and can be left to finish."""
+        """A child process makes the call, since a call into libcuda cannot be interrupted."""
         with self._lock:
             starting = self._asker is None
             asker = self._asker = self._asker or _start_asker()
@@ -94,7 +94,7 @@ class ApiDriver:
             struct.pack_into("I", arguments, 0, interface.timeout_milliseconds(lock_timeout))
         elif gpu_pairs:
             struct.pack_into("PI", arguments, 0, ctypes.addressof(pairs), len(gpu_pairs))
-        with _vetted(target, _STEP_PATIENCE, watch) as peer:
+        with _verified_peer(target, _STEP_TIMEOUT, watch) as peer:
             function = getattr(load_libcuda(), f"cuCheckpointProcess{step.capitalize()}")
             code = _while_target_lives(peer, lambda: function(target.id.pid, arguments))
             interface.check_result(code, step)
@@ -103,7 +103,7 @@ class ApiDriver:
 def ask_libcuda(target: Target) -> Answer:
     state = ctypes.c_int(-1)
     try:
-        with _vetted(target, _QUERY_PATIENCE) as peer:
+        with _verified_peer(target, _QUERY_TIMEOUT) as peer:
             function = load_libcuda().cuCheckpointProcessGetState
             code = _while_target_lives(peer, lambda: function(target.id.pid, ctypes.byref(state)))
             interface.check_result(code)
@@ -124,7 +124,10 @@ def _start_asker() -> "subprocess.Popen[bytes]":
 
 
 def _while_target_lives(peer: Peer, call: Callable[[], int]) -> int:
-    """libcuda would wait for ever on a pipe that only a dead target's child keeps open."""
+    """Makes the call, but stops waiting for it if the target dies.
+
+    If a child of the dead target keeps the pipe open, libcuda itself waits for ever.
+    """
     results: queue.SimpleQueue[int] = queue.SimpleQueue()
     threading.Thread(target=lambda: results.put(call()), daemon=True).start()
     while True:
@@ -141,7 +144,7 @@ def _own_branch() -> int:
 
 
 @contextmanager
-def _vetted(target: Target, patience: float, watch: Watch = None) -> Iterator[Peer]:
+def _verified_peer(target: Target, timeout_seconds: float, watch: Watch = None) -> Iterator[Peer]:
     """libcuda trusts the thread's name and assumes its own dialect, so both are checked here."""
     with reach(target, watch) as peer:
         request_fd, answer_fd = request_and_answer_fds(target.service.name)
@@ -155,8 +158,8 @@ def _vetted(target: Target, patience: float, watch: Watch = None) -> Iterator[Pe
             raise DriverError(
                 f"its libcuda {theirs} is not known to understand this host's {ours}. {remedy}"
             )
-        # The claim lasts as long as the call, so that no other client of ours gets its answer.
-        until = time.monotonic() + patience
+        # The pipe stays locked throughout the call, so that no other ckpttui reads its answer.
+        until = time.monotonic() + timeout_seconds
         claim(answers, until)
         if dialects.DIALECTS.get(theirs) is not dialects.Dialect.CHANNELS:
             clear_shared_pipe(target, requests, answers, until)

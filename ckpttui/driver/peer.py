@@ -1,4 +1,4 @@
-"""A handle on one process that opens its pipes, and only its pipes.
+"""Opens a process's service pipes, and refuses any other kind of file.
 
 Any process can give a thread a service thread's name. Reopening the fds that the name spells
 would then let it borrow our privileges to write into whatever it has open.
@@ -22,8 +22,8 @@ from ckpttui.model import ProcessId, Target
 NO_PERMISSION = "no permission: it belongs to another user. Run ckpttui with sudo"
 LIVENESS_INTERVAL = 0.05
 _REPLACED = "its service thread has gone, as when a process starts another program with exec"
-_LOOK_INTERVAL = 0.002
-_UNCLAIMED_AFTER = 0.02  # whoever waits for an answer has taken it by then
+_POLL_INTERVAL = 0.002
+_UNCLAIMED_AFTER = 0.02  # A live client has read its answer after this many seconds.
 
 
 def request_and_answer_fds(thread_name: str) -> tuple[int, int]:
@@ -42,7 +42,7 @@ class Peer:
             raise ProcessGone
 
     def verify_pipe(self, number: int) -> int:
-        """An `O_PATH` handle on the process's fd, if it is a pipe whose both ends it holds."""
+        """Returns an `O_PATH` handle on the fd, which must be a pipe with both ends there."""
         refusal = DriverError(
             f"its fd {number} is not a pipe of its own, so this is no service thread that "
             "ckpttui knows. Nothing was written there"
@@ -63,7 +63,7 @@ class Peer:
         return self._keep(os.open(f"/proc/self/fd/{handle}", access | os.O_NONBLOCK))
 
     def read(self, fd: int, count: int, until: float | None) -> bytes:
-        """Wait for exactly `count` bytes, until a moment on `time.monotonic` or for ever."""
+        """Reads exactly `count` bytes. `until` is a deadline on `time.monotonic`, or `None`."""
         poller = select.poll()
         poller.register(fd, select.POLLIN)
         data = b""
@@ -82,13 +82,16 @@ class Peer:
         return data
 
     def check_still_there(self) -> None:
-        """A forked child may keep the pipes open after an exit or an exec, so they cannot tell."""
+        """Raises `ProcessGone` after an exit or an exec.
+
+        It reads /proc, because a forked child may keep the pipes open.
+        """
         try:
             name = procfs.stat(self.process.pid, self.target.service.tid).name
         except (FileNotFoundError, ProcessLookupError):
             name = None
         except OSError:
-            return  # we could not look, which is no reason to abandon a step
+            return  # A failed read of /proc is no reason to abandon a step.
         if name != self.target.service.name or has_exited(self.process):
             raise ProcessGone() if has_exited(self.process) else ProcessGone(_REPLACED)
 
@@ -128,7 +131,7 @@ def reach(target: Target, watch: Callable[[], None] | None = None) -> Iterator[P
         peer = Peer(target, cleanup)
         peer.watch = watch or peer.watch
         peer.check_still_there()
-        # A question to a stopped thread would wait for ever: better not to start.
+        # A question to a stopped thread would wait for ever, so none is sent.
         if procfs.service_thread(target.id.pid, target.service.tid).stopped:
             raise NoAnswer("it is stopped, so it cannot answer")
         yield peer
@@ -160,25 +163,25 @@ def has_exited(process: ProcessId) -> bool:
 
 
 def claim(answers: int, until: float) -> None:
-    """Take the answer pipe's lock, which says that a question is waiting there."""
+    """Locks the answer pipe, which tells other clients that a question is outstanding."""
     while True:
         try:
             return fcntl.flock(answers, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > until:
                 raise NoAnswer("its service thread has an earlier question to answer") from None
-            time.sleep(_LOOK_INTERVAL)
+            time.sleep(_POLL_INTERVAL)
 
 
 def clear_shared_pipe(target: Target, requests: int, answers: int, until: float) -> None:
-    """Wait until every earlier message is answered, and drop the answers that nobody takes.
+    """Waits until every earlier message is answered, and drops the answers that nobody reads.
 
     Without private channels, a killed client's answer would be taken for the next one's.
     """
     while _unread(requests) or procfs.service_thread(target.id.pid, target.service.tid).busy:
         if time.monotonic() > until:
             raise NoAnswer("its service thread has an earlier question to answer")
-        time.sleep(_LOOK_INTERVAL)
+        time.sleep(_POLL_INTERVAL)
     if _unread(answers):
         time.sleep(_UNCLAIMED_AFTER)
         with suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""The service thread's own protocol, in each known dialect. See docs/checkpointing.md."""
+"""Speaks the service thread's protocol, in each known dialect. See docs/checkpointing.md."""
 
 import fcntl
 import os
@@ -83,7 +83,7 @@ def _exchange(
     answer_until: float | None,
     watch: Watch = None,
 ) -> tuple[int, int]:
-    """Send one message, if our turn comes by `until`. Returns the CUresult and the state."""
+    """Sends one message, if the pipe is free by `until`. Returns the CUresult and the state."""
     with reach(target, watch) as peer:
         request_fd, answer_fd = request_and_answer_fds(target.service.name)
         answers = peer.open_pipe(answer_fd, os.O_RDONLY)
@@ -100,7 +100,7 @@ def _exchange(
                 raise
 
         if dialect is Dialect.SHARED_PIPE:
-            # The claim is kept until the answer has come, or another client could take it.
+            # The pipe stays locked until the answer has come, or another client could read it.
             clear_shared_pipe(target, requests, answers, until)
             return PAIR.unpack(ask(_message(SHARED_PIPE_OPCODES[opcode], arguments), answer_until))
         offer = ask(struct.pack("<I", OPEN_CHANNEL), until)
@@ -109,9 +109,10 @@ def _exchange(
 
 
 def _leave_to_finisher(target: Target, answers: int) -> None:
-    """The answer will come, perhaps after we exit, and somebody must take it."""
+    """Starts a process that reads the late answer, which may come after we have exited."""
     with suppress(OSError):
-        # The claim goes along with the fd, and keeps further questions from queueing up.
+        # That process inherits the lock with the fd, which keeps further questions from queueing
+        # up.
         subprocess.run(
             python_module("ckpttui.driver.finisher", msgspec.json.encode(target).decode()),
             stdin=answers,

@@ -3,6 +3,7 @@
 The library travels as a memfd made by the target, so the target need not see our files.
 """
 
+import ctypes
 import errno
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from ckpttui.errors import HelperHindered, HelperUnavailable
 from ckpttui.helper import library, seccomp
+from ckpttui.helper.layout import Status
 from ckpttui.helper.ptrace import SIGRETURN_STUB, IdleThread
 from ckpttui.helper.status import StatusPage
 from ckpttui.helper.symbols import LoadedLibrary
@@ -23,25 +25,25 @@ _SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
 _MFD_CLOEXEC = 1  # conda's Python leaves it out of `os`
 _CALL_DEADLINE = 5.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EINTR)
-_LOADER_PATIENCE = 3.0
+_LOADER_TIMEOUT = 3.0
 _MUTEX, _RECURSIVE = struct.Struct("=5I"), 1  # the start of a pthread_mutex_t, and its kind
 _SECCOMP_FILTER_MODE = 2
 _WITHOUT_PTRACE = "Start the program with `ckpttui run` instead"
 
 
 def obstacle(target: Target) -> str | None:
-    """Why the helper cannot attach, as far as can be told without touching the process."""
+    """Returns why the helper cannot attach, if that shows without touching the process."""
     try:
         _check(target)
         os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
     except (HelperUnavailable, OSError) as error:
-        # A shortage of ours says nothing of the process, and the attach will try for itself.
+        # When ckpttui itself is short of something, the attach may still succeed later.
         return None if getattr(error, "errno", None) in _SHORTAGES else _explain(error)
     return None
 
 
 def attach(target: Target) -> StatusPage:
-    """The status page, after loading the helper if the process lacks it."""
+    """Loads the helper if the process lacks it, and returns its status page."""
     pid = target.id.pid
     try:
         if page := StatusPage.find(pid):
@@ -51,8 +53,8 @@ def attach(target: Target) -> StatusPage:
         if page := StatusPage.find(pid):
             return page
     except (OSError, OverflowError, LookupError, struct.error) as error:
-        passing = isinstance(error, OSError) and error.errno in _SHORTAGES
-        raise (HelperHindered if passing else HelperUnavailable)(_explain(error)) from None
+        temporary = isinstance(error, OSError) and error.errno in _SHORTAGES
+        raise (HelperHindered if temporary else HelperUnavailable)(_explain(error)) from None
     raise HelperUnavailable("its libcuda lacks the relocation entries that the helper rewrites")
 
 
@@ -75,6 +77,9 @@ def _check(target: Target) -> None:
     status = procfs.status(target.id.pid, target.service.tid)
     if status.number("TracerPid"):
         raise HelperUnavailable("another process is tracing it")
+    file_size_limit = procfs.soft_limit(target.id.pid, "file size")
+    if file_size_limit is not None and file_size_limit < ctypes.sizeof(Status):
+        raise HelperUnavailable("its file size limit leaves no room for the helper's status page")
     if "shstk" in status.words("x86_Thread_features"):
         raise HelperUnavailable(f"it runs with a shadow stack. {_WITHOUT_PTRACE}")
 
@@ -125,7 +130,7 @@ def _await_free_loader(memory: int, mappings: list[procfs.Mapping]) -> None:
     """
     if not (loader := _loaded("ld(-linux-x86-64)?", memory, mappings)):
         return
-    until = time.monotonic() + _LOADER_PATIENCE
+    until = time.monotonic() + _LOADER_TIMEOUT
     while _holds_a_lock(loader.variable("_rtld_global") or b""):
         if time.monotonic() > until:
             raise HelperHindered("it is in the middle of loading a library. Try again later")
@@ -176,7 +181,7 @@ def _fill_memfd(pid: int, name: str) -> int:
     for fd in (fd for fd, path in procfs.open_files(pid).items() if path == link):
         handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)
         try:
-            # Looked at again through our own handle, which the process cannot swap.
+            # Check again through our own handle, which the process cannot swap for another file.
             pinned = Path(f"/proc/self/fd/{handle}")
             if os.readlink(pinned) == link and os.fstat(handle).st_nlink == 0:
                 pinned.write_bytes(library.require().read_bytes())

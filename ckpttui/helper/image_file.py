@@ -6,17 +6,19 @@ The file has no name, so nobody can delete or open it by one, and it goes with i
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import IO
 
 from ckpttui.host import procfs
 
 _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
-_TMPFS, _RAMFS = 0x01021994, 0x858458F6
+_TMPFS, _RAMFS, _OVERLAY = 0x01021994, 0x858458F6, 0x794C7630
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,12 +26,40 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def is_in_memory(directory: str) -> bool:
     """Whether the directory's files are kept in RAM."""
     statfs = (ctypes.c_long * 32)()  # its first word is the file system's type
-    return _libc.statfs(os.fsencode(directory), statfs) == 0 and statfs[0] in (_TMPFS, _RAMFS)
+    if _libc.statfs(os.fsencode(directory), statfs) != 0:
+        return False
+    try:
+        if statfs[0] == _OVERLAY:
+            return _keeps_synced_pages(directory)
+        return statfs[0] in (_TMPFS, _RAMFS) or _is_ram_device(os.stat(directory).st_dev)
+    except OSError:  # then no image can be written there either, and that is reported
+        return False
+
+
+def _keeps_synced_pages(directory: str) -> bool:
+    """An overlay does not say what is under it, but only a disk lets the kernel drop a page."""
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+        file.write(b"x" * mmap.PAGESIZE)
+        os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with mmap.mmap(file.fileno(), mmap.PAGESIZE) as page:
+            resident = ctypes.c_ubyte()
+            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+            _libc.mincore(address, ctypes.c_size_t(mmap.PAGESIZE), ctypes.byref(resident))
+        return bool(resident.value & 1)
+
+
+def _is_ram_device(device: int) -> bool:
+    """Whether it is a RAM disk, or a loop device whose file is in RAM."""
+    entry = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
+    if (backing_file := entry / "loop/backing_file").exists():
+        return is_in_memory(os.path.dirname(backing_file.read_text()))
+    return entry.name.startswith(("ram", "zram"))
 
 
 @contextmanager
 def new_file(directory: str, pid: int, start: int, end: int) -> Iterator[IO[bytes]]:
-    """The process's own, with room set aside between these offsets. Raises `OSError`."""
+    """Yields a file of the process's owner, with room between these offsets. Raises `OSError`."""
     with tempfile.TemporaryFile(dir=directory, prefix="ckpttui-image-") as file:
         if os.geteuid() == 0:
             status = procfs.status(pid)
@@ -43,7 +73,7 @@ def new_file(directory: str, pid: int, start: int, end: int) -> Iterator[IO[byte
 
 
 def send(file: IO[bytes], pid: int, socket_fd: int) -> bool:
-    """Through a socket that the process holds. False without the right to borrow that."""
+    """Sends the file through a socket of the process. False without the right to borrow that."""
     with ExitStack() as cleanup:
         if (process := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) < 0:
             return False

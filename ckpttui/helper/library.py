@@ -1,4 +1,4 @@
-"""The compiled library, and the settings that it gets."""
+"""Finds the compiled library, and chooses the settings that it gets."""
 
 import math
 import os
@@ -13,7 +13,10 @@ from ckpttui.model import driver_branch
 PATH = Path(__file__).with_name("libckpttui-helper.so")
 # For the benchmark, which measures some of the speed-ups alone.
 SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
-_KNOWN_IN_DEPTH = {580}
+_INJECTION_VARIABLE, _CHAINED_VARIABLE = "CUDA_INJECTION64_PATH", "CKPTTUI_CHAINED_INJECTION"
+# These are branches of libcuda, which in a container can differ from the kernel driver's.
+_KNOWN_ALLOCATION_CALL = range(570, 596)
+_USES_ONLY_MEMCPY = {580}
 _HUGE_ZERO_PAGE = Path("/sys/kernel/mm/transparent_hugepage/use_zero_page")
 
 
@@ -25,38 +28,60 @@ def require() -> Path:
     return PATH
 
 
+def can_wait_for_room(libcuda_branch: int | None) -> bool:
+    """Whether its restore is known to allocate with a call that the helper can repeat."""
+    return libcuda_branch in _KNOWN_ALLOCATION_CALL
+
+
+def can_park(libcuda_branch: int | None) -> bool:
+    """Whether its ioctls have the layout that the helper reads. The helper also makes a trial."""
+    return libcuda_branch in _KNOWN_ALLOCATION_CALL
+
+
+def can_use_disk(libcuda_branch: int | None) -> bool:
+    """Whether it is known to reach the image through memcpy alone."""
+    return libcuda_branch in _USES_ONLY_MEMCPY
+
+
 def is_known_in_depth(driver_version: str | None) -> bool:
-    """Its ioctls' layout is known, and that it reaches the image through memcpy alone."""
-    return driver_branch(driver_version) in _KNOWN_IN_DEPTH
+    """`can_wait_for_room` for the libcuda that comes with this driver."""
+    return can_wait_for_room(driver_branch(driver_version))
 
 
-def boost_options(driver_version: str | None) -> Option:
-    patience = Option.WAIT_FOR_ROOM if is_known_in_depth(driver_version) else Option.NONE
+def boost_options() -> Option:
     chosen = os.environ.get(SPEEDUPS_VARIABLE, "")
     speedups = Option.ALL_SPEEDUPS & int(chosen) if chosen.isdecimal() else Option.ALL_SPEEDUPS
     with suppress(OSError):
-        speedups |= Option.HUGE_ZERO_PAGE * (_HUGE_ZERO_PAGE.read_text().strip() == "1")
-    return speedups | patience
+        if _HUGE_ZERO_PAGE.read_text().strip() == "1":
+            speedups |= Option.HUGE_ZERO_PAGE
+    return speedups
 
 
 def cpu_limit(pid: int) -> int:
-    """0 for none. The library minds the affinity itself."""
+    """The cgroup's quota in CPUs, or 0 if it has none. The library reads the affinity itself."""
     quota = cgroups.cpu_quota(pid)
     return 0 if quota is None else max(1, math.floor(quota))
 
 
-def preload_environment(options: Option) -> dict[str, str]:
-    """This environment, changed so that a program and its children start with the helper."""
-    path = str(require())
-    if ":" in path or " " in path:
-        raise HelperUnavailable(
-            f"LD_PRELOAD cannot name {path!r}. Install ckpttui at a path with no space or colon"
-        )
-    theirs = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    # Theirs stay first, as a sanitizer's runtime must.
-    preloads = [each for each in theirs if not Path(each).name.startswith("libckpttui-")] + [path]
-    return dict(os.environ) | {
-        "LD_PRELOAD": ":".join(preloads),
-        "CKPTTUI_BOOST_OPTIONS": str(int(options)),
-        "CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid())),
+def helper_variables(options: Option, ledger_directory: Path | None = None) -> dict[str, str]:
+    """With these, a program and its children start with the helper.
+
+    With the directory, each also waits at its start for a running sharer to notice it.
+    """
+    variables = {
+        _INJECTION_VARIABLE: str(require()),
+        "CKPTTUI_BOOST_OPTIONS": str(int(options | Option.WAIT_FOR_ROOM)),
     }
+    if ledger_directory:
+        variables["CKPTTUI_SHARER_DIR"] = str(ledger_directory.absolute())
+    # libcuda loads only one library, so the helper loads the one that was named before.
+    earlier = os.environ.get(_INJECTION_VARIABLE)
+    if earlier and Path(earlier).name != PATH.name:
+        variables[_CHAINED_VARIABLE] = earlier
+    return variables
+
+
+def preload_environment(options: Option, ledger_directory: Path | None = None) -> dict[str, str]:
+    """This environment with those variables, for a program that stays in our own cgroup."""
+    own_limit = {"CKPTTUI_BOOST_CPUS": str(cpu_limit(os.getpid()))}
+    return dict(os.environ) | helper_variables(options, ledger_directory) | own_limit

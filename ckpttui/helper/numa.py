@@ -1,4 +1,4 @@
-"""Which CPUs are on the same NUMA node as a GPU."""
+"""Finds the CPUs that are on the same NUMA node as a GPU."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def near_cpus(gpus: Iterable[Gpu]) -> int:
-    """A bit for each CPU. 0 where that is not known, which leaves the choice to the kernel."""
+    """Returns a bit for each CPU. It is 0 if they are not known, and the kernel then chooses."""
     mask = 0
     for gpu in gpus:
         try:

@@ -1,8 +1,8 @@
-"""Makes an idle service thread call one function, in a way that needs nobody to finish it.
+"""Makes an idle service thread call one function, so that it recovers without the tracer.
 
 The call returns into libc's `rt_sigreturn` stub with a signal frame on top of the stack. The
 kernel then puts every register back, and the thread repeats its `poll`. We detach before the
-call begins, so our death at any moment leaves the thread either untouched or self-sufficient.
+call begins, so our death at any moment leaves the thread untouched or able to finish alone.
 x86-64 only.
 """
 

@@ -1,20 +1,26 @@
-"""What a process's helper says of it, as the model wants it."""
+"""Adds what the helper's status page says to the model of a process."""
 
 import os
 import time
+import uuid
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ckpttui.errors import HelperUnavailable
+from ckpttui.errors import HelperHindered, HelperUnavailable
 from ckpttui.helper import image_file
-from ckpttui.helper.status import GuardState, GuardStatus, StatusPage, StoreStatus
+from ckpttui.helper.layout import Command, GuardState, GuardStatus, RequestKind, Status, StoreStatus
+from ckpttui.helper.status import StatusPage
 from ckpttui.host import clock, procfs
 from ckpttui.model import HelperState, ImagePlace, Process, Span
+from ckpttui.model.demand import Demand, RoomRequest
+from ckpttui.model.parking import Parking
+from ckpttui.support.text import printable
 
-OLDER_HELPER = "it holds an older helper, which has no guard. Restart it to get one"
+_EXPORTED = "it shares GPU memory with another process or device"
+UNKNOWN_MESSAGES = "the guard does not understand its driver's messages"
 _WHY_NO_GUARD: dict[int, str] = {
-    GuardState.ABSENT: OLDER_HELPER,
+    GuardState.UNKNOWN_MESSAGES: UNKNOWN_MESSAGES,
     GuardState.UNSUPPORTED: "its libcuda's entry points are not of a shape that the guard knows",
 }
 
@@ -30,11 +36,17 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         return replace(process, helper=HelperState(guarded=None if unseen else False))
     try:
         with StatusPage(process.pid, status_fd) as page:
-            status, guard, store = page.read(), page.read_guard(), page.read_store()
+            status = page.read()
+        guard, store = status.guard, status.store
         waited = _seconds_since(guard.waiting_since, process.pid) if guard.gate else None
+        demand = _demand(status, process.pid)
+        if demand and demand.request:
+            waited = max(waited or 0, time.monotonic() - demand.request.began_at)
         unused_for = _seconds_since(guard.last_work_at, process.pid)
-    except (HelperUnavailable, PermissionError, *procfs.GONE):
+    except (HelperHindered, PermissionError, *procfs.GONE):
         return process
+    except HelperUnavailable as error:
+        return replace(process, helper=HelperState(guarded=False, guard_obstacle=str(error)))
     helper = HelperState(
         guarded=guard.state == GuardState.ON,
         guard_obstacle=guard_obstacle(guard),
@@ -42,13 +54,16 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         spare_bytes=status.spare_bytes,
         waiting_bytes=status.waiting_bytes,
         seconds_since_work=unused_for if guard.state == GuardState.ON else None,
+        last_work_call=status.last_work_name if guard.state == GuardState.ON else None,
+        bell=status.bell,
+        demand=demand,
+        parking=_parking(status),
     )
     image = process.image
     if status.image_bytes:
         span = Span(status.image_address, status.image_bytes)
-        image = replace(image, bound_bytes=span.size, span=span)
-        if guard.state != GuardState.ABSENT:
-            image = _with_store(image, store, process.pid)
+        image = replace(image, bound_bytes=max(span.size, status.all_images_bytes), span=span)
+        image = _with_store(image, store, process.pid)
     if store.stalled_threads:
         stalled = f"its image's file fails: {image_file.describe(store.disk_error)}"
         process = replace(process, problem=stalled)
@@ -68,7 +83,52 @@ def _with_store(image: ImagePlace, store: StoreStatus, pid: int) -> ImagePlace:
     return image
 
 
-def _seconds_since(nanoseconds: int, pid: int) -> float | None:
-    if not nanoseconds:
+def _parking(status: Status) -> Parking | None:
+    park = status.park
+    if not park.is_supported:
         return None
-    return max(0.0, time.monotonic() + clock.monotonic_lead(pid) - nanoseconds / 1e9)
+    obstacle = (
+        _EXPORTED if park.has_exported else printable(status.park_obstacle.decode(errors="replace"))
+    )
+    return Parking(
+        park.parked_bytes,
+        park.parkable_bytes,
+        park.copy_bytes,
+        bool(park.is_proven),
+        status.command == Command.PARK,
+        obstacle or None,
+    )
+
+
+def _demand(status: Status, pid: int) -> Demand | None:
+    asked, room, request = status.request, status.room, None
+    if not room.is_supported:
+        return None
+    if asked.kind:
+        request = RoomRequest(
+            asked.serial,
+            f"GPU-{uuid.UUID(bytes=bytes(asked.uuid))}",
+            None if asked.kind == RequestKind.CONTEXT else asked.bytes,
+            asked.attempts,
+            _on_our_clock(asked.began_at, pid),
+            _on_our_clock(asked.asked_at, pid),
+            granted=bool(room.answer & 1) if room.answer >> 1 == asked.serial else None,
+        )
+    unanswered = room.figures_asked > room.figures_answered
+    asked_at = _on_our_clock(room.figures_asked_at, pid) if unanswered else None
+    return Demand(
+        request,
+        room.figures_asked,
+        asked_at,
+        bool(room.awaits_sharer and not room.declined),
+        bool(room.timeout),
+    )
+
+
+def _on_our_clock(nanoseconds: int, pid: int) -> float:
+    return min(time.monotonic(), nanoseconds / 1e9 - clock.monotonic_lead(pid))
+
+
+def _seconds_since(nanoseconds: int, pid: int) -> float | None:
+    moment = _on_our_clock(nanoseconds, pid) if nanoseconds else None
+    return None if moment is None else time.monotonic() - moment

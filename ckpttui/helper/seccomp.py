@@ -52,6 +52,7 @@ _CALLS: dict[str, list[_Call]] = {
     "nanosleep": [(35,), (230, 0, 0)],
     "openat": [(257, None, None, flags) for flags in (0x80000, 0x84002)],
     "set_robust_list": [(273,)],
+    "prlimit64": [(302, 0, limit, 0) for limit in (0, 1)],
     "memfd_create": [(319, None, 1)],
     "rseq": [(334,)],
     "clone3": [(435,)],

@@ -27,12 +27,12 @@ class LoadedLibrary:
         self._base = mappings[0].start
 
     def function(self, name: str) -> int | None:
-        """Its address."""
+        """Returns the function's address."""
         found = self._symbol(name, _STT_FUNC)
         return found[0] if found else None
 
     def variable(self, name: str) -> bytes | None:
-        """What it holds now."""
+        """Returns the bytes that the variable holds now."""
         if not (found := self._symbol(name, _STT_OBJECT)):
             return None
         return os.pread(self._memory, min(found[1], _MAX_VARIABLE_BYTES), found[0])

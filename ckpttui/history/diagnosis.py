@@ -1,12 +1,16 @@
-"""One line on where a transfer's time went, from that transfer's own measurements."""
+"""Says in one line where a transfer's time went, from that transfer's own measurements."""
 
+from typing import NamedTuple
+
+from ckpttui.measure.series import link_rate
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model.events import Phase, Source, Task
 from ckpttui.support import text
 
-# As shares of the link's signalling rate: a pinned copy reaches 87%, and the driver's two small
-# buffers allow 85% of that. See docs/performance.md.
-_CEILING, _AT_THE_CEILING = 0.74, 0.72
+# A share of what the link can carry. The driver's two small buffers allow no more than about this.
+_AT_THE_CEILING = 0.83
+# Advice that could save less than this is not worth a line after every transfer.
+_SECONDS_WORTH_ADVICE = 1.0
 # One thread copied faster than this on every host measured.
 _SLOW_FOR_ONE_THREAD = 2.5 * text.GIB
 # If less of an image than this needed new memory, preparing it would gain little.
@@ -28,78 +32,136 @@ _DOING_ON_DISK = {
 }
 
 
+class _Remedy(NamedTuple):
+    words: str
+    is_advice: bool  # whether it names something that the user can do next time
+
+
+class _Diagnosis(NamedTuple):
+    line: str
+    is_advice: bool = False
+
+
 def diagnose(timeline: Timeline) -> str | None:
-    copies = [leg for leg in timeline.legs if leg.copies]
-    whole = all(leg.finished and not leg.finished.error for leg in timeline.legs)
-    measured = all(leg.samples and leg.samples[-1].source is not Source.NONE for leg in copies)
+    found = _diagnose(timeline)
+    return found.line if found else None
+
+
+def advice(timeline: Timeline) -> str | None:
+    """The diagnosis, but only if the user can do something about it that is worth the trouble."""
+    found = _diagnose(timeline)
+    return found.line if found and found.is_advice else None
+
+
+def _diagnose(timeline: Timeline) -> _Diagnosis | None:
+    copies = [step_record for step_record in timeline.step_records if step_record.copies]
+    whole = all(
+        step_record.finished and not step_record.finished.error
+        for step_record in timeline.step_records
+    )
+    measured = all(
+        step_record.samples and step_record.samples[-1].source is not Source.NONE
+        for step_record in copies
+    )
     spent = _seconds_by_phase(timeline)
     if not (
         whole and measured and timeline.seconds > 0 and spent.keys() & {Phase.COPY, Phase.DISK}
     ):
         return None
-    if any(leg.started.observed for leg in copies):
-        # Its start was missed, and how it was made is not known, so only the copy can be told of.
-        how = " with its image on disk" * (Phase.DISK in spent)
-        return f"Seen from outside: it copied {_Copying(timeline, spent).pace}{how}"
-    locking = sum(leg.seconds for leg in timeline.legs if leg.step is Task.LOCK)
+    if any(step_record.started.observed for step_record in copies):
+        # Another tool ran it and its start was not seen, so only the copy can be described.
+        how = " with its image on disk" if Phase.DISK in spent else ""
+        return _Diagnosis(f"Seen from outside: it copied {_Copying(timeline, spent).pace}{how}")
+    locking = sum(
+        step_record.seconds
+        for step_record in timeline.step_records
+        if step_record.step is Task.LOCK
+    )
     phase = max(spent, key=lambda each: spent[each])
 
-    def share(seconds: float) -> str:
-        return f"{min(1, seconds / timeline.seconds):.0%} of {text.duration(timeline.seconds)}"
+    def went(seconds: float, doing: str, remedy: _Remedy) -> _Diagnosis:
+        share = f"{min(1, seconds / timeline.seconds):.0%} of {text.duration(timeline.seconds)}"
+        matters = remedy.is_advice and seconds >= _SECONDS_WORTH_ADVICE
+        return _Diagnosis(f"{share} went to {doing}; {remedy.words}", matters)
 
     if locking > spent[phase]:
-        return f"{share(locking)} went to waiting for GPU work to end; freeze it when it is idle"
+        idle = _Remedy("freeze it when it is idle", True)
+        return went(locking, "waiting for GPU work to end", idle)
     if phase is Phase.DISK:
-        return f"{share(spent[phase])} went to {_on_disk(timeline)}"
-    went = f"{share(spent[phase])} went to {_DOING[phase]}"
+        return went(spent[phase], *_on_disk(timeline))
+    if any(step_record.step.is_parking for step_record in copies):
+        return went(spent[phase], *_while_parking(phase, _Copying(timeline, spent).pace))
     if phase is Phase.COPY:
         copying = _Copying(timeline, spent)
-        went += f" {copying.pace}"
-        remedy = copying.remedy
-    elif phase is Phase.STAGE and timeline.boosted:
-        remedy = _PREPARE
-    elif phase is Phase.STAGE:
-        remedy = "boost does that on many threads while it copies, and leaves zeros out"
+        return went(spent[phase], f"{_DOING[phase]} {copying.pace}", copying.remedy)
+    remedy = _Remedy("that is the driver's own work", False)
+    if phase is Phase.STAGE:
+        with_boost = "boost does that on many threads while it copies, and leaves zeros out"
+        remedy = _Remedy(_PREPARE if timeline.boosted else with_boost, True)
     elif phase is Phase.WAIT:
-        remedy = "free the GPU first, or swap"
-    else:
-        remedy = "that is the driver's own work"
-    return f"{went}; {remedy}"
+        remedy = _Remedy("free the GPU first, or swap", True)
+    return went(spent[phase], _DOING[phase], remedy)
 
 
 def _seconds_by_phase(timeline: Timeline) -> dict[Phase, float]:
-    """By the clock: legs that ran at the same time share the seconds that they took together."""
+    """Adds up wall-clock time. Steps that ran at once share the time that they took together."""
     spent: dict[Phase, float] = {}
     for batch in timeline.batches():
-        together = max(leg.ended_at for leg in batch) - batch[0].started.at
-        weight = together / (sum(leg.seconds for leg in batch) or 1)
-        for leg in batch:
-            for phase, seconds in leg.phases().items():
+        together = max(step_record.ended_at for step_record in batch) - batch[0].started.at
+        weight = together / (sum(step_record.seconds for step_record in batch) or 1)
+        for step_record in batch:
+            for phase, seconds in step_record.phases().items():
                 spent[phase] = spent.get(phase, 0) + seconds * weight
     return spent
 
 
-def _on_disk(timeline: Timeline) -> str:
-    legs = [leg for leg in timeline.legs if Phase.DISK in leg.phases()]
-    doing = " and ".join(dict.fromkeys(_DOING_ON_DISK.get(leg.step, "the disk") for leg in legs))
-    if size := legs[0].file_bytes:
-        pace = text.rate(size / max(legs[0].seconds, 1e-6))
-        return f"{doing} at {pace}; the disk sets that pace, or CRIU if the disk is faster"
-    return f"{doing}; the disk sets that pace, not the link or the threads"
+def _while_parking(phase: Phase, pace: str) -> tuple[str, _Remedy]:
+    if phase is Phase.COPY:
+        return f"copying {pace}", _Remedy(
+            "a park leaves out zeros and what it has a copy of", False
+        )
+    if phase is Phase.STAGE:
+        ahead = _Remedy("`ckpttui prepare --park` makes the host copy ahead of time", True)
+        return "finding what to copy, and host memory for it", ahead
+    if phase is Phase.WAIT:
+        return _DOING[phase], _Remedy("free the GPU first, or swap", True)
+    doing = "allocating GPU memory again" if phase is Phase.REBUILD else _DOING[phase]
+    return doing, _Remedy("that is the driver's own work", False)
+
+
+def _on_disk(timeline: Timeline) -> tuple[str, _Remedy]:
+    step_records = [
+        step_record for step_record in timeline.step_records if Phase.DISK in step_record.phases()
+    ]
+    doing = " and ".join(
+        dict.fromkeys(
+            _DOING_ON_DISK.get(step_record.step, "the disk") for step_record in step_records
+        )
+    )
+    if size := step_records[0].file_bytes:
+        pace = text.rate(size / max(step_records[0].seconds, 1e-6))
+        return f"{doing} at {pace}", _Remedy(
+            "the disk sets that pace, or CRIU if the disk is faster", False
+        )
+    return doing, _Remedy("the disk sets that pace, not the link or the threads", False)
 
 
 class _Copying:
-    """All the copies of a transfer, taken together."""
+    """Judges the speed of all the copies of a transfer together."""
 
     def __init__(self, timeline: Timeline, spent: dict[Phase, float]) -> None:
-        self._legs = legs = [leg for leg in timeline.legs if leg.copies]
+        self._step_records = step_records = [
+            step_record for step_record in timeline.step_records if step_record.copies
+        ]
         self._at_once = max((len(x) for x in timeline.batches() if x[0].copies), default=1)
-        self._streamed = any(Phase.DISK in leg.phases() for leg in legs)
+        self._streamed = any(Phase.DISK in step_record.phases() for step_record in step_records)
         seconds = spent.get(Phase.COPY, 0) + spent.get(Phase.DISK, 0) * self._streamed
-        self._speed = sum(leg.copied_bytes for leg in legs) / max(seconds, 1e-6)
+        self._speed = sum(step_record.copied_bytes for step_record in step_records) / max(
+            seconds, 1e-6
+        )
         # A recording does not say whether a group's members were on one link or on several.
         alone = self._at_once == 1 and not self._streamed
-        self._link = legs[0].started.link_bytes_per_second if legs and alone else None
+        self._link = link_rate(step_records) if alone else None
 
     @property
     def pace(self) -> str:
@@ -109,31 +171,47 @@ class _Copying:
         return words + (f", {self._speed / self._link:.0%} of the link" if self._link else "")
 
     @property
-    def remedy(self) -> str:
-        boosted = any(leg.started.boosted for leg in self._legs)
+    def remedy(self) -> _Remedy:
+        boosted = any(step_record.started.boosted for step_record in self._step_records)
         if self._streamed:
-            return "the part of the image that is on disk slowed that"
+            return _Remedy("the part of the image that is on disk slowed that", False)
         if self._link and self._speed >= _AT_THE_CEILING * self._link:
-            return "only a faster link would help"
+            return _Remedy("only a faster link would help", False)
         if self._at_once == 1 and self._mostly_waited():
-            return "most of that was waiting for the driver or the link, which others may be using"
+            waited = (
+                "most of that was waiting for the driver or the link, which others may be using"
+            )
+            return _Remedy(waited, False)
         if boosted and self._staged_meanwhile():
-            return f"the image got its memory meanwhile, and {_PREPARE}"
+            return _Remedy(f"the image got its memory meanwhile, and {_PREPARE}", True)
         if self._at_once > 1:
-            return "they share the CPUs, and those on one GPU share its link"
+            return _Remedy("they share the CPUs, and those on one GPU share its link", False)
         if boosted:
-            return f"boost reaches about {_CEILING:.0%} of a link at best; see `ckpttui doctor`"
+            is_slow = self._link is not None and self._speed < self._link / 2
+            return _Remedy("boost can reach 84-90% of a link; see `ckpttui doctor`", is_slow)
         if self._speed < _SLOW_FOR_ONE_THREAD:
-            return "that is slow even for one thread; look for a busy CPU, a busy link or swapping"
-        return "boost copies on many threads"
+            slow = "that is slow even for one thread; look for a busy CPU, a busy link or swapping"
+            return _Remedy(slow, True)
+        return _Remedy("boost copies on many threads", True)
 
     def _mostly_waited(self) -> bool:
-        insides = [x.finished.inside for x in self._legs if x.finished and x.finished.inside]
+        insides = [
+            x.finished.inside for x in self._step_records if x.finished and x.finished.inside
+        ]
         working = sum(inside.memcpy_seconds for inside in insides)
         seconds = sum(inside.copy_seconds for inside in insides)
-        return len(insides) == len(self._legs) and 0 < working < seconds / 3
+        return len(insides) == len(self._step_records) and 0 < working < seconds / 3
 
     def _staged_meanwhile(self) -> bool:
-        leaving = [leg for leg in self._legs if leg.step is Task.CHECKPOINT]
-        staged = sum(x.staged or 0 for leg in leaving for x in leg.samples if x.phase is Phase.COPY)
-        return staged > _SHARE_WORTH_PREPARING * sum(leg.copied_bytes for leg in leaving)
+        checkpoints = [
+            step_record for step_record in self._step_records if step_record.step is Task.CHECKPOINT
+        ]
+        staged = sum(
+            x.staged or 0
+            for step_record in checkpoints
+            for x in step_record.samples
+            if x.phase is Phase.COPY
+        )
+        return staged > _SHARE_WORTH_PREPARING * sum(
+            step_record.copied_bytes for step_record in checkpoints
+        )

@@ -1,29 +1,35 @@
-"""The plot of a transfer as SVG, or of several on the same axes."""
+"""Draws one transfer as SVG, or several on the same axes."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
-from ckpttui.history import story
-from ckpttui.history.markup import style, tag
+from ckpttui.history import describe
 from ckpttui.history.recording import Recording
 from ckpttui.measure import series
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model.events import Task
+from ckpttui.settings.themes import ROLES, Palette, load_palettes
 from ckpttui.support import text
 
-# Theme roles, one for each transfer in a comparison.
+# Each transfer in a comparison gets one of these theme roles.
 COLOURS = ("to_host", "to_gpu", "staging", "running", "danger")
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 56, 884, 64, 324
 _RULER_HEIGHT, _LETTER_WIDTH, _POINTS = 26, 7, 300
-_HIGHEST_RATE = 1e15  # a damaged recording can make any rate, even an infinite one
+_HIGHEST_RATE = 1e15  # A damaged recording can give any rate, even an infinite one.
 _DIRECTIONS: dict[Task, tuple[series.Quantity, str]] = {
     Task.CHECKPOINT: ("to_host", "GPU → host"),
     Task.RESTORE: ("to_gpu", "host → GPU"),
+    Task.PARK: ("to_host", "GPU → host"),
+    Task.UNPARK: ("to_gpu", "host → GPU"),
 }
-_BESIDE_THE_LINK = (
-    ({Task.CHECKPOINT, Task.PREPARE}, "staging (RssAnon rising, not transfer)", "staging"),
+_HOST_CURVES = (
+    (
+        {Task.CHECKPOINT, Task.PARK, Task.PREPARE},
+        "staging (RssAnon rising, not transfer)",
+        "staging",
+    ),
     ({Task.DUMP}, "host → files", "running"),
     ({Task.LOAD}, "files → host", "running"),
 )
@@ -49,24 +55,39 @@ class _Axes(NamedTuple):
 
 def as_file(recordings: Sequence[Recording]) -> bytes:
     figure = plot(recordings)
-    figure.insert(0, style(""))
+    figure.insert(0, _tag("style", theme_css()))
     return tostring(figure, encoding="unicode").encode() + b"\n"
+
+
+def theme_css() -> str:
+    """Defines a class and a variable for each theme role, light or dark as the reader prefers."""
+
+    def rules(palette: Palette) -> str:
+        variables = "".join(f"--{role}:{getattr(palette, role)};" for role in ROLES)
+        classes = "".join(f".{role}{{color:{getattr(palette, role)}}}" for role in ROLES)
+        return f":root{{{variables}}}{classes}"
+
+    palettes = load_palettes()[0]
+    light, dark = rules(palettes.get("light", palettes["dark"])), rules(palettes["dark"])
+    return f"{light}@media(prefers-color-scheme:dark){{{dark}}}"
 
 
 def plot(recordings: Sequence[Recording]) -> Element:
     timelines = [Timeline.of(each.events) for each in recordings]
     seconds = max(0.001, *(each.seconds for each in timelines))
     curves = list(_curves(recordings, timelines, seconds / _POINTS))
-    links = {leg.started.link_bytes_per_second for each in timelines for leg in each.legs}
-    link = max(filter(None, links), default=0.0)
-    rates = (point.rate for curve in curves for run in curve.runs for point in run)
-    axes = _Axes(seconds, 1.05 * min(_HIGHEST_RATE, max(link, text.MIB, *rates)))
+    step_records = [step_record for each in timelines for step_record in each.step_records]
+    links = {each.started.link_bytes_per_second for each in step_records} - {None}
+    link = series.link_rate(step_records)
+    peak = max((point.rate for curve in curves for run in curve.runs for point in run), default=0)
+    top = max(peak, link) if link and series.shows_link(link, peak) else peak
+    axes = _Axes(seconds, 1.05 * min(_HIGHEST_RATE, max(top, text.MIB)))
     height = _BOTTOM + 36 + _RULER_HEIGHT * len(timelines)
-    title = " vs ".join(map(story.name, recordings))
-    figure = tag(
+    title = " vs ".join(map(describe.name, recordings))
+    figure = _tag(
         "svg",
-        tag("title", title),
-        tag("rect", width=_WIDTH, height=height, class_="background", fill="currentColor"),
+        _tag("title", title),
+        _tag("rect", width=_WIDTH, height=height, class_="background", fill="currentColor"),
         _label(title, _LEFT, 20, "text", font_weight="bold", font_size=14),
         *_grid(axes),
         *(shape for curve in curves for shape in _shapes(curve, axes)),
@@ -78,17 +99,19 @@ def plot(recordings: Sequence[Recording]) -> Element:
     )
     legend = [(f"{'■' if each.filled else '┄'} {each.name}", each.colour) for each in curves]
     if link:
-        figure.append(_line(_LEFT, axes.y(link), _RIGHT, axes.y(link), "muted", dashes="6 4"))
-        which = "fastest link" if len(links - {None}) > 1 else "link"
-        words = f"{which} {text.rate(link)}"
-        figure.append(_label(words, _RIGHT, axes.y(link) - 5, "muted", text_anchor="end"))
-    if gaps := [axes.x(at) for each in timelines for at in series.gaps(each)]:
-        figure.extend(_line(x, _BOTTOM - 8, x, _BOTTOM, "danger") for x in gaps)
+        words = f"{'fastest link' if len(links) > 1 else 'link'} {text.rate(link)}"
+        if link <= axes.rate:
+            figure.append(_line(_LEFT, axes.y(link), _RIGHT, axes.y(link), "muted", dashes="6 4"))
+            figure.append(_label(words, _RIGHT, axes.y(link) - 5, "muted", text_anchor="end"))
+        else:
+            figure.append(_label(f"↑ {words}", _RIGHT, _TOP - 5, "muted", text_anchor="end"))
+    if unmeasured := [axes.x(at) for each in timelines for at in series.unmeasured_moments(each)]:
+        figure.extend(_line(x, _BOTTOM - 8, x, _BOTTOM, "danger") for x in unmeasured)
         legend.append(("| late sample", "danger"))
     keys = [
-        tag("tspan", words, class_=colour, dx=16, fill="currentColor") for words, colour in legend
+        _tag("tspan", words, class_=colour, dx=16, fill="currentColor") for words, colour in legend
     ]
-    figure.append(tag("text", *keys, x=_LEFT - 16, y=42))
+    figure.append(_tag("text", *keys, x=_LEFT - 16, y=42))
     for row, timeline in enumerate(timelines):
         colour = COLOURS[row] if len(timelines) > 1 else "muted"
         figure.extend(_ruler(timeline, axes, _BOTTOM + 30 + row * _RULER_HEIGHT, colour))
@@ -100,7 +123,7 @@ def _curves(
 ) -> Iterator[_Curve]:
     """A comparison shows only the bytes over the link, which keeps it readable."""
     for recording, timeline, colour in zip(recordings, timelines, COLOURS, strict=False):
-        steps = {leg.step for leg in timeline.legs}
+        steps = {step_record.step for step_record in timeline.step_records}
         moved = [
             _Curve(words, quantity, list(series.lines(timeline, quantity, resolution)))
             for step, (quantity, words) in _DIRECTIONS.items()
@@ -108,17 +131,17 @@ def _curves(
         ]
         if len(recordings) > 1:
             runs = [run for curve in moved for run in curve.runs]
-            yield _Curve(f"{recording.id} {story.path_words(recording)}", colour, runs)
+            yield _Curve(f"{recording.id} {describe.path_words(recording)}", colour, runs)
             continue
         yield from moved
-        for those, words, role in _BESIDE_THE_LINK:
-            if steps & those:
-                runs = list(series.lines(timeline, "staged", resolution, those))
+        for tasks, words, role in _HOST_CURVES:
+            if steps & tasks:
+                runs = list(series.lines(timeline, "staged", resolution, tasks))
                 yield _Curve(words, role, runs, filled=False)
 
 
 def _shapes(curve: _Curve, axes: _Axes) -> Iterator[Element]:
-    """Each point is level for the time that it covers, so an area is its bytes."""
+    """Draws each point level for the time that it covers, so that areas stand for bytes."""
     for run in filter(None, curve.runs):
         corners = [
             f"{axes.x(at):.1f},{axes.y(point.rate):.1f}"
@@ -127,7 +150,7 @@ def _shapes(curve: _Curve, axes: _Axes) -> Iterator[Element]:
         ]
         first, last = axes.x(run[0].end - run[0].seconds), axes.x(run[-1].end)
         points = f"{first:.1f},{_BOTTOM} {' '.join(corners)} {last:.1f},{_BOTTOM}"
-        yield tag(
+        yield _tag(
             "polyline",
             points=points,
             class_=curve.colour,
@@ -150,29 +173,40 @@ def _grid(axes: _Axes) -> Iterator[Element]:
 
 
 def _ticks(end: float) -> list[float]:
-    """At most eight round values, from zero."""
+    """Returns at most eight round values, starting at zero."""
     power = 10.0 ** math.floor(math.log10(end / 7))
     step = next(power * factor for factor in (1, 2, 5, 10, 20) if end / (power * factor) <= 7)
     return [step * number for number in range(int(end / step) + 1)]
 
 
 def _ruler(timeline: Timeline, axes: _Axes, y: float, colour: str) -> Iterator[Element]:
-    """A band for each phase. One that is too narrow for its name has it as a tooltip."""
+    """Draws a band for each phase. One that is too narrow for its name has only a tooltip."""
     marks = list(series.marks(timeline))
     ends = [mark.at for mark in marks[1:]] + [timeline.seconds]
     for mark, end in zip(marks, ends, strict=False):
         x, width = axes.x(mark.at), max(1.0, axes.x(end) - axes.x(mark.at) - 1)
         box = {"x": x, "y": y, "width": width, "height": 20, "rx": 3}
-        look = {"class_": colour, "fill": "currentColor", "fill_opacity": "0.25"}
-        yield tag("rect", tag("title", mark.label), **box, **look)
+        style = {"class_": colour, "fill": "currentColor", "fill_opacity": "0.25"}
+        yield _tag("rect", _tag("title", mark.label), **box, **style)
         if width > _LETTER_WIDTH * (len(mark.label) + 1):
             yield _label(mark.label, x + 5, y + 14, "text")
 
 
-def _label(words: str, x: float, y: float, colour: str, **look: str | float) -> Element:
-    return tag("text", words, x=x, y=y, class_=colour, fill="currentColor", **look)
+def _label(words: str, x: float, y: float, colour: str, **style: str | float) -> Element:
+    return _tag("text", words, x=x, y=y, class_=colour, fill="currentColor", **style)
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, colour: str, dashes: str = "none") -> Element:
     ends = {"x1": x1, "y1": y1, "x2": x2, "y2": y2}
-    return tag("line", **ends, class_=colour, stroke="currentColor", stroke_dasharray=dashes)
+    return _tag("line", **ends, class_=colour, stroke="currentColor", stroke_dasharray=dashes)
+
+
+def _tag(name: str, /, *content: Element | str, **attributes: str | float) -> Element:
+    """Builds an element. In an attribute's name, `_` stands for `-`, and `class_` for `class`."""
+    element = Element(name)
+    for key, value in attributes.items():
+        shown = f"{value:.1f}" if isinstance(value, float) else str(value)
+        element.set(key.rstrip("_").replace("_", "-"), shown)
+    element.text = text.printable("".join(part for part in content if isinstance(part, str)))
+    element.extend(part for part in content if not isinstance(part, str))
+    return element

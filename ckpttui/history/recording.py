@@ -1,8 +1,7 @@
-"""The stored form of a transition, as history keeps it and `export` writes it."""
+"""Defines the stored form of a transition, which the history keeps and `export` writes."""
 
 import csv
 import io
-import stat
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -11,15 +10,17 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ckpttui.errors import BadFile
+from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal
 from ckpttui.model.events import Finished, Notice, Outcome, Sample, StepFinished, StepStarted
 from ckpttui.support import files
-from ckpttui.support.text import MIB, size
+from ckpttui.support.text import MIB
 
 FORMAT, VERSION = "ckpttui-recording", 1
 MAX_BYTES = 32 * MIB
 SHIPPED = Path(__file__).with_name("recordings")
 _MAX_SECONDS, _MAX_COUNT, _MAX_EPOCH = 1e8, 1 << 60, 1e11
+_MAX_STEPS, _MAX_GPUS = 5000, 1024
 
 Count = Annotated[int, Meta(ge=0, lt=_MAX_COUNT)]
 RecordedEvent = Notice | StepStarted | Sample | StepFinished | Finished
@@ -32,7 +33,7 @@ class Member(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    """What a transfer's speed depends on."""
+    """Holds the facts about the host that a transfer's speed depends on."""
 
     ckpttui: str
     driver: str | None
@@ -40,7 +41,7 @@ class Settings(Struct, frozen=True):
     kernel: str
     cpus: Count | None
     thp: str | None
-    gpus: tuple[str, ...]
+    gpus: Annotated[tuple[str, ...], Meta(max_length=_MAX_GPUS)]
     hostname: str | None = None
 
 
@@ -48,33 +49,35 @@ class Summary(Struct, frozen=True):
     format: str
     version: Count
     id: str
-    began_at: Annotated[float, Meta(ge=0, lt=_MAX_EPOCH)]  # since the epoch
+    began_at: Annotated[float, Meta(ge=0, lt=_MAX_EPOCH)]  # This counts from the epoch.
     goal: Goal
     outcome: Outcome
     seconds: Annotated[float, Meta(ge=0, lt=_MAX_SECONDS)]
     bytes: Count | None
     boosted: bool
     simulated: bool
-    members: tuple[Member, ...]
+    members: Annotated[tuple[Member, ...], Meta(max_length=_MAX_STEPS)]
     settings: Settings
     operator: str | None = None
     note: str | None = None
 
 
 class Recording(Summary, frozen=True):
-    events: tuple[RecordedEvent, ...] = ()  # their times count from the first step
+    events: tuple[RecordedEvent, ...] = ()  # Their times count from the first step.
 
 
 S = TypeVar("S", bound=Summary)
 
 
-class _Label(Struct):
-    format: object = None
-    version: object = None
+class _Header(Struct):
+    format: str | None = None
+    version: int | None = None
 
 
 def load(path: Path) -> Recording:
     recording = _decode(path, Recording)
+    if sum(isinstance(event, StepStarted) for event in recording.events) > _MAX_STEPS:
+        raise BadFile(f"{path} has more than the limit of {_MAX_STEPS} steps. Name another file")
     for number, event in enumerate(recording.events):
         if key := _impossible_field(event):
             where = f"`{key}` in event {number}"
@@ -93,7 +96,7 @@ def encode(recording: Recording) -> bytes:
 
 
 def anonymous(recording: Recording) -> Recording:
-    """Without command lines and names, also where a message might quote them."""
+    """Removes command lines and names, and the messages that might quote them."""
     events = (
         replace(event, error=event.error and "left out") if isinstance(event, Finished) else event
         for event in recording.events
@@ -110,7 +113,7 @@ def anonymous(recording: Recording) -> Recording:
 
 
 def samples_as_csv(recording: Recording) -> str:
-    """A gap is an empty cell."""
+    """Returns one row for each sample. A figure that was not measured is an empty cell."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     columns = "time_s,interval_s,pid,step,phase,to_host_bytes,to_gpu_bytes,staged_bytes,source"
@@ -130,27 +133,21 @@ def samples_as_csv(recording: Recording) -> str:
 
 def _decode(path: Path, kind: type[S]) -> S:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise BadFile(f"{path} is not a file. Name one that `ckpttui export` wrote")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BadFile(f"{path} is larger than {size(MAX_BYTES)}, which no recording is")
-        document = files.decode(data)
-        label = msgspec.json.decode(document, type=_Label)
-        if label.format != FORMAT or not isinstance(label.version, int):
+        document = files.read_json(path, MAX_BYTES)
+        header = msgspec.json.decode(document, type=_Header)
+        if header.format != FORMAT or header.version is None:
             raise BadFile(f"{path} is not a recording. Name one that `ckpttui export` wrote")
-        if label.version > VERSION:
-            raise BadFile(f"{path} has format version {label.version}. Upgrade ckpttui to read it")
+        if header.version > VERSION:
+            raise BadFile(f"{path} has format version {header.version}. Upgrade ckpttui to read it")
         return msgspec.json.decode(document, type=kind)
     except OSError as error:
         raise BadFile(f"Cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise BadFile(f"{path} is damaged or not a recording ({error}). Export it again") from None
 
 
 def _impossible_field(value: object, name: str = "") -> str | None:
-    """The name of a figure that is out of range.
+    """Returns the name of a figure that is out of range, if there is one.
 
     The event types cannot declare these limits: live events use them too, with the clock's times.
     """
@@ -164,3 +161,14 @@ def _impossible_field(value: object, name: str = "") -> str | None:
     else:
         return None
     return next(filter(None, found), None)
+
+
+def up_to(recording: Recording, moment: float) -> Timeline:
+    """The transition as it stood this many seconds after its first step began."""
+    timeline = Timeline()
+    for event in recording.events:
+        timed = isinstance(event, StepStarted | Sample | StepFinished)
+        if timed and moment < recording.seconds and getattr(event, "at", 0) > moment:
+            break
+        timeline.apply(event)
+    return timeline

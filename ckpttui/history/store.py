@@ -1,4 +1,4 @@
-"""A user's past transitions, one recording to a file."""
+"""Stores a user's past transitions, one recording to a file."""
 
 import fcntl
 from contextlib import suppress
@@ -12,30 +12,32 @@ from ckpttui.host import system
 from ckpttui.support import files, paths
 
 KEPT = 500
-# The ids in the order in which they were saved, one a line. Dates cannot tell: a clock can be set.
-_ORDER_FILE = "order"
+# This file lists the ids in the order of saving. Dates cannot give that, as a clock can be set.
+_ORDER_FILE, _MAX_ORDER_BYTES = "order", 1 << 20
 
 
 class History:
     def __init__(self, host: system.Host, directory: Path | None = None) -> None:
-        """The caller's own, unless `directory` is another user's."""
+        """Opens the caller's own history, or the one in `directory`."""
         self.directory = directory or host.history_directory or paths.state_directory() / "history"
         self._simulated = host.simulated
 
     def summaries(self) -> tuple[list[Summary], list[str]]:
-        """Newest first, and what was wrong with the files that were skipped."""
+        """Returns the summaries, newest first, and a message for each file that was skipped."""
         found, problems = [], []
         for path in self._paths():
             try:
                 found.append(recording.load_summary(path))
             except BadFile as error:
                 problems.append(str(error))
-        places = self._places()
-        found.sort(key=lambda summary: (places.get(summary.id, -1), summary.began_at), reverse=True)
+        positions = self._positions()
+        found.sort(
+            key=lambda summary: (positions.get(summary.id, -1), summary.began_at), reverse=True
+        )
         return found, problems
 
     def load(self, name: str) -> Recording:
-        """By id, by the start of one, or `last`."""
+        """Loads the recording that `name` selects: an id, the start of one, or `last`."""
         if name == "last":
             summaries, problems = self.summaries()
             if problems and not summaries:
@@ -48,7 +50,7 @@ class History:
         return recording.load(matches[0])
 
     def save(self, new: Recording) -> None:
-        # A demo that is over must not get its directory back.
+        # A demo removes its directory when it ends, and that must not be created again.
         self.directory.mkdir(mode=0o700, parents=not self._simulated, exist_ok=True)
         draft = self.directory / f"{new.id}.draft"
         with open(
@@ -67,23 +69,23 @@ class History:
     def _drop_oldest(self, order: TextIO) -> None:
         if len(paths := self._paths()) <= KEPT:
             return
-        places = self._places()
-        paths.sort(key=lambda path: (places.get(path.stem, -1), path.stat().st_mtime))
+        positions = self._positions()
+        paths.sort(key=lambda path: (positions.get(path.stem, -1), path.stat().st_mtime))
         for path in paths[:-KEPT]:
             path.unlink()
-        if len(places) > 2 * KEPT:
+        if len(positions) > 2 * KEPT:
             order.truncate(0)
-            order.writelines(f"{path.stem}\n" for path in paths[-KEPT:] if path.stem in places)
+            order.writelines(f"{path.stem}\n" for path in paths[-KEPT:] if path.stem in positions)
 
-    def _places(self) -> dict[str, int]:
-        """An earlier release kept no order, so what it saved has no place and counts as older."""
+    def _positions(self) -> dict[str, int]:
+        """Maps ids to their position in the order file. An id that is absent counts as oldest."""
         try:
-            ids = (self.directory / _ORDER_FILE).read_text("utf-8", errors="replace").split()
-        except (FileNotFoundError, NotADirectoryError):
+            ids = files.read_text(self.directory / _ORDER_FILE, _MAX_ORDER_BYTES).split()
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
         except OSError as error:
             raise self._unreadable(error) from None
-        return {name: place for place, name in enumerate(ids)}
+        return {name: position for position, name in enumerate(ids)}
 
     def _paths(self) -> list[Path]:
         try:

@@ -1,1 +1,1 @@
-"""Reads /proc, NVML, cgroups and the ledger. Sends nothing to any process."""
+"""Reads /proc, NVML and cgroups. Sends nothing to any process."""

@@ -12,12 +12,13 @@ _VMAS_WITHOUT_CONTEXT = 3
 def attribute(
     processes: list[Process], gpus: tuple[Gpu, ...]
 ) -> tuple[list[Process], tuple[Share, ...]]:
-    """The CUDA processes with their GPU memory, and the shares that belong to none of them."""
+    """Returns the CUDA processes with their GPU memory, and the shares that match no process."""
     by_pid: dict[int, tuple[Share, ...]] = {}
     for share in (share for gpu in gpus for share in gpu.shares or ()):
         by_pid[share.pid] = (*by_pid.get(share.pid, ()), share)
 
-    # A process that has no NVIDIA fd merely shares its number with the one that NVML means.
+    # A process with no NVIDIA fd is not the one that NVML means: that one has the same pid in
+    # another namespace.
     owners = {each.pid for each in processes if each.pid in by_pid and each.usage.nvidia_fds != 0}
     unmatched = tuple(share for pid in by_pid.keys() - owners for share in by_pid[pid])
     complete = bool(gpus) and all(gpu.shares is not None for gpu in gpus)

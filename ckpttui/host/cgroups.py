@@ -1,4 +1,4 @@
-"""A process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
+"""Reads a process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
 
 import errno
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckpttui.host import procfs
 from ckpttui.model import Limit
+from ckpttui.support.text import GIB, MIB
 
 MOUNTS = Path("/proc/self/mountinfo")
 _V2 = ""  # the unified hierarchy names no controller
@@ -22,20 +23,28 @@ def container_id(groups: str) -> str | None:
     return ids[-1] if ids else None
 
 
+def reserve_under(limit: int) -> int:
+    """Returns the bytes to keep free under a limit, for the frozen process's CPU work."""
+    return min(max(limit // 20, 64 * MIB), GIB)
+
+
 def memory_limits(pid: int) -> Iterator[Limit]:
-    """The room under each limit at or above the process. Page cache counts as room."""
+    """Yields the free memory under each limit at or above the process, less a reserve.
+
+    The page cache counts as free, since the kernel can drop it.
+    """
     for controller, limit_files, usage_file, prefix in (
         (_V2, ("memory.max", "memory.high"), "memory.current", ""),
         ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
     ):
-        for directory in _lineage(pid, controller):
+        for directory in _directories_upwards(pid, controller):
             for limit_file in limit_files:
                 limit, usage = _number(directory / limit_file), _number(directory / usage_file)
                 if limit is None or usage is None or limit >= _NO_LIMIT:
                     continue
                 counts = _counts(directory / "memory.stat")
                 cache = sum(counts.get(f"{prefix}{lru}_file", 0) for lru in ("active", "inactive"))
-                room = max(0, limit - usage + cache)
+                room = max(0, limit - usage + cache - reserve_under(limit))
                 yield Limit(str(directory / limit_file), room, soft=limit_file == "memory.high")
 
 
@@ -44,23 +53,23 @@ def hides_limits(pid: int) -> bool:
     controller = "memory" if any(_memberships(pid, "memory")) else _V2
     if not any(_memberships(pid, controller)):
         return False
-    lineage = list(_lineage(pid, controller))
-    if not lineage or not all(os.access(directory, os.X_OK) for directory in lineage):
+    directories = list(_directories_upwards(pid, controller))
+    if not directories or not all(os.access(directory, os.X_OK) for directory in directories):
         return True
     # Only the real root has `release_agent` (v1), or lacks `cgroup.type` (v2).
     if controller == _V2:
-        return (lineage[-1] / "cgroup.type").exists()
-    return not (lineage[-1] / "release_agent").exists()
+        return (directories[-1] / "cgroup.type").exists()
+    return not (directories[-1] / "release_agent").exists()
 
 
 def cpu_quota(pid: int) -> float | None:
     """The tightest quota at or above the process, in cores."""
     quotas = []
-    for directory in _lineage(pid, _V2):
+    for directory in _directories_upwards(pid, _V2):
         quota, _, period = _text(directory / "cpu.max").partition(" ")
         if quota.isdecimal() and period.isdecimal():
             quotas.append(int(quota) / int(period))
-    for directory in _lineage(pid, "cpu"):
+    for directory in _directories_upwards(pid, "cpu"):
         budget = _number(directory / "cpu.cfs_quota_us")
         window = _number(directory / "cpu.cfs_period_us")
         if budget and window:
@@ -69,8 +78,11 @@ def cpu_quota(pid: int) -> float | None:
 
 
 def is_frozen(pid: int) -> bool:
-    return any(_text(path / "cgroup.freeze") == "1" for path in _lineage(pid, _V2)) or any(
-        _text(path / "freezer.state") in ("FROZEN", "FREEZING") for path in _lineage(pid, "freezer")
+    return any(
+        _text(path / "cgroup.freeze") == "1" for path in _directories_upwards(pid, _V2)
+    ) or any(
+        _text(path / "freezer.state") in ("FROZEN", "FREEZING")
+        for path in _directories_upwards(pid, "freezer")
     )
 
 
@@ -81,8 +93,8 @@ def _memberships(pid: int, controller: str) -> Iterator[str]:
             yield path
 
 
-def _lineage(pid: int, controller: str) -> Iterator[Path]:
-    """The process's own directory in a hierarchy, then each one above it."""
+def _directories_upwards(pid: int, controller: str) -> Iterator[Path]:
+    """Yields the process's own directory in a hierarchy, then each one above it."""
     for path in _memberships(pid, controller):
         # In a cgroup namespace, both the path and a mount's root may begin with "/..".
         for root, mount_point in _mounts(controller):

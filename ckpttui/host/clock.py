@@ -1,4 +1,4 @@
-"""The wall clock can be set back or forward. The time since boot cannot."""
+"""Keeps times right when the wall clock is set, by using the time since boot."""
 
 import os
 import time
@@ -12,7 +12,7 @@ def uptime() -> float:
 
 
 def booted_at() -> float:
-    """It moves only when the wall clock is set, and by just as much."""
+    """Returns the wall-clock time of the boot. Setting the clock shifts it by the same amount."""
     return time.time() - uptime()
 
 
@@ -30,7 +30,10 @@ def monotonic_lead(pid: int) -> float:
 
 
 def on_todays_clock(moment: float, record: Record) -> float:
-    """A time that the record holds, as the clock would tell it now. Never in the future."""
-    # Whole seconds, so that the result is the same at every look.
+    """Corrects a time in the record for any setting of the clock since it was written.
+
+    The result is never in the future.
+    """
+    # The correction is rounded to seconds, so that every call gives the same result.
     step = 0 if record.booted_at is None else round(booted_at() - record.booted_at, 0)
     return min(moment + step, time.time())

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 T = TypeVar("T")
-# A screen can show a gap and look again. A command has one look, so it waits this much longer.
-PATIENCE = 10
+# A command takes only one snapshot, so its deadlines are this many times those of the screen.
+ONE_SNAPSHOT_FACTOR = 10
 
 
 class Overdue(TimeoutError):
@@ -27,7 +27,7 @@ class Deadlines:
         self._overdue: dict[Hashable, threading.Event] = {}
 
     def call(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
-        """While a call with this key is overdue, fail at once, so threads do not pile up."""
+        """Raises `Overdue` at once if a call with this key still hangs, so no threads pile up."""
         earlier = self._overdue.get(key)
         if earlier and not earlier.is_set():
             raise Overdue(waited=False)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from ckpttui.host import procfs
 from ckpttui.model import Target
 
-# A thread can be replaced, or renamed, with no change in the count. Each look therefore reads
-# one in so many processes afresh.
-_LOOKS_PER_SWEEP = 16
+# A thread can be replaced, or renamed, with no change in the count. Each process is therefore read
+# again once in this many scans.
+_SCANS_PER_REREAD = 16
 
 
 class Threads(NamedTuple):
@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
 
 def read_threads(pid: int) -> Threads:
     names = procfs.thread_names(pid)
-    # A thread inherits its creator's name, so the oldest bearer is the real one.
+    # A thread inherits its creator's name, so the oldest with the name is the real one.
     service = (tid for tid, name in names.items() if procfs.SERVICE_THREAD_NAME.fullmatch(name))
     event = (tid for tid, name in names.items() if name == procfs.EVENT_THREAD_NAME)
     return Threads(next(service, None), next(event, None), frozenset(names.values()))
@@ -50,11 +50,11 @@ def target_of(pid: int) -> Target:
 class Discovery:
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
-        self._looks = 0
+        self._scans = 0
 
-    def look(self, pids: Iterable[int], always: set[int]) -> Found:
-        """The pids with a service thread, and those in `always` with or without one."""
-        self._looks += 1
+    def scan(self, pids: Iterable[int], always: set[int]) -> Found:
+        """Finds the pids that have a service thread. Those in `always` are included anyway."""
+        self._scans += 1
         seen = {}
         unreadable = {}
         for pid in pids:
@@ -68,7 +68,7 @@ class Discovery:
                 if (
                     known is None
                     or known.fingerprint != fingerprint
-                    or (pid + self._looks) % _LOOKS_PER_SWEEP == 0
+                    or (pid + self._scans) % _SCANS_PER_REREAD == 0
                     or (pid in always and known.threads.service_tid is None)
                 ):
                     known = _Seen(fingerprint, read_threads(pid))

@@ -1,9 +1,9 @@
-"""Words for a read of /proc that failed although the process may well be there."""
+"""Describes a read of /proc that failed although the process may still exist."""
 
 import errno
 
 from ckpttui.host.deadline import Overdue
-from ckpttui.model import Gap
+from ckpttui.model import ReadFailure
 
 _REMEDIES = {
     errno.EMFILE: "Raise the limit with `ulimit -n`",
@@ -15,8 +15,8 @@ _REMEDIES = {
 }
 
 
-def gap_from(pid: int | None, error: OSError) -> Gap:
+def read_failure_from(pid: int | None, error: OSError) -> ReadFailure:
     if isinstance(error, Overdue):
-        return Gap(pid, "/proc is slow to answer", "Try again", slow=True)
+        return ReadFailure(pid, "/proc is slow to answer", "Try again", slow=True)
     remedy = _REMEDIES.get(error.errno or 0, "Try again, and look at `dmesg`")
-    return Gap(pid, error.strerror or repr(error), remedy)
+    return ReadFailure(pid, error.strerror or repr(error), remedy)

@@ -14,7 +14,7 @@ _DRIVER = re.compile(r"/lib(cuda|nvidia-ml)\.so[^/]*$")
 
 
 def driver_holds_a_call(pid: int, code: Sequence[procfs.Mapping]) -> bool | None:
-    """`code` is its executable mappings, in order. Without the rights to ptrace it, `None`."""
+    """`code` is its executable mappings, in order. Returns `None` if we may not ptrace it."""
     try:
         with open(f"{procfs.ROOT}/{pid}/mem", "rb", buffering=0) as memory:
             return any(
@@ -36,12 +36,12 @@ def _sleeps_in_driver(pid: int, tid: int, memory: int, code: Sequence[procfs.Map
         return False
     stack = os.pread(memory, _STACK_BYTES, int(call[7], 16))
     callers = (path for path in _return_addresses(stack, code) if not _LIBC.search(path))
-    # The driver's own threads sleep in it too, but no code of the program's called them.
+    # The driver's own threads also sleep there, but their stacks hold none of the program's code.
     return bool(_DRIVER.search(next(callers, ""))) and not all(map(_DRIVER.search, callers))
 
 
 def _return_addresses(stack: bytes, code: Sequence[procfs.Mapping]) -> Iterator[str]:
-    """The file of each word that points into code, innermost first."""
+    """Yields the mapped file of each stack word that points into code, innermost first."""
     for word in memoryview(stack)[: len(stack) // 8 * 8].cast("Q"):
         at = bisect(code, word, key=lambda each: each.start)
         if at and word < code[at - 1].end:

@@ -1,7 +1,6 @@
-"""What a process holds of the GPU and of the host, from its costlier /proc files."""
+"""Reads a process's fds, mappings and limits, which are the costly parts of /proc."""
 
 import re
-import resource
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ _FDS_WHEN_STRANDED = 5
 _OTHER_NVIDIA_LIBRARY = re.compile(
     r"/lib(nvidia-(ml|e?glcore|glsi|encode|fbc|opencl)|(EGL|GLX|vdpau)_nvidia|nvcuvid)\.so"
 )
+_VIDEO_CODEC = re.compile(r"/lib(nvidia-encode|nvcuvid)\.so")
 _XLA = re.compile(r"/(jaxlib/|jax_plugins/|libjax|xla_(cuda|extension)|(lib)?pjrt_|_XLAC)")
 
 
@@ -29,6 +29,7 @@ class Holdings(NamedTuple):
     holds_uvm: bool = False
     has_other_nvidia_library: bool = False
     has_xla: bool = False
+    has_video_codec: bool = False
     code: tuple[procfs.Mapping, ...] = ()
 
     @property
@@ -54,6 +55,7 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         holds_uvm=f"{device_prefix}-uvm" in files.values(),
         has_other_nvidia_library=any(_OTHER_NVIDIA_LIBRARY.search(x.path) for x in mappings),
         has_xla=any(_XLA.search(each.path) for each in mappings),
+        has_video_codec=any(_VIDEO_CODEC.search(each.path) for each in mappings),
         code=tuple(each for each in mappings if "x" in each.permissions),
     )
 
@@ -61,16 +63,16 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
 def shows_failed_restore(holdings: Holdings, record: Record | None) -> bool:
     """Whether the NVIDIA fds of a checkpointed process are what a failed restore left behind.
 
-    The driver does not say whose an fd is, and no sign is sure alone, so two must agree.
+    Other libraries open the same devices, so at least two of three signs must point to a restore.
     """
     restoring = (Goal.THAW, Goal.RESTORE, Goal.SWAP)
-    tried = record is not None and record.goal in restoring and record.pending is None
+    tried = record is not None and record.goal in restoring
     signs = (tried, holdings.holds_uvm, not holdings.has_other_nvidia_library)
     return (holdings.nvidia_fds or 0) >= _FDS_WHEN_STRANDED and sum(signs) >= 2
 
 
 def holder_name(pid: int, device_prefix: str) -> str | None:
-    """The command of a pid that NVML lists, unless here that pid is somebody else's."""
+    """Returns the command of a pid that NVML lists, or `None` if it is another process here."""
     with suppress(PermissionError):  # a display server is usually root's
         if not any(path.startswith(device_prefix) for path in procfs.open_files(pid).values()):
             return None
@@ -78,7 +80,7 @@ def holder_name(pid: int, device_prefix: str) -> str | None:
 
 
 def largest_addition(before: tuple[Span, ...], after: tuple[Span, ...]) -> Span | None:
-    """The longest run of new addresses, even if the kernel merged it with an older mapping."""
+    """Finds the longest new address range, even if the kernel merged it with an older mapping."""
     additions = []
     for span in set(after) - set(before):
         start = span.start
@@ -100,14 +102,14 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
 
 def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
     limits = list(cgroups.memory_limits(pid))
-    with suppress(ProcessLookupError, PermissionError):
-        address_space = resource.prlimit(pid, resource.RLIMIT_AS)[0]
-        if address_space != resource.RLIM_INFINITY:
-            room = max(0, address_space - procfs.stat(pid).virtual_bytes)
-            limits.append(Limit(f"RLIMIT_AS of {pid}", room))
-    world_size = ""
+    if (address_space := procfs.soft_limit(pid, "address space")) is not None:
+        used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
+        room = max(0, address_space - used)
+        limits.append(Limit(f"RLIMIT_AS of {pid}", room))
+    environment = None
     with suppress(PermissionError):
-        world_size = procfs.environment_variable(pid, "WORLD_SIZE") or ""
+        environment = procfs.environment(pid)
+    world_size = (environment or {}).get("WORLD_SIZE", "")
     status = procfs.status(pid)
     return Traits(
         thp_disabled=status.number("THP_enabled") == 0,
@@ -118,5 +120,7 @@ def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
         limits=tuple(limits),
         limits_hidden=cgroups.hides_limits(pid),
         world_size=int(world_size) if world_size.isdecimal() and len(world_size) < 9 else None,
+        environment_lost=environment is None,
         uvm_mappings=holdings.uvm_mappings,
+        file_size_limit=procfs.soft_limit(pid, "file size"),
     )

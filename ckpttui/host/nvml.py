@@ -14,8 +14,9 @@ import pynvml
 from msgspec.structs import replace
 
 from ckpttui.host import pci
-from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
+from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
 from ckpttui.model import Chip, Gpu, Share
+from ckpttui.model.gpu import ComputeMode
 
 T = TypeVar("T")
 
@@ -26,6 +27,11 @@ _RETRY_START_AFTER = 10.0
 # pynvml raises the second, which is no NVMLError, where an old library lacks a function.
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_COMPUTE_MODES = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: ComputeMode.DEFAULT,
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: ComputeMode.EXCLUSIVE,
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: ComputeMode.PROHIBITED,
+}
 _START_PROBLEMS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "No NVIDIA driver found (libnvidia-ml.so.1 is missing). Install the driver, start the "
@@ -100,7 +106,7 @@ class Nvml:
         found = []
         for index in range(self._count or 0):
             try:
-                seconds = _CALL_DEADLINE * (PATIENCE if patient else 1)
+                seconds = _CALL_DEADLINE * (ONE_SNAPSHOT_FACTOR if patient else 1)
                 gpu = self._deadlines.call(index, seconds, partial(self._read_gpu, index))
             except Overdue as overdue:
                 patient &= not overdue.waited  # a hung GPU often holds up all the others too
@@ -120,11 +126,20 @@ class Nvml:
 
         return self._if_in_time(index, "activity", read) or GpuLoad()
 
-    def utilization(self, index: int) -> int | None:
-        return self._if_in_time(index, "utilization", self._utilization)
+    def is_at_rest(self, index: int) -> bool:
+        """Whether the GPU is known to run nothing, on its video engines either."""
+
+        def read(handle: Any) -> bool:
+            engines = (self._get(handle, f"{each}Utilization") for each in ("Encoder", "Decoder"))
+            return self._utilization(handle) == 0 and not any(x and x[0] for x in engines)
+
+        return bool(self._if_in_time(index, "utilization", read))
 
     def process_loads(self, index: int, since: float) -> dict[int, int] | None:
-        """Percent by pid, since that time of day. An idle process may be left out."""
+        """Percent of its busiest engine by pid, since that time of day.
+
+        An idle process may be left out. NVML also gives no samples at all where it keeps none.
+        """
 
         def read(handle: Any) -> dict[int, int] | None:
             try:
@@ -133,7 +148,8 @@ class Nvml:
                 return None
             except pynvml.NVMLError as error:
                 return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
-            return {each.pid: each.smUtil for each in sorted(samples, key=lambda x: x.smUtil)}
+            loads = ((max(each.smUtil, each.encUtil, each.decUtil), each.pid) for each in samples)
+            return {pid: percent for percent, pid in sorted(loads)}
 
         return self._if_in_time(index, "process loads", read)
 
@@ -212,6 +228,7 @@ class Nvml:
             free_bytes=memory and memory.free,
             unified=unified and not (mig and mig[0]),
             persistent=None if persistence is None else bool(persistence),
+            compute_mode=_COMPUTE_MODES.get(self._get(handle, "ComputeMode")),
             mig=mig and bool(mig[0]),
             shares=shares,
             other_shares=tuple(share for pid, share in others.items() if pid not in computing),

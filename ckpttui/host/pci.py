@@ -1,4 +1,4 @@
-"""What sysfs knows of the way from a GPU to the host."""
+"""Reads from sysfs how a GPU is connected to the host."""
 
 from contextlib import suppress
 from pathlib import Path

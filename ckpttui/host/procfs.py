@@ -25,7 +25,7 @@ GONE = (FileNotFoundError, ProcessLookupError)
 
 
 def read(pid: int, name: str, limit: int = 1 << 16) -> str:
-    """One small file, in one system call."""
+    """Reads a small file with one system call."""
     fd = os.open(f"{ROOT}/{pid}/{name}", os.O_RDONLY)
     try:
         return os.read(fd, limit).decode(errors="replace")
@@ -82,8 +82,15 @@ def is_alive(process: ProcessId) -> bool:
     return now.started == process.started and not now.dead
 
 
+def may_be_alive(process: ProcessId) -> bool:
+    try:
+        return is_alive(process)
+    except PermissionError:  # hidepid shows that the pid exists, and nothing more
+        return True
+
+
 def is_process(pid: int) -> bool:
-    """Whether the pid is a live process, and not just one of its threads. May raise too."""
+    """Whether the pid is a live process, and not just a thread. Raises `OSError`."""
     try:
         return status(pid).number("Tgid") == pid and not stat(pid).dead
     except GONE:
@@ -107,7 +114,7 @@ class Status:
 
     @property
     def uid(self) -> int:
-        """The real one, which says whose process it is."""
+        """The real uid, which names the process's owner."""
         return int(self.words("Uid")[0])
 
 
@@ -115,19 +122,27 @@ def status(pid: int, tid: int | None = None) -> Status:
     return Status(read(pid, f"task/{tid}/status" if tid else "status"))
 
 
+def soft_limit(pid: int, name: str) -> int | None:
+    """A resource limit, by its name in /proc/PID/limits. `None` if it is unlimited."""
+    found = re.search(rf"^Max {name} +([0-9]+) ", read(pid, "limits"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def command(pid: int) -> str:
     words = read(pid, "cmdline", MAX_COMMAND_BYTES).rstrip("\0").replace("\0", " ")
     return words or f"[{stat(pid).name}]"
 
 
-def environment(pid: int) -> dict[str, str]:
-    """As it was when the process started. Of two entries with one name, the first counts."""
-    entries = (entry.partition("=") for entry in read(pid, "environ", 1 << 20).split("\0")[::-1])
-    return {name: value for name, equals, value in entries if equals}
+def environment(pid: int) -> dict[str, str] | None:
+    """Returns the variables that it started with. Of two entries with one name, the first counts.
 
-
-def environment_variable(pid: int, name: str) -> str | None:
-    return environment(pid).get(name)
+    `None` if the process has overwritten it, as setproctitle does to make room for a title.
+    """
+    text = read(pid, "environ", 1 << 20)
+    if text.endswith("\0\0"):
+        return None
+    entries = text.split("\0")
+    return {name: value for name, _, value in (each.partition("=") for each in entries[::-1])}
 
 
 def cpu_nanoseconds(pid: int, without_tids: Iterable[int]) -> int | None:
@@ -140,7 +155,7 @@ def cpu_nanoseconds(pid: int, without_tids: Iterable[int]) -> int | None:
 
 
 def run_counters(pid: int, tid: int) -> str | None:
-    """They change whenever the thread has run. `None` where the kernel does not keep them.
+    """Returns counters that change whenever the thread runs, or `None` if the kernel has none.
 
     Unlike most of /proc, this file takes no lock of the process, so the read cannot hang.
     """
@@ -152,7 +167,7 @@ def run_counters(pid: int, tid: int) -> str | None:
 
 
 def thread_names(pid: int) -> dict[int, str]:
-    """By tid, oldest first."""
+    """Returns the names by tid, oldest thread first."""
     names = {}
     for tid in os.listdir(f"{ROOT}/{pid}/task"):
         with suppress(*GONE):
@@ -161,7 +176,7 @@ def thread_names(pid: int) -> dict[int, str]:
 
 
 def wait_channel(pid: int, tid: int) -> str | None:
-    """`None` while the thread runs, and where the kernel will not say."""
+    """Returns where the thread sleeps, or `None` if it runs or the kernel hides that."""
     try:
         channel = read(pid, f"task/{tid}/wchan")
     except (FileNotFoundError, PermissionError):
@@ -175,6 +190,8 @@ def service_thread(pid: int, tid: int) -> ServiceThread:
     stopped = thread.state in "Tt"
     polling = channel is None or "poll" in channel or "select" in channel
     frozen = channel is not None and ("freezer" in channel or "refrigerator" in channel)
+    # Slurm stops a job before it applies cgroup v1's freezer, which then changes only the state.
+    frozen |= thread.state == "D" and channel == "do_signal_stop"
     idle = stopped or frozen or (thread.state == "S" and polling)
     return ServiceThread(tid, thread.name, not idle, stopped or frozen, channel)
 
@@ -229,7 +246,7 @@ def mappings(pid: int) -> list[Mapping]:
 
 
 def ancestors(pid: int) -> tuple[int, ...]:
-    """Nearest first, as far as they can be seen."""
+    """Lists the visible ancestors, parent first."""
     found: list[int] = []
     with suppress(*GONE, PermissionError):
         while (pid := stat(pid).parent) and pid not in found:

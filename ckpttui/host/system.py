@@ -8,10 +8,13 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttui.host import procfs
-from ckpttui.host.ledger import Ledger
 from ckpttui.host.nvml import Nvml
+
+if TYPE_CHECKING:
+    from ckpttui.records.ledger import Ledger
 
 OWN_PROCESS_NAME = "ckpttui"
 STAND_IN_THREAD_NAME = "ckpttui-standin"
@@ -25,7 +28,7 @@ class Host:
     """The demo replaces these and nothing else."""
 
     nvml: Nvml
-    ledger: Ledger
+    ledger: "Ledger"
     device_prefix: str = "/dev/nvidia"
     pids: Callable[[], Iterable[int]] = procfs.pids
     simulated: bool = False

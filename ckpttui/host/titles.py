@@ -1,5 +1,6 @@
 """What a process's owner calls it, from its cgroups, its environment and files on the host."""
 
+import itertools
 import os
 import re
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpttui.host import cgroups, procfs
+from ckpttui.model import Launcher
 from ckpttui.support.text import clip
 
 DOCKER_CONTAINERS = Path("/var/lib/docker/containers")
@@ -17,7 +19,7 @@ KUBELET_LOGS = Path("/var/log/containers")
 _MAX_TITLE = 100
 # These start other people's programs, so their names say nothing about one.
 _LAUNCHERS = re.compile(
-    r"(user|ssh|sshd|cron|crond|atd|getty|serial-getty|slurmd|containerd|docker|tmux|"
+    r"(user|ssh|sshd|cron|crond|atd|getty|serial-getty|slurmd|containerd|docker|tmux|screen|"
     r"[\w.-]*terminal[\w.-]*)(@.*)?"
 )
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError)
@@ -41,11 +43,9 @@ class _PodmanContainer(msgspec.Struct):
 
 def names_of(pid: int) -> Names:
     """The title is the most specific name: a notebook may run in a job, and that in a container."""
-    groups, environment = procfs.read(pid, "cgroup"), {}
-    with suppress(PermissionError, *procfs.GONE):
-        environment = procfs.environment(pid)
+    groups, environment = procfs.read(pid, "cgroup"), _inherited_environment(pid)
     container = cgroups.container_id(groups)
-    job = _slurm_job(groups, environment)
+    job = _slurm_job(pid, groups, environment)
     pod = _pod(container, environment)
     container_name = pod or (container and (_docker_name(container) or _podman_name(container)))
     names = {
@@ -59,9 +59,46 @@ def names_of(pid: int) -> Names:
     return Names(next(titles, None), container and container[:12], container_name, job)
 
 
-def _slurm_job(groups: str, environment: dict[str, str]) -> str | None:
+def is_retitled(pid: int) -> bool:
+    try:
+        return procfs.environment(pid) is None
+    except PermissionError:
+        return False
+
+
+def launchers_of(ancestors: tuple[int, ...]) -> tuple[Launcher, ...]:
+    """The ancestors whose command lines may say what a process is.
+
+    The walk ends at this ckpttui's own ancestors, whose command lines may hold the very pattern
+    that is searched for, and at a program that starts unrelated ones.
+    """
+    ours, found = {1, os.getpid(), *procfs.ancestors(os.getpid())}, []
+    for pid in itertools.takewhile(lambda each: each not in ours, ancestors):
+        with suppress(PermissionError, *procfs.GONE):
+            if _LAUNCHERS.fullmatch(procfs.stat(pid).name.partition(":")[0]):
+                break
+            found.append(Launcher(pid, procfs.command(pid)))
+    return tuple(found)
+
+
+def _inherited_environment(pid: int) -> dict[str, str]:
+    """The process's own or, if it has overwritten that, that of its nearest ancestor with one."""
+    with suppress(PermissionError, *procfs.GONE):
+        for each in (pid, *procfs.ancestors(pid)):
+            if (environment := procfs.environment(each)) is not None:
+                return environment
+    return {}
+
+
+def _slurm_job(pid: int, groups: str, environment: dict[str, str]) -> str | None:
+    """The environment comes last, since a job can clear it or change it."""
     if found := re.search(r"slurm.*/job_([0-9]+)\b", groups):
         return found[1]
+    for ancestor in procfs.ancestors(pid):
+        with suppress(PermissionError, *procfs.GONE):
+            step = re.match(r"slurmstepd: \[([0-9]{1,20})\.", procfs.command(ancestor))
+            if step and procfs.status(ancestor).uid == 0:
+                return step[1]
     job = environment.get("SLURM_JOB_ID", "")
     return job if re.fullmatch(r"[0-9]{1,20}", job) else None
 

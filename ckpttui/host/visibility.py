@@ -1,8 +1,7 @@
-"""Which GPUs a process can use, for when neither NVML nor the ledger says which it does use."""
+"""Finds the GPUs that a process can use, for when neither NVML nor the ledger names its GPU."""
 
 import os
 from collections.abc import Callable
-from functools import partial
 
 from ckpttui.host import procfs
 from ckpttui.model import Gpu
@@ -12,9 +11,9 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
 def visible_gpus(pid: int, gpus: tuple[Gpu, ...], device_prefix: str) -> tuple[str, ...]:
-    """Their UUIDs. Empty unless some GPU can be ruled out."""
-    variable = partial(procfs.environment_variable, pid)
+    """Returns their UUIDs, or nothing if no GPU can be ruled out."""
     try:
+        variable = (procfs.environment(pid) or {}).get
         reachable = [gpu for gpu in gpus if _has_device_file(pid, gpu, device_prefix)]
         numbered = len(reachable) == len(gpus) and _numbers_gpus_as_we_do(pid, gpus, variable)
         chosen = _chosen(variable("CUDA_VISIBLE_DEVICES") or "", gpus, numbered)
@@ -38,7 +37,8 @@ def _has_device_file(pid: int, gpu: Gpu, device_prefix: str) -> bool:
 def _numbers_gpus_as_we_do(
     pid: int, gpus: tuple[Gpu, ...], variable: Callable[[str], str | None]
 ) -> bool:
-    # NVML counts by bus id. CUDA puts the fastest first, which is the same among equals.
+    # NVML counts by bus id. CUDA puts the fastest first, which gives the same order if all are
+    # alike.
     alike = len({(gpu.name, gpu.chip) for gpu in gpus}) == 1
     by_bus = alike or variable("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     if not by_bus or any(gpu.problem or gpu.mig for gpu in gpus):
@@ -50,7 +50,7 @@ def _numbers_gpus_as_we_do(
 
 
 def _chosen(setting: str, gpus: tuple[Gpu, ...], numbered: bool) -> list[Gpu]:
-    """Empty unless every entry names exactly one GPU."""
+    """Parses CUDA_VISIBLE_DEVICES. Returns nothing unless each entry names exactly one GPU."""
     chosen = {}
     for entry in (entry.strip().lower() for entry in setting.split(",")):
         if entry.startswith("gpu-"):

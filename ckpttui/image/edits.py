@@ -4,20 +4,22 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
 
-from ckpttui.control.locks import Locks
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.history.store import History
 from ckpttui.host.system import Host, operator_name
 from ckpttui.image.locate import Image, open_image
 from ckpttui.model import ProcessId, Work
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.locks import Locks
 from ckpttui.support import files
 
 VERSION = 1
+_Hex = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{2})+\Z")]
 
 
 class Edit(Struct, frozen=True):
@@ -25,12 +27,12 @@ class Edit(Struct, frozen=True):
     at: float
     operator: str
     process: ProcessId
-    # These two tell one freeze of the process from the next.
+    # These two fields identify the freeze that made the image.
     frozen_at: float | None
     work: Work
     offset: int
-    old: str  # hex
-    new: str
+    old: _Hex
+    new: _Hex
     undoes: bool = False
 
 
@@ -47,7 +49,7 @@ def write(
     new: bytes,
     undoes: bool = False,
 ) -> None:
-    """`shown` and `old` are what the operator confirmed. If either has changed, refuse."""
+    """Writes `new`, unless `shown` or `old` has changed since the operator confirmed them."""
     pid = shown.process.pid
     if shown.process.image_disk_bytes:
         raise Refused("An image on disk cannot be changed. Thaw it, and freeze it without --disk")
@@ -69,22 +71,22 @@ def write(
 
 def undo(monitor: Monitor, host: Host, image: Image) -> Edit:
     """Takes back this user's latest write to this image, and returns it."""
-    standing: list[Edit] = []
+    in_effect: list[Edit] = []
     for edit in _logged(log_path(host)):
         same_freeze = edit.frozen_at == _frozen_at(image) and not image.work.transferred_since(
             edit.work
         )
         if edit.process == image.process.id and same_freeze:
-            standing = standing[:-1] if edit.undoes else [*standing, edit]
-    if not standing:
+            in_effect = in_effect[:-1] if edit.undoes else [*in_effect, edit]
+    if not in_effect:
         raise Refused(f"You have written nothing to this image of {image.process.pid}")
-    last = standing[-1]
+    last = in_effect[-1]
     write(monitor, host, image, last.offset, bytes.fromhex(last.new), bytes.fromhex(last.old), True)
     return last
 
 
 def _frozen_at(image: Image) -> float | None:
-    """As the ledger has it. `Process.freezer` corrects the time when the clock is set."""
+    """Returns the ledger's time. Unlike `Process.freezer`'s, it stays when the clock is set."""
     record = image.process.ledger.record
     return record.freezer.at if record and record.freezer else None
 
@@ -102,6 +104,6 @@ def _logged(path: Path) -> list[Edit]:
     edits = []
     with suppress(FileNotFoundError):
         for line in path.read_bytes().splitlines():
-            with suppress(msgspec.DecodeError, ValueError):
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
                 edits.append(msgspec.json.decode(line, type=Edit))
     return edits

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttui.control.room import IMAGE_OVERHEAD
+from ckpttui.control.checks.room import IMAGE_OVERHEAD
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
@@ -22,8 +22,8 @@ from ckpttui.support.text import MIB, size
 PAGE = 4096
 _SMALLEST_IMAGE = 4 * MIB
 _PAGEMAP_BATCH = 1 << 18
-_PRESENT_OR_SWAPPED = 62  # these two are a pagemap entry's top bits
-_IS_MMAPPED = 2  # in the size word of a glibc chunk that has a mapping to itself
+_PRESENT_OR_SWAPPED = 62  # These two flags are the top bits of a pagemap entry.
+_IS_MMAPPED = 2  # glibc sets this bit in the size of a chunk that has its own mapping.
 _NEEDS_PTRACE = "Reading another process's memory needs ptrace rights. Run with sudo"
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,9 +39,9 @@ class Image:
     span: Span
     work: Work
     simulated: bool
-    doubt: str | None = None  # why its bounds are not certain
-    ambiguous: bool = False  # another mapping could be it
-    file_fd: int = 0  # in the process, if part of it is on disk
+    doubt: str | None = None  # This says why its bounds are not certain.
+    ambiguous: bool = False  # Another mapping could be the image instead.
+    file_fd: int = 0  # If part of the image is on disk, this is the process's fd for that file.
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class Image:
             )
 
     def read_into(self, address: int, offset: int, count: int) -> None:
-        """Straight into our memory at `address`: twice as fast as /proc/PID/mem."""
+        """Copies straight to `address` in our memory, which is twice as fast as /proc/PID/mem."""
         local, remote = _Vector(address, count), _Vector(self.span.start + offset, count)
         if _libc.process_vm_readv(self.process.pid, local, 1, remote, 1, 0) != count:
             self.check_unchanged()
@@ -63,7 +63,7 @@ class Image:
             self._add_from_file(address, offset, count)
 
     def _add_from_file(self, address: int, offset: int, count: int) -> None:
-        """A byte is in memory or at the same offset of the file, and is zero in the other."""
+        """Merges in the part on disk. Each byte is in one of the two, and zero in the other."""
         path = f"/proc/{self.process.pid}/fd/{self.file_fd}"
         with ExitStack() as cleanup:
             handle = os.open(path, os.O_PATH)
@@ -83,7 +83,7 @@ class Image:
         return buffer.raw
 
     def check_unchanged(self) -> None:
-        """After a thaw, these addresses hold something else."""
+        """Raises if the process has been thawed, as these addresses then hold something else."""
         pid, service = self.process.pid, self.process.service
         with suppress(OSError):
             if (
@@ -99,7 +99,7 @@ class Image:
 def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
     snapshot = monitor.snapshot(Selection((pid,)))
     process = snapshot.process(pid)
-    if process is None or (process.service is None and not snapshot.gaps):
+    if process is None or (process.service is None and not snapshot.read_failures):
         raise Refused(f"There is no CUDA process {pid}. See `ckpttui list`")
     if process.state is not State.CHECKPOINTED or process.ledger.in_transition:
         now = "in a transition" if process.ledger.in_transition else process.state
@@ -121,11 +121,11 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
             f"None of {pid}'s mappings looks like an image. It may hold no GPU state"
         )
     doubt = "Another tool froze it, so the image's bounds are inferred and may take in a neighbour"
-    # A context alone makes a large image, so only a mapping of some size is a rival.
-    rivals = [each for each in found[1:] if each.size > min(found[0].size // 2, 256 * MIB)]
-    if rivals:
-        doubt = f"Unsure: a mapping of {size(rivals[0].size)} could be the image instead"
-    return Image(process, found[0], work, snapshot.simulated, doubt, ambiguous=bool(rivals))
+    # A context alone makes a large image, so only a large mapping could be mistaken for it.
+    others = [each for each in found[1:] if each.size > min(found[0].size // 2, 256 * MIB)]
+    if others:
+        doubt = f"Unsure: a mapping of {size(others[0].size)} could be the image instead"
+    return Image(process, found[0], work, snapshot.simulated, doubt, ambiguous=bool(others))
 
 
 def _file_fd(process: Process) -> int:
@@ -148,7 +148,7 @@ def _known_span(process: Process) -> Span | None:
 
 
 def _candidates(pid: int, spans: tuple[Span, ...]) -> list[Span]:
-    """Largest first. An image is populated throughout, and is not malloc's."""
+    """Lists the fully populated ranges that malloc did not make, largest first."""
     large = (span for span in spans if span.size >= _SMALLEST_IMAGE)
     with (
         open(f"/proc/{pid}/mem", "rb", 0) as memory,

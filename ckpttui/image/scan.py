@@ -17,7 +17,7 @@ from ckpttui.support.text import MIB
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]
-# Is told the fraction done. To cancel the scan, it raises.
+# This callback gets the fraction done. It cancels the scan by raising an exception.
 OnProgress = Callable[[float], object]
 
 DEFAULT_HIT_LIMIT = 1000
@@ -28,20 +28,20 @@ _SPARSE_WORDS = PAGE // 4 // 16
 
 class PageClass(IntEnum):
     ZERO = 0
-    SPARSE = 1  # at most one 32-bit word in sixteen is not zero
-    UNIFORM = 2  # one non-zero word, over and over
+    SPARSE = 1  # At most one 32-bit word in sixteen is not zero.
+    UNIFORM = 2  # One non-zero word fills the page.
     DENSE = 3
 
 
 @dataclass(frozen=True)
 class Hits:
-    offsets: list[int]  # those that stand alone in a zero page come first
-    alone: int  # how many of them do
+    offsets: list[int]  # Hits in a page that is otherwise zero come first.
+    alone: int  # This counts those hits.
     truncated: bool
 
 
 def classify(image: Image, on_progress: OnProgress) -> Bytes:
-    """A `PageClass` for each page."""
+    """Returns a `PageClass` for each page."""
     classes = np.empty(-(-image.size // PAGE), np.uint8)
 
     def examine(offset: int, data: Bytes, count: int) -> None:
@@ -58,19 +58,19 @@ def classify(image: Image, on_progress: OnProgress) -> Bytes:
 
 
 def totals(classes: Bytes) -> dict[PageClass, int]:
-    """Pages of each class."""
+    """Counts the pages of each class."""
     return {kind: int(np.count_nonzero(classes == kind.value)) for kind in PageClass}
 
 
 def dominant(classes: Bytes) -> PageClass:
-    """For one cell of a map. Zero only if all is, so that a lone value still shows."""
+    """Returns the commonest class other than zero, if any, so that a map shows a lone value."""
     counts = totals(classes)
     del counts[PageClass.ZERO]
     return max(counts, key=lambda kind: counts[kind]) if any(counts.values()) else PageClass.ZERO
 
 
 def find(image: Image, needle: bytes, limit: int, on_progress: OnProgress) -> Hits:
-    # Zeros are everywhere, so the other bytes rule more out.
+    # Non-zero bytes are compared first, because they rule out more positions.
     order = sorted(range(len(needle)), key=lambda index: needle[index] == 0)
     nonzero = len(needle) - needle.count(0)
 
@@ -80,7 +80,7 @@ def find(image: Image, needle: bytes, limit: int, on_progress: OnProgress) -> Hi
             return [], []
         mask = data[order[0] :][:starts] == needle[order[0]]
         remaining = order[1:]
-        # Whole passes while candidates are many: their indexes would take eight times the memory.
+        # Use a mask while candidates are many, as their indexes would take eight times the memory.
         while remaining and np.count_nonzero(mask) > starts // 64:
             mask &= data[remaining[0] :][:starts] == needle[remaining[0]]
             remaining.pop(0)
@@ -104,7 +104,7 @@ def find(image: Image, needle: bytes, limit: int, on_progress: OnProgress) -> Hi
 
 
 def _thin_out(mask: NDArray[np.bool_], kept: int) -> None:
-    """Drop the hits of crowded pages once enough are kept. None of them could stand alone."""
+    """Drops the hits in pages that have several, once `kept` such hits have been found."""
     pages = mask[: len(mask) // PAGE * PAGE].reshape(-1, PAGE)
     counts = pages.view(np.uint8).sum(axis=1, dtype=np.uint16)
     crowded = np.where(counts > 1, counts, 0)
@@ -125,7 +125,7 @@ def _split_alone(
 def _stream(
     image: Image, examine: Callable[[int, Bytes, int], T], overlap: int, on_progress: OnProgress
 ) -> Iterator[T]:
-    """`examine` gets a chunk's offset, its bytes with `overlap` more to whole pages, its size."""
+    """Calls `examine` with each chunk's offset, its bytes plus `overlap` more, and its size."""
     buffers = threading.local()
     capacity = _CHUNK + -(-overlap // PAGE) * PAGE
 

@@ -1,4 +1,4 @@
-"""An image's map and totals as text, the same for the screen and for the command."""
+"""Formats an image's map and totals, for both the screen and the command."""
 
 from ckpttui.image.locate import PAGE, Image
 from ckpttui.image.scan import Bytes, PageClass, dominant

@@ -1,11 +1,11 @@
-"""What can be searched for or written: typed numbers, text and bytes."""
+"""Parses and formats the values that can be searched for or written: numbers, text and bytes."""
 
 import math
 import struct
 from decimal import Decimal
 
 MAX_BYTES = 4096
-HEX_COLUMN = 12  # where the bytes start in a line of `hex_lines`
+HEX_COLUMN = 12  # The bytes start at this column in a line of `hex_lines`.
 NUMBER_FORMATS = {
     "u8": "B",
     "i8": "b",
@@ -24,7 +24,7 @@ KINDS = (*NUMBER_FORMATS, "bf16", "text", "hex", "words")
 
 
 def encode(kind: str, text: str) -> bytes:
-    """Little-endian, as the GPU is. Raises `ValueError`."""
+    """Returns the value's bytes, little-endian like the GPU. Raises `ValueError`."""
     try:
         data = _encode(kind, text)
     except (ValueError, struct.error, ArithmeticError):
@@ -37,7 +37,7 @@ def encode(kind: str, text: str) -> bytes:
 
 
 def parse(phrase: str) -> tuple[str, bytes]:
-    """`u32 103`, `f32 0.5`, `hex de ad` or `text hello`. A bare integer is a u32."""
+    """Parses `u32 103`, `f32 0.5`, `hex de ad` or `text hello`. A bare integer is a u32."""
     kind, _, rest = phrase.strip().partition(" ")
     if kind.lower() not in KINDS or not rest:
         kind, rest = ("u32" if phrase.strip().isdecimal() else "text"), phrase.strip()
@@ -45,7 +45,7 @@ def parse(phrase: str) -> tuple[str, bytes]:
 
 
 def number(kind: str, data: bytes) -> float:
-    if kind == "bf16":  # the upper half of an f32
+    if kind == "bf16":  # A bf16 is the upper half of an f32.
         kind, data = "f32", bytes(2) + data
     value: float = struct.unpack("<" + NUMBER_FORMATS[kind], data)[0]
     return value
@@ -92,7 +92,7 @@ def _encode(kind: str, text: str) -> bytes:
     if kind == "hex":
         return bytes.fromhex(text.lower().replace("0x", "").replace(",", " "))
     if kind == "words":
-        # As a disassembler prints them: each word's digits run from its high byte to its low.
+        # A disassembler prints each word's digits from its high byte to its low.
         words = text.lower().replace("0x", "").translate(str.maketrans(",/*", "   ")).split()
         return b"".join(bytes.fromhex(word)[::-1] for word in words)
     if kind in _FLOAT_KINDS:
@@ -107,7 +107,7 @@ def _encode_float(kind: str, text: str) -> bytes:
         data = struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     else:
         data = struct.pack("<" + NUMBER_FORMATS[kind], float(text))
-    # A Decimal, because float() itself makes infinity of 1e999 and zero of 1e-999.
+    # Compare with a Decimal, because float() itself turns 1e999 into infinity and 1e-999 into zero.
     meant, stored = Decimal(text), number(kind, data)
     if meant.is_finite() and not meant.is_zero() and (math.isinf(stored) or stored == 0):
         raise OverflowError

@@ -1,6 +1,6 @@
-"""About how long a transfer takes, before there is anything to measure."""
+"""Estimates how long a transfer will take, before it starts."""
 
-from ckpttui.model import Process, Snapshot, Step
+from ckpttui.model import DRIVER_STEPS, Process, Snapshot, Step
 from ckpttui.model.events import Plan
 from ckpttui.support.text import GIB
 
@@ -19,14 +19,14 @@ def copy_seconds(size: float, boosted: bool, link: float | None) -> float:
 
 
 def plan_seconds(plan: Plan, snapshot: Snapshot, boost: bool) -> float | None:
-    """`None` if a size is unknown, or if an image goes to or from a disk, whose speed is."""
+    """Returns `None` if a size is unknown, as a park's is, or if a disk is involved."""
     if any(check.name == _DISK_CHECK for check in plan.checks):
         return None
     members = {member.pid: member for member in plan.members}
     total = 0.0
     for move in (move for move in plan.moves if move.step.moves_bytes):
         member = members[move.pid]
-        if member.image_bytes is None or member.image_disk_bytes:
+        if member.image_bytes is None or member.image_disk_bytes or move.step not in DRIVER_STEPS:
             return None
         boosted = boost and not (member.traits and member.traits.helper_obstacle)
         total += _step_seconds(member, move.step, boosted, snapshot.link_of(member))

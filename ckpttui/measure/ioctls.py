@@ -54,7 +54,7 @@ class Row(NamedTuple):
 
 
 def describe(inside: Inside, most_parts: int | None = None) -> list[Row]:
-    """The image's own calls, then each kind of ioctl, each followed by its parts."""
+    """Lists the calls made on the image, and then each kind of ioctl with its details."""
     rows = [
         Row("image mmap", 1, inside.mmap_seconds),
         Row(f"memcpy of {text.size(inside.copied_bytes)}", None, inside.memcpy_seconds),

@@ -1,4 +1,4 @@
-"""Tells a step's phase from what moves: RssAnon, then the link, then nothing."""
+"""Infers a step's phase: first RssAnon grows, then the link carries bytes, and then neither."""
 
 from ckpttui.model.events import Phase, StepStarted, Task
 from ckpttui.support.text import MIB
@@ -12,7 +12,7 @@ FILE_STEPS = (Task.SPILL, Task.DUMP, Task.LOAD)
 def first_phase(step: Task) -> Phase:
     if step in FILE_STEPS:
         return Phase.DISK
-    return Phase.REBUILD if step is Task.RESTORE else Phase.STAGE
+    return Phase.REBUILD if step.copies_in else Phase.STAGE
 
 
 class PhaseTracker:
@@ -24,11 +24,11 @@ class PhaseTracker:
         self._copied = 0
 
     def advance(self, seconds: float, moved: int | None, staged: int | None, exact: bool) -> Phase:
-        """`moved` is the traffic in the step's own direction; `exact` if it is all the step's."""
+        """`moved` is the traffic in the step's direction. If `exact`, the step caused it all."""
         if self._step in (Task.PREPARE, *FILE_STEPS) or moved is None:
             return self._phase
         threshold = 0 if exact else self._noise * seconds
-        # While the image is still being mapped, any traffic is some other tenant's.
+        # While the image is still being mapped, any traffic is another process's.
         staging = self._phase is Phase.STAGE and not exact and (staged or 0) > max(threshold, moved)
         if moved > threshold and not staging and (exact or self._phase is not Phase.RELEASE):
             self._phase = Phase.COPY

@@ -21,7 +21,7 @@ _deadlines = Deadlines()
 
 
 class Sampler:
-    """With boost's status page the bytes are the process's own; without, the whole link's."""
+    """Counts the process's own bytes if it has a status page, and otherwise the whole link's."""
 
     def __init__(
         self,
@@ -67,9 +67,9 @@ class Sampler:
             staged = max(0, rss_anon - self._rss_anon)
         seconds, self._sampled_at, self._rss_anon = now - self._sampled_at, now, rss_anon
         to_host, to_gpu = traffic or (None, None)
-        moved = to_gpu if self._started.step is Task.RESTORE else to_host
+        moved = to_gpu if self._started.step.copies_in else to_host
         phase = self._tracker.advance(seconds, moved, staged, exact=source is Source.BOOST)
-        if self._disk_sets_the_pace(phase):
+        if self._is_limited_by_disk(phase):
             phase = Phase.DISK
         lacking = None
         if self._page and (wanted := self._page.read().waiting_bytes):
@@ -77,7 +77,7 @@ class Sampler:
         pid = self._started.pid
         return Sample(pid, now, seconds, to_host, to_gpu, staged, phase, source, lacking)
 
-    def _disk_sets_the_pace(self, phase: Phase) -> bool:
+    def _is_limited_by_disk(self, phase: Phase) -> bool:
         """An image fills host memory first, and only the rest of it goes to its file."""
         first, before = self._store_at_start, self._store
         if not (self._page and first and before):
@@ -106,12 +106,12 @@ class Sampler:
         return Traffic(status.bytes_to_host, status.bytes_to_gpu) if status else Traffic(0, 0)
 
     def _lacking(self, wanted: int) -> int | None:
-        """What others must give up. `wanted` is only the allocation at hand; more may follow."""
+        """Returns the bytes that others must free. `wanted` is only the current allocation."""
         uuids = {gpu.uuid for gpu in self._gpus}
         gpus = [gpu for gpu in self._nvml.gpus() if gpu.uuid in uuids]
         if not gpus or any(gpu.free_bytes is None for gpu in gpus):
             return None
-        # NVML omits a process during its restore, so what nobody holds is ours already.
+        # NVML omits a process during its restore, so memory with no holder is this restore's.
         others = sum(total_bytes(gpu.shares) or 0 for gpu in gpus)
         free = sum(gpu.free_bytes or 0 for gpu in gpus)
         ours = sum(gpu.used_bytes or 0 for gpu in gpus) - others

@@ -1,4 +1,4 @@
-"""One transition so far, folded from its events: what the plot, the bar and the history show."""
+"""Builds a transition's timeline from its events, for the plot, the bar and the history."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ckpttui.measure.estimate import copy_seconds
 from ckpttui.measure.phases import FILE_STEPS, first_phase
+from ckpttui.model import State
 from ckpttui.model.events import (
     Check,
     Event,
@@ -43,7 +44,7 @@ class StepProgress(NamedTuple):
 
 
 @dataclass
-class Leg:
+class StepRecord:
     """One step of one process."""
 
     started: StepStarted
@@ -60,7 +61,7 @@ class Leg:
 
     @property
     def copies(self) -> bool:
-        return self.step in (Task.CHECKPOINT, Task.RESTORE)
+        return self.step.copies_out or self.step.copies_in
 
     @property
     def file_bytes(self) -> int | None:
@@ -79,14 +80,22 @@ class Leg:
 
     @property
     def bytes_per_second(self) -> float | None:
-        """Over the whole step. Unknown unless it was seen from start to end, and succeeded."""
+        """The whole step's rate. It is `None` unless the step was seen in full and succeeded."""
         whole = self.finished and not self.finished.error and not self.started.observed
         if not (whole and self.copies and self.started.image_bytes and self.seconds > 0):
             return None
-        return self.started.image_bytes / self.seconds
+        return self.copied_in_all / self.seconds
+
+    @property
+    def copied_in_all(self) -> int:
+        """Of a step that has ended. A park leaves out zeros, and what it has copied before."""
+        if not self.step.is_parking:
+            return self.started.image_bytes or 0
+        inside = self.finished.inside if self.finished else None
+        return inside.copied_bytes if inside else int(self.copied_bytes)
 
     def moved(self, sample: Sample) -> int | None:
-        return sample.to_gpu if self.step is Task.RESTORE else sample.to_host
+        return sample.to_gpu if self.step.copies_in else sample.to_host
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -99,11 +108,20 @@ class Leg:
             self._disk_bytes += self.moved(sample) or 0
 
     def phases(self) -> dict[Phase, float]:
-        """Seconds in each phase: as sampled, sharpened by boost's own clock where it was there."""
+        """Returns the seconds in each phase. Boost's own timings, if any, refine the samples."""
         if self.step in FILE_STEPS:
             return {Phase.DISK: self.seconds}
         inside = self.finished.inside if self.finished else None
-        # That clock does not tell the disk's time from the link's.
+        if inside and self.step.is_parking:  # its phases alternate, faster than the samples
+            phases = {
+                first_phase(self.step): inside.mmap_seconds,
+                Phase.COPY: inside.memcpy_seconds,
+            }
+            if self.step is Task.UNPARK:  # it allocates while it copies
+                phases[Phase.REBUILD] = max(0, self.seconds - inside.memcpy_seconds)
+                return phases
+            return phases | {Phase.RELEASE: max(0, self.seconds - sum(phases.values()))}
+        # Boost's timings do not separate the disk's time from the link's.
         if not inside or not inside.copied_bytes or Phase.DISK in self.phase_seconds:
             return self.phase_seconds
         phases = self.phase_seconds | {Phase.COPY: inside.copy_seconds}
@@ -142,9 +160,10 @@ class Leg:
 @dataclass
 class Timeline:
     plan: Plan | None = None
-    legs: list[Leg] = field(default_factory=list)
+    step_records: list[StepRecord] = field(default_factory=list)
     finished: Finished | None = None
     late_checks: list[Check] = field(default_factory=list)
+    _latest_index: dict[int, int] = field(default_factory=dict)  # in `step_records`, by pid
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> Self:
@@ -160,54 +179,65 @@ class Timeline:
             case Notice(check=Check() as check):
                 self.late_checks.append(check)
             case StepStarted():
-                self.legs.append(Leg(event))
-            case Sample() if leg := self.latest_leg(event.pid):
-                leg.add(event)
-            case StepFinished() if leg := self.latest_leg(event.pid):
-                leg.finished = event
+                self._latest_index[event.pid] = len(self.step_records)
+                self.step_records.append(StepRecord(event))
+            case Sample() if step_record := self.latest_record(event.pid):
+                step_record.add(event)
+            case StepFinished() if step_record := self.latest_record(event.pid):
+                step_record.finished = event
             case Finished():
                 self.finished = event
 
-    def latest_leg(self, pid: int) -> Leg | None:
-        """The members of a group may be in a step at the same time."""
-        return next((leg for leg in reversed(self.legs) if leg.started.pid == pid), None)
+    def latest_record(self, pid: int) -> StepRecord | None:
+        """Goes by pid, since several members of a group may be in a step at the same time."""
+        index = self._latest_index.get(pid)
+        return None if index is None else self.step_records[index]
 
     def frozen_copy(self) -> Self:
-        """For another thread to read, while events go on arriving here."""
-        legs = [
-            replace(leg, samples=list(leg.samples), phase_seconds=dict(leg.phase_seconds))
-            for leg in self.legs
+        """Returns a copy that another thread can read while more events arrive."""
+        step_records = [
+            replace(
+                step_record,
+                samples=list(step_record.samples),
+                phase_seconds=dict(step_record.phase_seconds),
+            )
+            for step_record in self.step_records
         ]
-        return replace(self, legs=legs)
+        return replace(self, step_records=step_records, _latest_index=dict(self._latest_index))
 
     @property
-    def current(self) -> Leg | None:
-        unfinished = (leg for leg in self.legs if not leg.finished)
+    def current(self) -> StepRecord | None:
+        unfinished = (step_record for step_record in self.step_records if not step_record.finished)
         return None if self.finished else next(unfinished, None)
 
     @property
     def seconds(self) -> float:
-        if not self.legs:
+        if not self.step_records:
             return 0.0
-        return max(leg.ended_at for leg in self.legs) - self.legs[0].started.at
+        return (
+            max(step_record.ended_at for step_record in self.step_records)
+            - self.step_records[0].started.at
+        )
 
-    def batches(self) -> list[list[Leg]]:
-        """The legs in order, with those that ran at the same time together."""
-        batches: list[list[Leg]] = []
-        for leg in self.legs:
-            if batches and any(not x.finished or x.ended_at > leg.started.at for x in batches[-1]):
-                batches[-1].append(leg)
+    def batches(self) -> list[list[StepRecord]]:
+        """The steps in order, with those that ran at the same time together."""
+        batches: list[list[StepRecord]] = []
+        for step_record in self.step_records:
+            if batches and any(
+                not x.finished or x.ended_at > step_record.started.at for x in batches[-1]
+            ):
+                batches[-1].append(step_record)
             else:
-                batches.append([leg])
+                batches.append([step_record])
         return batches
 
     @property
     def pids(self) -> list[int]:
-        return list(dict.fromkeys(leg.started.pid for leg in self.legs))
+        return list(dict.fromkeys(step_record.started.pid for step_record in self.step_records))
 
     @property
     def boosted(self) -> bool:
-        return any(leg.started.boosted for leg in self.legs)
+        return any(step_record.started.boosted for step_record in self.step_records)
 
     def reasons(self) -> list[str]:
         """Why it was refused, or why it failed."""
@@ -223,23 +253,45 @@ class Timeline:
         """A line for each member: where it is now, and what it took."""
         lines = []
         for standing in self.finished.standings if self.finished else ():
-            legs = [leg for leg in self.legs if leg.started.pid == standing.pid]
+            step_records = [
+                step_record
+                for step_record in self.step_records
+                if step_record.started.pid == standing.pid
+            ]
             line = f"{standing.pid} {standing.state or 'in an unknown state'}"
-            copies = [leg for leg in legs if leg.bytes_per_second]
+            copies = [step_record for step_record in step_records if step_record.bytes_per_second]
             if standing.problem:
                 line += f": {standing.problem}"
-            elif standing.state is standing.before and all(x.step is not Task.SPILL for x in legs):
+            elif parks := [
+                x
+                for x in step_records[-1:]
+                if x.step.is_parking and x.finished and not x.finished.error
+            ]:
+                took = text.duration(sum(x.seconds for x in step_records))
+                if standing.state is State.PARKED or parks[0].step is Task.UNPARK:
+                    line += f": {text.size(parks[0].started.image_bytes)} in {took}"
+                    line += f", of which {text.size(parks[0].copied_in_all)} had to be copied"
+                else:
+                    line += f": {text.size(parks[0].copied_in_all)} copied ahead in {took}"
+            elif standing.state is standing.before and all(
+                x.step is not Task.SPILL for x in step_records
+            ):
                 line += ", as before"
             elif copies:
-                size, seconds = copies[-1].started.image_bytes or 0, sum(x.seconds for x in legs)
-                speed = text.rate(size / seconds) + (", boosted" * copies[-1].started.boosted)
-                about = "about " * copies[-1].started.estimated
+                size, seconds = (
+                    copies[-1].started.image_bytes or 0,
+                    sum(x.seconds for x in step_records),
+                )
+                speed = text.rate(size / seconds)
+                if copies[-1].started.boosted:
+                    speed += ", boosted"
+                about = "about " if copies[-1].started.estimated else ""
                 line += f": {about}{text.size(size)} in {text.duration(seconds)} ({speed})"
-            lines.append(line + _where_the_image_is(standing) * bool(legs))
+            lines.append(line + _where_the_image_is(standing) if step_records else line)
         return lines
 
 
 def _where_the_image_is(standing: Standing) -> str:
     places = {"in RAM": standing.image_ram_bytes, "on disk": standing.image_disk_bytes}
     held = [f"{text.size(count)} {place}" for place, count in places.items() if count]
-    return f"; it takes {' and '.join(held)}" * bool(held)
+    return f"; it takes {' and '.join(held)}" if held else ""

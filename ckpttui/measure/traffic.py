@@ -1,4 +1,4 @@
-"""Bytes over the link since the last look, from NVML."""
+"""Reads from NVML how many bytes have crossed the link since the last reading."""
 
 import time
 
@@ -12,12 +12,12 @@ _ASSUMED_LINK = 64e9  # PCIe 5 x16, where NVML will not say
 
 
 def wrap_time(link_bytes_per_second: float | None) -> float:
-    """The shortest time in which a 32-bit byte counter can come full circle."""
+    """The shortest time in which a 32-bit byte counter can wrap around."""
     return _COUNTER_RANGE / (link_bytes_per_second or _ASSUMED_LINK)
 
 
 def counted(before: Traffic, after: Traffic, seconds: float, link: float | None) -> Traffic | None:
-    """`None` if so much time has passed that a whole lap could have gone unseen."""
+    """Returns the bytes between two readings, or `None` if a wrap could have gone unseen."""
     if seconds >= wrap_time(link):
         return None
     return Traffic(*((new - old) % _COUNTER_RANGE for old, new in zip(before, after, strict=True)))
@@ -34,7 +34,10 @@ class LinkMeter:
         self.read()
 
     def spot_rates(self) -> tuple[float, float] | None:
-        """Bytes a second since the last look. The throughput call would block for too long."""
+        """Returns the rates since the last reading, from the counters only.
+
+        NVML's throughput call would block for too long.
+        """
         since = self._answered_at
         traffic = self.read() if self.source is Source.COUNTERS else None
         seconds = self._answered_at - since
@@ -50,7 +53,8 @@ class LinkMeter:
                     self.source = Source.THROUGHPUT
                 if before is None or self._counters is None:
                     return None
-                # From before the earlier call to after this one: the longest that it can be.
+                # The readings are at most this far apart: from before the earlier call to after
+                # this one.
                 longest = time.monotonic() - self._asked_at
                 return counted(before, self._counters, longest, self._gpu.link_bytes_per_second)
             rates = self._nvml.pcie_throughput(self._gpu.index)

@@ -6,6 +6,7 @@ from ckpttui.model.process import (
     Activity,
     HelperState,
     ImagePlace,
+    Launcher,
     LedgerEntry,
     Limit,
     Process,
@@ -16,27 +17,44 @@ from ckpttui.model.records import Death, Freezer, Pending, Record, Span, Work
 from ckpttui.model.resolution import Resolution, resolve
 from ckpttui.model.selection import Selection, parse_filter
 from ckpttui.model.sharing import Sharing, Stay
-from ckpttui.model.snapshot import Gap, Snapshot
-from ckpttui.model.states import LADDER, Alarm, Goal, Route, State, Step, driver_branch
+from ckpttui.model.snapshot import ReadFailure, Snapshot
+from ckpttui.model.states import (
+    AWAY,
+    DRIVER_STATES,
+    DRIVER_STEPS,
+    LADDER,
+    Alarm,
+    Goal,
+    Route,
+    State,
+    Step,
+    driver_branch,
+)
+from ckpttui.model.wake import Reservation, WakeRule
 
 __all__ = [
+    "AWAY",
+    "DRIVER_STATES",
+    "DRIVER_STEPS",
     "LADDER",
     "Activity",
     "Alarm",
     "Chip",
     "Death",
     "Freezer",
-    "Gap",
     "Goal",
     "Gpu",
     "HelperState",
     "ImagePlace",
+    "Launcher",
     "LedgerEntry",
     "Limit",
     "Pending",
     "Process",
     "ProcessId",
+    "ReadFailure",
     "Record",
+    "Reservation",
     "Resolution",
     "Route",
     "Selection",
@@ -51,6 +69,7 @@ __all__ = [
     "Target",
     "Traits",
     "Usage",
+    "WakeRule",
     "Work",
     "driver_branch",
     "parse_filter",

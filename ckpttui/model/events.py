@@ -1,16 +1,17 @@
 """A request, and the events that tell of it. Times are seconds on `time.monotonic`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckpttui.model import Goal, Process, ProcessId, Route, Selection, State, Step
-from ckpttui.model.records import Schedule
+from ckpttui.model.wake import WakeRule
 from ckpttui.support.py310 import StrEnum
 
 DEFAULT_LOCK_TIMEOUT = 10.0
 MAX_NOTE_LENGTH = 200
+LONGEST_SECONDS = 365 * 86400  # of any duration that a user gives
 
 
 class Request(Struct, frozen=True):
@@ -36,19 +37,57 @@ class Request(Struct, frozen=True):
     spill: str | None = None  # the directory for those that do not fit in host memory
     saved_in: str | None = None  # the directory of a save or a load
     stop: bool = False  # after a save, the processes end instead of running on
-    # A freeze that ends by itself, with whichever comes first. Its worker stays on to see to that.
+    # The occasions of a freeze's wake rule. Its worker stays on to see to that.
     wake: bool = False  # when a member has work
     thaw_after: float | None = None  # this many seconds after the freeze
     borrower: ProcessId | None = None  # when this process ends
+    # The sharer that asks. It owns the wake rule of a freeze. A thaw that waits is its hand-over:
+    # the worker thaws each process on its own, as soon as that one fits.
+    sharer: ProcessId | None = None
+    automatic: bool = False  # no person asked for it just now
+    park: bool = False  # a swap parks instead of freezing, and a prepare makes the host copy
+    park_bytes: int | None = None  # park no more than it takes to give this much back
+    keep_copy: bool = False  # after an unpark, for the next park
+    room_is_coming: bool = False  # an unpark begins while another request parks to make its room
 
     @property
     def selection(self) -> Selection:
         return Selection(self.pids, self.tree)
 
     @property
-    def schedule(self) -> Schedule | None:
-        asked = Schedule(self.wake, self.thaw_after, self.borrower.pid if self.borrower else None)
-        return asked if self.goal is Goal.FREEZE and asked != Schedule() else None
+    def copies_ahead(self) -> bool:
+        return self.goal is Goal.PREPARE and self.park
+
+    @property
+    def sets_wake_rule(self) -> bool:
+        """Its own rule replaces any earlier one, also if it has none."""
+        return self.goal in (Goal.FREEZE, Goal.PARK)
+
+    @property
+    def wake_rule(self) -> WakeRule | None:
+        """The rule that this freeze asks for, as yet with no time and, if unshared, no owner."""
+        if not self.sets_wake_rule or not (self.wake or self.thaw_after or self.borrower):
+            return None
+        shared = self.sharer is not None
+        return WakeRule(self.wake, self.thaw_after, self.borrower, self.sharer, shared=shared)
+
+    @property
+    def respects_reservations(self) -> bool:
+        return self.wait or self.automatic
+
+    def destination(self, member: Process) -> State:
+        """The state that this request takes the member to."""
+        if step := self.goal.step:
+            return step.after
+        leaves = self.goal in (Goal.FREEZE, Goal.PARK, Goal.SAVE) or (
+            self.goal is Goal.SWAP and Selection(self.pids[:1], self.tree).covers(member)
+        )
+        if leaves and (self.park or self.goal is Goal.PARK):
+            return State.PARKED
+        return State.CHECKPOINTED if leaves else State.RUNNING
+
+    def as_freeze(self) -> "Request":
+        return replace(self, goal=Goal.FREEZE if self.goal is Goal.PARK else self.goal, park=False)
 
     def thaw_of(self, members: Iterable[ProcessId], reason: str | None) -> "Request":
         """The thaw that ends this freeze. It waits for room, and never forces."""
@@ -62,6 +101,7 @@ class Request(Struct, frozen=True):
             lock_timeout=self.lock_timeout,
             route=self.route,
             wait=True,
+            automatic=True,
             note=reason,
         )
         return thaw.for_exactly(members)
@@ -77,7 +117,8 @@ class Request(Struct, frozen=True):
 
     @property
     def cancel_command(self) -> str:
-        return f"ckpttui thaw --cancel {'--tree ' * self.tree}{' '.join(map(str, self.pids))}"
+        tree = ["--tree"] if self.tree else []
+        return " ".join(["ckpttui thaw --cancel", *tree, *map(str, self.pids)])
 
 
 class Verdict(StrEnum):
@@ -130,9 +171,24 @@ class Task(StrEnum):
     CHECKPOINT = "checkpoint"
     RESTORE = "restore"
     UNLOCK = "unlock"
+    PARK = "park"
+    UNPARK = "unpark"
     SPILL = "spill"  # a frozen process's image moves from host memory to a file
     DUMP = "dump"  # CRIU writes the whole process to files
     LOAD = "load"  # CRIU makes the process from them again
+
+    @property
+    def copies_out(self) -> bool:
+        return self in (Task.CHECKPOINT, Task.PARK)
+
+    @property
+    def copies_in(self) -> bool:
+        return self in (Task.RESTORE, Task.UNPARK)
+
+    @property
+    def is_parking(self) -> bool:
+        """Such a step copies only a part of the bytes that it frees or fills."""
+        return self in (Task.PARK, Task.UNPARK)
 
 
 class StepStarted(Struct, frozen=True, tag=True):
@@ -222,7 +278,7 @@ class Outcome(StrEnum):
 
 
 class Standing(Struct, frozen=True):
-    """Where one member was and where it is, by the driver's own answer."""
+    """Where one member was and where it is, by the driver's and the helper's own answers."""
 
     pid: int
     before: State | None
@@ -241,3 +297,4 @@ class Finished(Struct, frozen=True, tag=True):
 
 
 Event = Plan | Notice | StepStarted | Sample | StepFinished | Finished
+Emit = Callable[[Event], None]

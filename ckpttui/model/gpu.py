@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ckpttui.support.py310 import StrEnum
 from ckpttui.support.text import figure
 
 
@@ -19,6 +20,18 @@ class Chip(Struct, frozen=True):
     pci_device_id: int | None = None
     architecture: int | None = None
     compute_capability: tuple[int, int] | None = None
+
+
+# A checkpoint failed with 25 MiB free on the GPU, and succeeded with 27 MiB.
+CHECKPOINT_ROOM = 26 << 20
+
+
+class ComputeMode(StrEnum):
+    """How many processes may have a context on a GPU."""
+
+    DEFAULT = "default"  # any number
+    EXCLUSIVE = "exclusive-process"  # one
+    PROHIBITED = "prohibited"  # none
 
 
 class Gpu(Struct, frozen=True):
@@ -42,6 +55,7 @@ class Gpu(Struct, frozen=True):
     unified: bool = False  # it has no memory of its own, and uses the host's
     chip: Chip = Chip()
     minor: int | None = None  # the N of /dev/nvidiaN
+    compute_mode: ComputeMode | None = None
     # Only for the screen.
     celsius: int | None = None
     watts: float | None = None

@@ -3,11 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckpttui.model.demand import Demand, RoomRequest
 from ckpttui.model.gpu import Share, total_bytes
 from ckpttui.model.identity import ProcessId, ServiceThread, Target
+from ckpttui.model.parking import Parking
 from ckpttui.model.records import Freezer, Pending, Record, Span
 from ckpttui.model.sharing import Sharing
-from ckpttui.model.states import Alarm, State, Step
+from ckpttui.model.states import AWAY, Alarm, State, Step
+from ckpttui.model.wake import WakeRule
 from ckpttui.support.text import clip
 
 
@@ -28,8 +31,11 @@ class Traits(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     limits_hidden: bool = False  # some of its cgroups cannot be seen from here
     world_size: int | None = None
+    environment_lost: bool = False  # so `world_size` may be missing although it was set
     uvm_mappings: int = 0
     helper_obstacle: str | None = None
+    libcuda_branch: int | None = None  # 580 for the libcuda 580.178.04 that it has mapped
+    file_size_limit: int | None = None  # its RLIMIT_FSIZE, if it has one
 
 
 class Usage(Struct, frozen=True):
@@ -54,6 +60,10 @@ class HelperState(Struct, frozen=True):
     spare_bytes: int = 0  # host memory that boost holds for its next freeze
     waiting_bytes: int = 0  # the GPU allocation that its boosted restore waits to make
     seconds_since_work: float | None = None  # since the guard last saw a call that gives work
+    last_work_call: str | None = None  # the name of that call, or of one that is held
+    bell: int = 0  # it changes when a call begins to wait
+    demand: Demand | None = None  # `None` unless its helper can ask a sharer for room
+    parking: Parking | None = None  # `None` unless its helper can park
 
 
 class LedgerEntry(Struct, frozen=True):
@@ -63,6 +73,9 @@ class LedgerEntry(Struct, frozen=True):
     frozen_at: float | None = None  # the record's time, corrected if the clock was set since
     in_transition: bool = False
     pending: Pending | None = None
+    wake: WakeRule | None = None  # only while its owner lives
+    loans: tuple[ProcessId, ...] = ()  # only the borrowers that are still alive
+    outdated: bool = False  # there was a record, but another tool has made a transfer since
 
 
 class ImagePlace(Struct, frozen=True):
@@ -86,11 +99,21 @@ class Activity(Struct, frozen=True):
     idle_is_lower_bound: bool = False  # its last work was not seen, and may be much longer ago
 
 
+class Launcher(Struct, frozen=True):
+    """An ancestor of a CUDA process."""
+
+    pid: int
+    command: str
+
+
 class Process(Struct, frozen=True):
     id: ProcessId
     user: str
     command: str
+    uid: int | None = None
     ancestors: tuple[int, ...] = ()
+    launchers: tuple[Launcher, ...] = ()  # the ancestors whose command lines may describe it
+    retitled: bool = False  # it has overwritten its command line and environment in /proc
     container: str | None = None  # the start of its id
     container_name: str | None = None  # under Kubernetes, the pod's
     job: str | None = None  # Slurm's id
@@ -102,8 +125,9 @@ class Process(Struct, frozen=True):
     problem: str | None = None  # why the state is unknown
     alarm: Alarm | None = None
     has_no_gpu: bool = False  # its cuInit failed or never came, and a lock would kill it
-    waiting: bool | None = None  # it is not running, and a call of its own is held
+    waiting: bool | None = None  # a call of its own is held, until a thaw or until there is room
     waiting_seconds: float | None = None
+    held_by_driver: bool = False  # that call is one that the guard does not see, such as NVML's
     # From NVML or, where that does not say, from its environment.
     shares: tuple[Share, ...] | None = None
     visible_gpus: tuple[str, ...] = ()  # set where only these can be the ones that it uses
@@ -113,7 +137,7 @@ class Process(Struct, frozen=True):
     image: ImagePlace = ImagePlace()
     activity: Activity = Activity()
     traits: Traits | None = None
-    sharing: Sharing | None = None  # a snapshot of a selection does not have it
+    sharing: Sharing | None = None
 
     @property
     def pid(self) -> int:
@@ -137,8 +161,27 @@ class Process(Struct, frozen=True):
         return tuple(share.gpu_uuid for share in self.shares or self.image.footprint)
 
     @property
+    def parked(self) -> bool:
+        return self.state is State.PARKED
+
+    @property
+    def parked_bytes(self) -> int:
+        return self.helper.parking.parked_bytes if self.helper.parking else 0
+
+    @property
+    def host_copy_bytes(self) -> int:
+        return self.helper.parking.copy_bytes if self.helper.parking else 0
+
+    @property
+    def footprint_bytes(self) -> int | None:
+        """What it holds on its GPUs when it runs."""
+        return self.parked_bytes + (self.gpu_bytes or 0) if self.parked else self.image_bytes
+
+    @property
     def image_bytes(self) -> int | None:
         """What a transfer would move."""
+        if self.parked:
+            return self.parked_bytes
         if self.state is not State.CHECKPOINTED:
             return self.gpu_bytes
         return total_bytes(self.image.footprint or None) or self.image.bound_bytes
@@ -165,13 +208,19 @@ class Process(Struct, frozen=True):
         return self.ledger.record.step if self.ledger.record and self.ledger.in_transition else None
 
     @property
+    def room_request(self) -> RoomRequest | None:
+        return self.helper.demand.request if self.helper.demand else None
+
+    @property
+    def is_asleep(self) -> bool:
+        """It is frozen or parked, and wakes when it has work."""
+        rule = self.ledger.wake
+        return self.state in AWAY and bool(rule and rule.on_work)
+
+    @property
     def freezer(self) -> Freezer | None:
         """Who froze it, unless that was another tool."""
-        freezer = (
-            self.ledger.record.freezer
-            if self.ledger.record and self.state is State.CHECKPOINTED
-            else None
-        )
+        freezer = self.ledger.record.freezer if self.ledger.record and self.state in AWAY else None
         return (
             replace(freezer, at=self.ledger.frozen_at)
             if freezer and self.ledger.frozen_at

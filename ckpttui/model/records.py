@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckpttui.model.gpu import Share
 from ckpttui.model.identity import ProcessId
-from ckpttui.model.states import Goal, Step
-from ckpttui.support.text import age
+from ckpttui.model.states import Goal, State, Step
+from ckpttui.model.wake import WakeRule
 
 
 class Work(Struct, frozen=True):
@@ -42,41 +43,16 @@ class Freezer(Struct, frozen=True):
     note: str | None = None
 
 
-class Schedule(Struct, frozen=True):
-    """When a freeze ends by itself: with whichever of these comes first."""
-
-    wake: bool = False  # when a member has work
-    seconds: float | None = None  # this long after the schedule was made
-    borrower: int | None = None  # when this pid ends
-
-    def outlook(self, elapsed: float = 0.0) -> str:
-        """Such as "thaws in 12 min, or when it has work"."""
-        occasions = (
-            self.seconds is not None and f"in {age(self.seconds - elapsed)}",
-            self.wake and "when it has work",
-            self.borrower and f"when {self.borrower} ends",
-        )
-        return "thaws " + ", or ".join(each for each in occasions if isinstance(each, str))
-
-    @property
-    def reason(self) -> str:
-        """It is stored, so it holds no figure that could go out of date."""
-        return "It thaws by itself" if self.seconds is not None else f"It {self.outlook()}"
-
-
 class Pending(Struct, frozen=True):
-    """A request that has not begun: it waits for room, for its turn, or until it is due."""
+    """A request that has not begun: it waits for room, or for its turn."""
 
     runner: ProcessId  # the process that waits, and will run it
     operator: str
     goal: Goal
     since: float
     reason: str
-    schedule: Schedule | None = None  # set until it is due
-
-    def outlook(self, now: float) -> str:
-        """What monitors say of it: "thaw queued", or "thaws in 12 min"."""
-        return self.schedule.outlook(now - self.since) if self.schedule else f"{self.goal} queued"
+    needs_room: bool = True  # it is a thaw, and a sharer could make room for it
+    by_hand: bool = False  # a person asked for it, so a sharer lets it go first
 
 
 class Record(Struct, frozen=True):
@@ -89,17 +65,37 @@ class Record(Struct, frozen=True):
     freezer: Freezer | None = None
     footprint: tuple[Share, ...] = ()
     image: Span | None = None
+    held_nothing: bool = False  # it had no GPU memory at the freeze, so it has no image
     # While a transition runs: the process that runs it, and its current step.
     runner: ProcessId | None = None
     step: Step | None = None
+    # Where that transition takes the process, and the names of the limits on its host memory. With
+    # these, other transitions leave room for it.
+    destination: State | None = None
+    memory_limits: tuple[str, ...] = ()
+    unlisted_before: tuple[tuple[str, int], ...] = ()  # each GPU's `unlisted_bytes` at its start
     # The service thread's totals when the transition ended. If they have grown much since, another
     # tool has made a transfer, and this record is out of date.
     work: Work | None = None
     pending: Pending | None = None
+    wake: WakeRule | None = None
+    loans: tuple[ProcessId, ...] = ()  # the borrowers that its GPUs are lent to
     guarded: bool | None = None  # at the freeze
     # The ledger adds these as it writes, so that setting the clock changes no order and no age.
     uptime: float | None = None
     booted_at: float | None = None
+
+    def at_rest(self) -> Record:
+        """With no transition under way."""
+        return replace(
+            self, runner=None, step=None, destination=None, memory_limits=(), unlisted_before=()
+        )
+
+    def unfrozen(self) -> Record:
+        """Without what held only while the process was frozen."""
+        return replace(
+            self, freezer=None, footprint=(), image=None, held_nothing=False, wake=None, loans=()
+        )
 
 
 class Death(Struct, frozen=True):

@@ -1,48 +1,51 @@
 """Which processes."""
 
 import re
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ckpttui.model.process import Process
 from ckpttui.support.text import parse_duration
 
-SELECTORS = ("match", "user", "gpu", "container", "job", "idle")
+# The selectors that may be given several times.
+REPEATABLE = ("match", "exclude", "user", "gpu", "container", "job")
+SELECTORS = (*REPEATABLE, "idle")
 
 
 class Selection(Struct, frozen=True):
-    """Which processes a request is about. A process must meet everything that is given.
+    """Which processes a request is about.
 
+    A process must meet every selector that is given, and any one of that selector's values.
     A monitor and a transition go by `pids` and `tree` alone; `resolve` turns the rest into pids.
     """
 
     pids: tuple[int, ...] = ()
     tree: bool = False  # their descendants too
-    match: str | None = None  # a regular expression, searched for in the command line
-    user: str | None = None
-    gpu: str | None = None  # an index, or the start of a UUID
-    container: str | None = None  # a name, or the start of an id
-    job: str | None = None  # Slurm's id
+    match: tuple[str, ...] = ()  # regular expressions, searched for in the command line
+    exclude: tuple[str, ...] = ()  # the same, for the processes to leave out
+    user: tuple[str, ...] = ()  # names or uids
+    gpu: tuple[str, ...] = ()  # indexes, or the starts of UUIDs
+    container: tuple[str, ...] = ()  # names, or the starts of ids
+    job: tuple[str, ...] = ()  # Slurm's ids, or "*" for any job
     idle: float | None = None  # for at least this many seconds
     all: bool = False
 
     def __post_init__(self) -> None:
         """Raises `ValueError`. An unset shell variable, for one, must not select everything."""
-        for name in SELECTORS:
-            if getattr(self, name) == "":
+        for name in REPEATABLE:
+            if "" in getattr(self, name):
                 raise ValueError(f"{name} is empty; give it a value, or leave it out")
         if self.idle is not None and not self.idle > 0:
             raise ValueError("idle must be longer than 0; write it like 10m")
-        if self.gpu and not re.fullmatch(r"[0-9]{1,4}|GPU-.+", self.gpu):
-            raise ValueError(f"{self.gpu!r} is not a GPU; write it like 0 or GPU-a1b2")
-        try:
-            re.compile(self.match or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"{self.match!r} is not a regular expression: {error}") from None
+        for gpu in self.gpu:
+            if not re.fullmatch(r"[0-9]{1,4}|GPU-.+", gpu):
+                raise ValueError(f"{gpu!r} is not a GPU; write it like 0 or GPU-a1b2")
+        _check_patterns((*self.match, *self.exclude))
 
     @property
     def has_selectors(self) -> bool:
-        return self.all or any(getattr(self, name) is not None for name in SELECTORS)
+        return self.all or any(getattr(self, name) for name in SELECTORS)
 
     def covers(self, process: Process) -> bool:
         """Whether `pids` and `tree` name it."""
@@ -51,31 +54,30 @@ class Selection(Struct, frozen=True):
         )
 
 
-def parse_filter(text: str) -> tuple[Selection, tuple[str, ...]]:
-    """The selection in words such as `user:ml idle:10m`, and the words that have no colon.
+def _check_patterns(patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
 
-    With no such word it selects all. Raises `ValueError` for one that it does not know.
+
+def parse_filter(words: Iterable[str]) -> Selection:
+    """The selection that words such as `user:ml` and `idle:10m` mean. With none, it is all.
+
+    Each word starts with the name of a selector. Raises `ValueError` for a bad value.
     """
-    given: dict[str, str] = {}
-    plain = []
-    for word in text.split():
-        name, colon, value = word.partition(":")
-        if not colon:
-            plain.append(word)
-        elif name not in SELECTORS:
-            known = " ".join(f"{each}:" for each in SELECTORS)
-            raise ValueError(f"{name + colon!r} is not a filter; use one of {known}")
-        elif name in given:
-            raise ValueError(f"{name}: is given twice; keep one")
-        else:
-            given[name] = value
-    selection = Selection(
-        match=given.get("match"),
-        user=given.get("user"),
-        gpu=given.get("gpu"),
-        container=given.get("container"),
-        job=given.get("job"),
-        idle=parse_duration(given["idle"]) if "idle" in given else None,
-        all=not given,
+    given: dict[str, tuple[str, ...]] = dict.fromkeys(SELECTORS, ())
+    for word in words:
+        name, _, value = word.partition(":")
+        given[name] += (value,)
+    return Selection(
+        match=given["match"],
+        exclude=given["exclude"],
+        user=given["user"],
+        gpu=given["gpu"],
+        container=given["container"],
+        job=given["job"],
+        idle=min(map(parse_duration, given["idle"]), default=None),
+        all=not any(given.values()),
     )
-    return selection, tuple(plain)

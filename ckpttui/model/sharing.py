@@ -14,11 +14,12 @@ class Stay(Struct, frozen=True, array_like=True):
 
 class Sharing(Struct, frozen=True):
     sharer: ProcessId
-    asleep: bool = False  # the sharer froze it, and will thaw it when it has work
+    asleep: bool = False  # it is frozen, and comes back by itself
     left_alone: str | None = None  # why the sharer does not freeze or thaw it now
     wakes: int = 0
     waited_seconds: float = 0.0  # from a held call to running again, over all its wakes
     stays: tuple[Stay, ...] = ()  # the latest, oldest first
+    waits_for: str | None = None  # who or what keeps its work waiting
 
     @property
     def status(self) -> str:

@@ -3,14 +3,14 @@
 from msgspec import Struct
 
 from ckpttui.model.gpu import Gpu
-from ckpttui.model.process import (
-    Process,
-)
+from ckpttui.model.process import Process
 from ckpttui.model.records import Death
 from ckpttui.model.states import State
+from ckpttui.model.usage import UserUsage
+from ckpttui.model.wake import Reservation
 
 
-class Gap(Struct, frozen=True):
+class ReadFailure(Struct, frozen=True):
     """A process that could not be read or, with no pid, the list of processes itself."""
 
     pid: int | None
@@ -43,11 +43,16 @@ class Snapshot(Struct, frozen=True):
     thread_owners: dict[int, int] = {}
     deaths: tuple[Death, ...] = ()  # among the pids that a request names
     warnings: tuple[str, ...] = ()
-    gaps: tuple[Gap, ...] = ()
+    read_failures: tuple[ReadFailure, ...] = ()
     ledger_problem: str | None = None
     nvml_failed: bool = False  # it did not start, for another reason than that there is no driver
     # The names of the programs in the GPUs' `other_shares`, by pid.
     holder_names: dict[int, str] = {}
+    # Who those programs are. Only a screen reads them.
+    other_processes: tuple[Process, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+    usage: tuple[UserUsage, ...] = ()  # what a running sharer has counted in the last seven days
+    starting: tuple[int, ...] = ()  # pids with a service thread, whose cuInit has not succeeded
     uptime: float | None = None  # unlike `taken_at`, it never steps
 
     def process(self, pid: int) -> Process | None:

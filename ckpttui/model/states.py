@@ -4,7 +4,7 @@ from ckpttui.support.py310 import StrEnum
 
 
 class State(StrEnum):
-    """The driver's states, in the order of their codes."""
+    """The driver's states, in the order of their codes, and then the helper's own."""
 
     RUNNING = "running"
     LOCKED = "locked"
@@ -13,18 +13,28 @@ class State(StrEnum):
     # Newer drivers stop in these while another program copies the process's memory itself.
     CHECKPOINTING = "checkpointing"
     RESTORING = "restoring"
+    PARKED = "parked"  # the driver says running
 
+    @property
+    def of_driver(self) -> "State":
+        return State.RUNNING if self is State.PARKED else self
+
+
+DRIVER_STATES = tuple(each for each in State if each is not State.PARKED)
+AWAY = (State.CHECKPOINTED, State.PARKED)  # it has left GPU memory, and needs room to come back
 
 LADDER = (State.RUNNING, State.LOCKED, State.CHECKPOINTED)
 
 
 class Step(StrEnum):
-    """The driver's steps, in the order of their codes, which is also the order a group takes."""
+    """The driver's steps, in the order of their codes, and then the helper's own."""
 
     LOCK = "lock"
     CHECKPOINT = "checkpoint"
     RESTORE = "restore"
     UNLOCK = "unlock"
+    PARK = "park"
+    UNPARK = "unpark"
 
     @property
     def before(self) -> State:
@@ -36,18 +46,25 @@ class Step(StrEnum):
 
     @property
     def moves_bytes(self) -> bool:
-        return self in (Step.CHECKPOINT, Step.RESTORE)
+        return self not in (Step.LOCK, Step.UNLOCK)
+
+    @property
+    def fills_gpu(self) -> bool:
+        return self in (Step.RESTORE, Step.UNPARK)
 
     @property
     def pauses(self) -> bool:
-        return self in (Step.LOCK, Step.CHECKPOINT)
+        return self in (Step.LOCK, Step.CHECKPOINT, Step.PARK)
 
 
+DRIVER_STEPS = (Step.LOCK, Step.CHECKPOINT, Step.RESTORE, Step.UNLOCK)
 _EDGES = {
     Step.LOCK: (State.RUNNING, State.LOCKED),
     Step.CHECKPOINT: (State.LOCKED, State.CHECKPOINTED),
     Step.RESTORE: (State.CHECKPOINTED, State.LOCKED),
     Step.UNLOCK: (State.LOCKED, State.RUNNING),
+    Step.PARK: (State.LOCKED, State.PARKED),
+    Step.UNPARK: (State.PARKED, State.RUNNING),
 }
 
 
@@ -55,6 +72,7 @@ class Goal(StrEnum):
     """What an operator can ask for."""
 
     FREEZE = "freeze"
+    PARK = "park"
     THAW = "thaw"
     SWAP = "swap"
     LOCK = "lock"
@@ -68,11 +86,11 @@ class Goal(StrEnum):
 
     @property
     def step(self) -> Step | None:
-        return Step.__members__.get(self.name)
+        return next((each for each in DRIVER_STEPS if each.name == self.name), None)
 
     @property
     def is_staging(self) -> bool:
-        """It is about host memory for a later freeze, and takes no step of the driver's."""
+        """It is about host memory for a later freeze or park, and changes no state."""
         return self in (Goal.PREPARE, Goal.RELEASE)
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckpttui.host import procfs, sightings
-from ckpttui.host.sightings import Sighting
+from ckpttui.host import procfs
 from ckpttui.host.system import Host
-from ckpttui.model import Activity, Gpu, Process, ProcessId, Snapshot, State
+from ckpttui.model import Activity, Process, ProcessId, Snapshot, State
+from ckpttui.records import sightings
+from ckpttui.records.sightings import Sighting
 
 # How far back NVML's samples are relied on. It keeps about 70, and takes up to six a second.
 SAMPLES_REACH = 10.0
@@ -77,7 +78,10 @@ class IdleTracker:
         wall_since = snapshot.taken_at - (now - since)
         nvml = self._host.nvml
         samples = {gpu.uuid: nvml.process_loads(gpu.index, wall_since) for gpu in gpus}
-        at_rest = {gpu.uuid for gpu in gpus if samples[gpu.uuid] is None and self._at_rest(gpu)}
+        unsampled = [gpu for gpu in gpus if not samples[gpu.uuid]]
+        at_rest = {gpu.uuid for gpu in unsampled if nvml.is_at_rest(gpu.index)}
+        # No samples from a busy GPU say nothing about who is idle.
+        samples |= {gpu.uuid: None for gpu in unsampled if gpu.uuid not in at_rest}
 
         self._last = {x.id: self._last[x.id] for x in snapshot.processes if x.id in self._last}
         activities = {}
@@ -92,9 +96,9 @@ class IdleTracker:
                 )
         if self._last and now - self._saved_at >= _SAVE_INTERVAL:
             self._saved_at = now
-            sightings.save(self._host.ledger, list(self._last.values()))
+            sightings.save(self._host.ledger.store, list(self._last.values()))
         processes = (
-            replace(each, activity=activities.get(each.id, each.activity))
+            replace(each, activity=activities[each.id]) if each.id in activities else each
             for each in snapshot.processes
         )
         return replace(snapshot, processes=tuple(processes))
@@ -103,7 +107,7 @@ class IdleTracker:
         """This monitor's last look and, after a gap, those of others that may have covered it."""
         looks = list(self._last.values())
         if now - self._looked_at > SAMPLES_REACH:
-            looks += sightings.load(self._host.ledger)
+            looks += sightings.load(self._host.ledger.store)
         earlier = defaultdict(list)
         for look in looks:
             # Another monitor's look can be a moment newer than this snapshot.
@@ -111,13 +115,12 @@ class IdleTracker:
                 earlier[look.process].append(look)
         return earlier
 
-    def _at_rest(self, gpu: Gpu) -> bool:
-        return self._host.nvml.utilization(gpu.index) == 0
-
 
 def _can_work(process: Process) -> bool:
     """Another user's process has no known state, but NVML tells of its work all the same."""
-    paused = process.state not in (State.RUNNING, None) or process.waiting
+    paused = process.state not in (State.RUNNING, None) or (
+        process.waiting and not process.room_request
+    )
     return bool(process.shares) and not paused and not (process.service and process.service.busy)
 
 

@@ -10,7 +10,7 @@ from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines, Overdue
 from ckpttui.host.system import Host
-from ckpttui.measure.timeline import Leg, Timeline
+from ckpttui.measure.timeline import StepRecord, Timeline
 from ckpttui.model import Process, ServiceThread
 
 _DEADLINE = 5.0
@@ -23,7 +23,8 @@ class Inspection(NamedTuple):
     pipes: list[tuple[str, int, str]]
     fds: dict[int, str]
     vmas: list[procfs.Mapping]
-    legs: list[Leg]
+    step_records: list[StepRecord]
+    rss_anon_bytes: int | None
 
 
 def inspect(process: Process, host: Host, earlier: Inspection | None = None) -> Inspection:
@@ -57,11 +58,12 @@ def _inspect(process: Process, host: Host, earlier: Inspection | None) -> Inspec
         ],
         fds,
         [each for each in procfs.mappings(pid) if each.path.startswith(prefix)],
-        earlier.legs if earlier and unchanged else _last_legs(pid, History(host)),
+        earlier.step_records if earlier and unchanged else _last_step_records(pid, History(host)),
+        procfs.status(pid).number("RssAnon"),
     )
 
 
-def _last_legs(pid: int, history: History) -> list[Leg]:
+def _last_step_records(pid: int, history: History) -> list[StepRecord]:
     born = psutil.Process(pid).create_time() - _CLOCK_SLACK
     own = [
         summary
@@ -71,4 +73,9 @@ def _last_legs(pid: int, history: History) -> list[Leg]:
     timelines = (
         Timeline.of(history.load(each.id).events) for each in own[:_TRANSITIONS_SHOWN][::-1]
     )
-    return [leg for timeline in timelines for leg in timeline.legs if leg.started.pid == pid]
+    return [
+        step_record
+        for timeline in timelines
+        for step_record in timeline.step_records
+        if step_record.started.pid == pid
+    ]

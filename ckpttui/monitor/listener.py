@@ -12,10 +12,12 @@ from io import FileIO
 import msgspec
 from msgspec.structs import replace
 
-from ckpttui.host import broadcast, procfs
-from ckpttui.host.ledger import UNREADABLE, Ledger, open_shared, some_of
+from ckpttui.host import procfs
 from ckpttui.model import Process
 from ckpttui.model.events import Event, Finished, Outcome, Plan, Sample, StepFinished, StepStarted
+from ckpttui.records import broadcast
+from ckpttui.records.locks import is_locked
+from ckpttui.records.store import UNREADABLE, Store, open_shared, some_of
 from ckpttui.support.text import UNKNOWN
 
 _MAX_FOLLOWED = 32
@@ -36,7 +38,7 @@ class _Feed:
     def events(self, known: Mapping[int, Process]) -> Iterator[tuple[int, Event]]:
         try:
             # Asked first, so that nothing written before the worker's end is missed.
-            live = broadcast.is_being_written(self.file)
+            live = is_locked(self.file.fileno())
             self._unread += self.file.read(broadcast.MAX_BYTES - self.file.tell()) or b""
             *lines, self._unread = self._unread.split(b"\n")
             for line in lines:
@@ -56,14 +58,14 @@ class _Feed:
         members = header.plan.members
         if header.version != broadcast.VERSION or header.client == os.getpid():
             raise ValueError("not for this monitor")
-        if not _in_range(msgspec.to_builtins(header)) or not all(map(self._may_tell_of, members)):
+        if not _in_range(msgspec.to_builtins(header)) or not all(map(self._may_report_on, members)):
             raise ValueError("not to be believed")
         if not any(each.pid in known or procfs.is_alive(each.id) for each in members):
             raise ValueError("about processes that cannot be seen from here")
         self.pids = [member.pid for member in members]
         return replace(header.plan, members=tuple(_named(each, known) for each in members))
 
-    def _may_tell_of(self, member: Process) -> bool:
+    def _may_report_on(self, member: Process) -> bool:
         if self._author in (0, os.geteuid()):
             return True
         owner = procfs.status(member.pid).uid
@@ -84,8 +86,8 @@ class _Feed:
 
 
 class Listener:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._began_at = time.time()
         self._listed_at_change = 0.0
         self._met: set[str] = set()
@@ -111,23 +113,25 @@ class Listener:
             feed.file.close()
 
     def _new_feeds(self) -> Iterator[_Feed]:
-        changed_at = os.stat(self._ledger.directory).st_mtime
+        changed_at = max(
+            (x.stat().st_mtime for x in self._store.directories if x.exists()), default=0
+        )
         # File times are coarse, so a recent one may stand for further changes.
         if changed_at == self._listed_at_change and abs(time.time() - changed_at) > 1:
             return
-        names = {x for x in self._ledger.names(broadcast.PREFIX) if x.endswith(broadcast.SUFFIX)}
+        names = {x for x, _ in self._store.find(broadcast.PREFIX) if x.endswith(broadcast.SUFFIX)}
         self._met &= names
         written_at = {}
         for name in some_of(list(names - self._met)):
             with suppress(OSError):
-                written_at[name] = os.lstat(self._ledger.directory / name).st_mtime
+                written_at[name] = os.lstat(name).st_mtime
         for name in sorted(written_at, key=written_at.__getitem__):
             if sum(not feed.over for feed in self._feeds) >= _MAX_FOLLOWED:
                 return
             self._met.add(name)
             with suppress(*UNREADABLE):
-                file = open_shared(self._ledger.directory / name)
-                if written_at[name] >= self._began_at or broadcast.is_being_written(file):
+                file = open_shared(name)
+                if written_at[name] >= self._began_at or is_locked(file.fileno()):
                     yield _Feed(file)
                 else:
                     file.close()

@@ -38,7 +38,6 @@ class ProcessReader:
         self._signs_when_read: Hashable = None
         # It changes when the process is locked or unlocked, which nothing else in /proc shows.
         self.sign_of_a_lock: Hashable = None
-        self.record_outdated = False
 
     def read(
         self,
@@ -63,7 +62,8 @@ class ProcessReader:
         if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
             self.read_holdings()
             self._signs_when_read = signs
-            process = replace(process, command=procfs.command(pid))
+        if (command := procfs.command(pid)) != process.command:
+            process = replace(process, command=command, retitled=titles.is_retitled(pid))
         holdings = self.holdings
 
         driver_tids = filter(None, (threads.service_tid, threads.event_tid))
@@ -80,10 +80,13 @@ class ProcessReader:
         process = replace(process, service=service, usage=usage, ledger=entry)
         process = self.last = replace(process, image=self._image(process, threads, status))
         process = with_helper(process, holdings.helper_fd)
+        if holdings.has_video_codec:  # work for the encoder or decoder does not pass the guard
+            process = replace(process, helper=replace(process.helper, seconds_since_work=None))
         if selected and process.target:
             traits = read_traits(pid, threads, holdings)
             reason = None if holdings.helper_fd else obstacle(process.target)
-            process = replace(process, traits=replace(traits, helper_obstacle=reason))
+            traits = replace(traits, helper_obstacle=reason, libcuda_branch=_branch(process))
+            process = replace(process, traits=traits)
         return process
 
     def read_holdings(self) -> Holdings:
@@ -92,12 +95,15 @@ class ProcessReader:
         return self.holdings
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
-        names = titles.names_of(self._id.pid)
+        names, ancestors = titles.names_of(self._id.pid), procfs.ancestors(self._id.pid)
         return Process(
             id=self._id,
             user=system.user_name(status.uid),
             command=stat.name,
-            ancestors=procfs.ancestors(self._id.pid),
+            uid=status.uid,
+            ancestors=ancestors,
+            launchers=titles.launchers_of(ancestors),
+            retitled=titles.is_retitled(self._id.pid),
             container=names.container,
             container_name=names.container_name,
             job=names.job,
@@ -108,25 +114,28 @@ class ProcessReader:
     def _ledger_entry(self, record: Record | None, service: ServiceThread | None) -> LedgerEntry:
         if record is None or record.process != self._id:
             return LedgerEntry()
-        in_transition = bool(record.runner and _may_be_alive(record.runner))
+        in_transition = bool(record.runner and procfs.may_be_alive(record.runner))
         pending = None
-        if record.pending and _may_be_alive(record.pending.runner):
+        if record.pending and procfs.may_be_alive(record.pending.runner):
             since = clock.on_todays_clock(record.pending.since, record)
             pending = replace(record.pending, since=since)
         if record.work and service and not in_transition:
             # If another tool has thawed it since, both the name and the size are out of date.
             now = procfs.stat(self._id.pid, service.tid).work
-            self.record_outdated = now.transferred_since(record.work)
-            if self.record_outdated:
-                return LedgerEntry(pending=pending)
+            if now.transferred_since(record.work):
+                return LedgerEntry(pending=pending, outdated=True)
         frozen_at = clock.on_todays_clock(record.freezer.at, record) if record.freezer else None
-        return LedgerEntry(record, frozen_at, in_transition, pending)
+        rule = record.wake
+        wake = rule if rule and rule.owner and procfs.may_be_alive(rule.owner) else None
+        loans = tuple(filter(procfs.may_be_alive, record.loans))
+        return LedgerEntry(record, frozen_at, in_transition, pending, wake, loans)
 
     def _image(self, process: Process, threads: Threads, status: procfs.Status) -> ImagePlace:
         record = process.ledger.record
-        current = record and (process.ledger.in_transition or record.work)
-        footprint = record.footprint if record and current else ()
-        if _has_no_context(process, threads):
+        if record and not (process.ledger.in_transition or record.work or record.step):
+            record = None  # nothing could show that another tool has moved it since
+        footprint = record.footprint if record else ()
+        if (record and record.held_nothing) or _has_no_context(process, threads):
             return ImagePlace(footprint, bound_bytes=0)
         # The image is one mapping, wholly populated, so neither of these can be smaller than it.
         private = (status.number("RssAnon") or 0) + (status.number("VmSwap") or 0)
@@ -136,19 +145,14 @@ class ProcessReader:
 
 def _has_no_context(process: Process, threads: Threads) -> bool:
     """Only a context gives an image. In the known libcudas it comes with the event thread."""
-    if threads.event_tid or not process.target:
-        return False
+    return not threads.event_tid and _branch(process) in DIALECTS
+
+
+def _branch(process: Process) -> int | None:
     try:
-        return branch_of(process.target) in DIALECTS
+        return branch_of(process.target) if process.target else None
     except (DriverError, PermissionError):
-        return False
-
-
-def _may_be_alive(runner: ProcessId) -> bool:
-    try:
-        return procfs.is_alive(runner)
-    except PermissionError:  # hidepid shows that the pid exists, and nothing more
-        return True
+        return None
 
 
 def _settled_service_thread(

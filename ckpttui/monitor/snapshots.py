@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -12,14 +12,28 @@ from msgspec.structs import replace
 from ckpttui.driver import Driver
 from ckpttui.driver.peer import NO_PERMISSION
 from ckpttui.errors import CkpttuiError, ProcessGone
-from ckpttui.host import attribution, clock, procfs, rosters, system
-from ckpttui.host.deadline import PATIENCE, Deadlines, Overdue
+from ckpttui.host import attribution, clock, procfs, system
+from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
-from ckpttui.host.faults import gap_from
+from ckpttui.host.faults import read_failure_from
 from ckpttui.host.holdings import holder_name
-from ckpttui.model import Death, Gap, Gpu, Process, ProcessId, Record, Route, Selection, Snapshot
+from ckpttui.model import (
+    Death,
+    Gpu,
+    Process,
+    ProcessId,
+    ReadFailure,
+    Record,
+    Reservation,
+    Route,
+    Selection,
+    Snapshot,
+    State,
+)
 from ckpttui.monitor.idleness import IdleTracker
+from ckpttui.monitor.other_processes import read_other_process
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
+from ckpttui.records import rosters
 from ckpttui.support.text import UNKNOWN
 
 T = TypeVar("T")
@@ -39,15 +53,20 @@ class Monitor:
         self._idleness = IdleTracker(host)
         self._found: dict[int, Threads] = {}
         self._trackers: dict[int, Tracker] = {}
+        self._others: dict[int, Process] = {}
 
     def sibling(self, patient: bool = True) -> "Monitor":
         """For another thread."""
         return Monitor(self._host, self._driver.route, patient)
 
-    def snapshot(self, selection: Selection | None = None) -> Snapshot:
+    def snapshot(
+        self, selection: Selection | None = None, unchanged: Mapping[int, Process] | None = None
+    ) -> Snapshot:
         """With a selection, only its processes are asked for their state, and read in depth.
 
-        What could not be read is in the snapshot's `gaps`, and is never taken for absent.
+        Other frozen processes are then left out, since no check looks at them. `unchanged` holds
+        processes from an earlier snapshot, which are read again only if their record has changed.
+        What could not be read is in the `read_failures`, and is never taken for absent.
         """
         self._may_wait = self._patient or selection is not None
         nvml = self._host.nvml
@@ -55,23 +74,37 @@ class Monitor:
         warnings = [nvml.problem] if nvml.problem else []
         warnings += [f"GPU {gpu.index}: {gpu.problem}." for gpu in gpus if gpu.problem]
         named = set(selection.pids) if selection else set()
-        gaps = self._scan({share.pid for gpu in gpus for share in gpu.shares or ()} | named)
+        holders = {share.pid for gpu in gpus for share in gpu.shares or ()}
+        read_failures = self._scan(holders | named)
         records, ledger_problem = self._records()
-        looks = [self._look(pid, records.get(pid), selection, gaps) for pid in self._found]
-        processes, unmatched = attribution.attribute([each for each in looks if each], gpus)
-        processes = [self._trackers[each.pid].with_gpus(each, gpus) for each in processes]
-        processes = [each for each in processes if selection or not each.has_no_gpu]
+        processes, unread = [], set(self._found)
+        for pid in unread - holders - named:
+            record, earlier = records.get(pid), (unchanged or {}).get(pid)
+            if earlier and record and earlier.ledger.record == record:
+                processes.append(earlier)
+                unread.remove(pid)
+            elif selection and not selection.tree and record and _is_plainly_frozen(record):
+                unread.remove(pid)
+        looks = [
+            self._read_process(pid, records.get(pid), selection, read_failures)
+            for pid in sorted(unread)
+        ]
+        read, unmatched = attribution.attribute([each for each in looks if each], gpus)
+        read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
+        processes += [each for each in read if selection or not each.has_no_gpu]
         missing = named - {process.pid for process in processes}
-        bystanders = self._bystanders(missing, gaps)
-        processes += self._stand_for(gaps, named, processes)
-        if gaps and not processes and self._patient and not selection:
-            gap = next(iter(gaps.values()))
-            raise CkpttuiError(f"{gap.message}. {gap.remedy}")
+        bystanders = self._bystanders(missing, read_failures)
+        processes += self._stand_for(read_failures, named, processes)
+        if read_failures and not processes and self._patient and not selection:
+            failure = next(iter(read_failures.values()))
+            raise CkpttuiError(f"{failure.message}. {failure.remedy}")
         if ledger_problem:
             warnings.append(f"{ledger_problem}.")
             # Without the records, a transition in progress looks like an abandoned one.
             processes = [replace(process, alarm=None) for process in processes]
-        warnings += list({x.cause: f"{x.message}. {x.remedy}." for x in gaps.values()}.values())
+        warnings += list(
+            {x.cause: f"{x.message}. {x.remedy}." for x in read_failures.values()}.values()
+        )
         if unmatched:
             warnings.append(attribution.describe_unmatched(unmatched))
         if foreign := sum(process.problem == NO_PERMISSION for process in processes):
@@ -90,16 +123,18 @@ class Monitor:
             gpus=gpus,
             processes=tuple(sorted(processes, key=lambda process: process.pid)),
             bystanders=bystanders,
+            starting=tuple(each.pid for each in read if each.has_no_gpu),
             thread_owners=_thread_owners(missing - bystanders),
             deaths=self.deaths(missing - bystanders) if missing - bystanders else (),
             warnings=tuple(warnings),
-            gaps=tuple(gaps.values()),
+            read_failures=tuple(read_failures.values()),
             ledger_problem=ledger_problem,
             nvml_failed=nvml.failed,
             holder_names=self._holder_names(gpus) if selection else {},
+            other_processes=() if self._patient else self._other_processes(gpus),
         )
+        snapshot = self._with_sharing(snapshot)
         if selection is None:  # a transition takes many snapshots, and must not wait for this
-            snapshot = self._with_sharing(snapshot)
             with suppress(OSError):  # then idleness is unknown
                 add_idleness = partial(self._idleness.add_to, snapshot)
                 return self._in_time("idleness", _SCAN_DEADLINE, add_idleness)
@@ -113,33 +148,44 @@ class Monitor:
             return ()  # a snapshot has the warning about the ledger
 
     def _with_sharing(self, snapshot: Snapshot) -> Snapshot:
-        try:
-            read = partial(rosters.shared_processes, self._host.ledger)
-            shared = self._in_time("rosters", _SCAN_DEADLINE, read)
-        except OSError:
-            return snapshot  # it has the warning about the ledger
-        processes = (replace(each, sharing=shared.get(each.id)) for each in snapshot.processes)
-        return replace(snapshot, processes=tuple(processes))
+        """Adds what the sharers say of each process, and what they and the loans reserve."""
+        live = []
+        with suppress(OSError):  # the snapshot has the warning about the ledger
+            read = partial(rosters.live, self._host.ledger.store)
+            live = self._in_time("rosters", _SCAN_DEADLINE, read)
+        shared = rosters.sharing_of(snapshot.processes, live)
+        loans = (
+            Reservation(tuple(gpu.uuid for gpu in snapshot.gpus_of(each)), borrower, loan=True)
+            for each in snapshot.processes
+            for borrower in each.ledger.loans
+            if each.state is not State.RUNNING and not _is_us_or_our_ancestor(borrower.pid)
+        )
+        return replace(
+            snapshot,
+            processes=tuple(replace(x, sharing=shared.get(x.id)) for x in snapshot.processes),
+            reservations=(*loans, *rosters.reservations(live)),
+            usage=rosters.usage(live),
+        )
 
     def _in_time(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:
         """Only one call in a snapshot gets the long wait, however many hang."""
         try:
             return self._deadlines.call(
-                key, seconds * (PATIENCE if self._may_wait else 1), function
+                key, seconds * (ONE_SNAPSHOT_FACTOR if self._may_wait else 1), function
             )
         except Overdue as overdue:
             self._may_wait &= not overdue.waited
             raise
 
-    def _scan(self, always: set[int]) -> dict[int | None, Gap]:
+    def _scan(self, always: set[int]) -> dict[int | None, ReadFailure]:
         try:
             self._found, unreadable = self._in_time(
-                "scan", _SCAN_DEADLINE, lambda: self._discovery.look(self._host.pids(), always)
+                "scan", _SCAN_DEADLINE, lambda: self._discovery.scan(self._host.pids(), always)
             )
         except OSError as error:
-            return {None: gap_from(None, error)}
+            return {None: read_failure_from(None, error)}
         self._trackers = {pid: each for pid, each in self._trackers.items() if pid in self._found}
-        return {pid: gap_from(pid, error) for pid, error in unreadable.items()}
+        return {pid: read_failure_from(pid, error) for pid, error in unreadable.items()}
 
     def _records(self) -> tuple[dict[int, Record], str | None]:
         """By pid, and why there are none if the ledger cannot be read."""
@@ -151,12 +197,12 @@ class Monitor:
             cause = error.strerror or "it is slow to answer"
             return {}, f"Could not read who froze what in {ledger.directory}: {cause}"
 
-    def _look(
+    def _read_process(
         self,
         pid: int,
         record: Record | None,
         selection: Selection | None,
-        gaps: dict[int | None, Gap],
+        read_failures: dict[int | None, ReadFailure],
     ) -> Process | None:
         try:
             read = partial(self._read, pid, record, selection)
@@ -170,29 +216,35 @@ class Monitor:
             if isinstance(error, PermissionError) and not self._last_seen(pid):
                 return None  # hidepid hides it; `attribution` accounts for its GPU memory
             known = self._last_seen(pid)
-            gaps[pid] = replace(gap_from(pid, error), ancestors=known.ancestors if known else None)
-            return known and replace(known, problem=gaps[pid].cause)
+            read_failures[pid] = replace(
+                read_failure_from(pid, error), ancestors=known.ancestors if known else None
+            )
+            return known and replace(known, problem=read_failures[pid].cause)
 
-    def _bystanders(self, pids: set[int], gaps: dict[int | None, Gap]) -> frozenset[int]:
+    def _bystanders(
+        self, pids: set[int], read_failures: dict[int | None, ReadFailure]
+    ) -> frozenset[int]:
         found = set()
-        for pid in pids - gaps.keys() if None not in gaps else ():
+        for pid in pids - read_failures.keys() if None not in read_failures else ():
             try:
                 if self._in_time(pid, READ_DEADLINE, partial(procfs.is_process, pid)):
                     found.add(pid)
             except OSError as error:
-                gaps[pid] = gap_from(pid, error)
+                read_failures[pid] = read_failure_from(pid, error)
         return frozenset(found)
 
     def _stand_for(
-        self, gaps: dict[int | None, Gap], named: set[int], listed: list[Process]
+        self, read_failures: dict[int | None, ReadFailure], named: set[int], listed: list[Process]
     ) -> list[Process]:
         """A row for each unread process that was named, or that is known to use CUDA."""
         pids = named | {pid for pid, threads in self._found.items() if threads.service_tid}
         rows = []
         for pid in pids - {process.pid for process in listed}:
-            if gap := gaps.get(pid) or (gaps.get(None) if pid in named else None):
+            if failure := read_failures.get(pid) or (
+                read_failures.get(None) if pid in named else None
+            ):
                 known = self._last_seen(pid) or Process(ProcessId(pid, 0), UNKNOWN, UNKNOWN)
-                rows.append(replace(known, problem=gap.cause))
+                rows.append(replace(known, problem=failure.cause))
         return rows
 
     def _holder_names(self, gpus: tuple[Gpu, ...]) -> dict[int, str]:
@@ -203,6 +255,15 @@ class Monitor:
                 if name := self._deadlines.call(pid, READ_DEADLINE, read):
                     names[pid] = name
         return names
+
+    def _other_processes(self, gpus: tuple[Gpu, ...]) -> tuple[Process, ...]:
+        earlier, self._others = self._others, {}
+        for pid in {share.pid for gpu in gpus for share in gpu.other_shares}:
+            with suppress(OSError):  # then its pid alone names it
+                read = partial(read_other_process, pid, self._host.device_prefix, earlier.get(pid))
+                if process := self._deadlines.call(pid, READ_DEADLINE, read):
+                    self._others[pid] = process
+        return tuple(self._others.values())
 
     def _read(self, pid: int, record: Record | None, selection: Selection | None) -> Process | None:
         stat, threads = procfs.stat(pid), self._found[pid]
@@ -222,6 +283,18 @@ class Monitor:
             return not self._host.simulated
         ours = pid == os.getpid() or stat.name == system.OWN_PROCESS_NAME
         return ours and threads.event_tid is None
+
+
+def _is_us_or_our_ancestor(pid: int) -> bool:
+    """A loan does not hold up what its own borrower does."""
+    with suppress(OSError):  # then the loan holds, until the next snapshot can tell
+        return pid in (os.getpid(), *procfs.ancestors(os.getpid()))
+    return False
+
+
+def _is_plainly_frozen(record: Record) -> bool:
+    """Nothing is happening to the process, and it keeps no GPU for anybody."""
+    return bool(record.freezer) and not (record.runner or record.loans)
 
 
 def _thread_owners(tids: set[int]) -> dict[int, int]:

@@ -16,7 +16,7 @@ from ckpttui.host.held_calls import driver_holds_a_call
 from ckpttui.host.holdings import shows_failed_restore
 from ckpttui.host.system import Host
 from ckpttui.host.visibility import visible_gpus
-from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State
+from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State, driver_branch
 from ckpttui.monitor.reading import ProcessReader
 
 T = TypeVar("T")
@@ -25,9 +25,11 @@ BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
 UNREACHABLE = "it is alive, but could not be asked. Try again, and look at `ulimit -n`"
 NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
+NO_SERVICE_THREAD_YET = "it has no service thread. It may still be starting, or be ending"
 
 READ_DEADLINE = 1.0
 _ASK_DEADLINE = 1.0
+_FIRST_BRANCH = 570  # of the drivers that can checkpoint
 _ASK_AGAIN_AFTER = 5.0
 
 
@@ -51,7 +53,9 @@ class Tracker:
     def with_state(self, process: Process, afresh: bool) -> Process:
         """Asks the driver only if /proc shows a reason to, since a question disturbs the target."""
         if (target := process.target) is None:
-            return self._with_waiting(replace(process, problem=NO_SERVICE_THREAD))
+            is_recent = (driver_branch(self._host.nvml.driver_version()) or 0) >= _FIRST_BRANCH
+            missing = NO_SERVICE_THREAD_YET if is_recent else NO_SERVICE_THREAD
+            return self._with_waiting(replace(process, problem=missing))
         if target.service.busy:
             self._signs_when_asked = None
             return self._with_waiting(replace(process, problem=process.problem or BUSY))
@@ -66,6 +70,10 @@ class Tracker:
         due = (blind or self._failed) and time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER
         if afresh or due or signs != self._signs_when_asked:
             if target.service.stopped:
+                if process.parked_bytes:
+                    return self._with_waiting(replace(process, state=State.PARKED))
+                if _is_as_it_was_frozen(process):
+                    return self._with_waiting(replace(process, state=State.CHECKPOINTED))
                 return self._with_waiting(replace(process, problem=STOPPED))
             self._signs_when_asked, self._asked_at = signs, time.monotonic()
             try:
@@ -81,7 +89,10 @@ class Tracker:
                 self._failed = True
         # The helper may know why the driver gives no answer.
         problem = self._problem and (process.problem or self._problem)
-        process = replace(process, state=self._state, problem=problem)
+        is_parked = self._state is State.RUNNING and process.parked_bytes
+        process = replace(
+            process, state=State.PARKED if is_parked else self._state, problem=problem
+        )
         return self._with_waiting(replace(process, alarm=self._alarm(process)))
 
     def with_gpus(self, process: Process, gpus: tuple[Gpu, ...]) -> Process:
@@ -95,7 +106,7 @@ class Tracker:
             past = tuple(Share(process.pid, uuid, None) for uuid in self._gpu_uuids)
             return replace(process, image=replace(process.image, footprint=past))
         # An earlier thaw may have moved it with a device map, which its environment cannot show.
-        if process.traits and len(gpus) > 1 and not self.reader.record_outdated:
+        if process.traits and len(gpus) > 1 and not process.ledger.outdated:
             read = partial(visible_gpus, process.pid, gpus, self._host.device_prefix)
             return replace(process, visible_gpus=self._if_in_time(read) or ())
         return process
@@ -103,11 +114,11 @@ class Tracker:
     def _with_waiting(self, process: Process) -> Process:
         """The driver itself holds the calls of an unguarded process, and a few of a guarded one."""
         held = None
-        if process.state is State.RUNNING:
+        if process.state is State.RUNNING and not process.room_request:
             held = False
         elif process.waiting:
             return process
-        elif process.state:
+        elif process.state and not process.parked:
             code = self.reader.holdings.code
             held = self._if_in_time(partial(driver_holds_a_call, process.pid, code))
         if not held:
@@ -117,7 +128,7 @@ class Tracker:
         # /proc does not say since when, so this is a lower bound.
         self._waiting_seen_at = self._waiting_seen_at or time.monotonic()
         seconds = time.monotonic() - self._waiting_seen_at
-        return replace(process, waiting=True, waiting_seconds=seconds)
+        return replace(process, waiting=True, waiting_seconds=seconds, held_by_driver=True)
 
     def _has_no_gpu(self, process: Process) -> bool:
         if process.state is not State.RUNNING or process.shares:
@@ -142,3 +153,10 @@ class Tracker:
         with suppress(OSError):
             return self._deadlines.call(self.id.pid, READ_DEADLINE, read)
         return None
+
+
+def _is_as_it_was_frozen(process: Process) -> bool:
+    """For one that cannot be asked: its freeze ended well, and nothing has reopened the GPU."""
+    record = process.ledger.record
+    at_rest = record and record.freezer and record.work and not record.runner
+    return bool(at_rest) and process.usage.nvidia_fds == 0

@@ -23,7 +23,7 @@ from ckpttui.model.events import (
     Task,
 )
 from ckpttui.monitor.activity import ActivityTracker
-from ckpttui.monitor.glance import Glance
+from ckpttui.monitor.busy_threads import BusyThreads
 from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.snapshots import Monitor
 
@@ -35,6 +35,8 @@ _BUSY_REFRESH = 0.25
 _STATES_AFTER = {
     Task.CHECKPOINT: (State.CHECKPOINTED,),
     Task.RESTORE: (State.LOCKED, State.RUNNING),
+    Task.PARK: (State.PARKED, State.RUNNING),
+    Task.UNPARK: (State.RUNNING,),
 }
 
 
@@ -55,7 +57,7 @@ class Watcher:
         self.own_pids: frozenset[int] = frozenset()  # the view has these steps at first hand
         self._monitor, self._host, self._refresh = monitor.sibling(patient=False), host, refresh
         self._on_snapshot, self._on_event, self._on_error = on_snapshot, on_event, on_error
-        self._glance = Glance()
+        self._busy_threads = BusyThreads()
         self._snapshot: Snapshot | None = None
         self._at_rest: dict[int, Process] = {}  # each as last seen with a known state
         self._followed: set[int] = set()
@@ -97,13 +99,15 @@ class Watcher:
 
     def _keep_glancing(self) -> None:
         """A restore can be over between two snapshots, so busy threads are looked for apart."""
-        listener = Listener(self._host.ledger)
+        listener = Listener(self._host.ledger.store)
         while not self._stopped:
             time.sleep(_LISTEN_INTERVAL if self._broadcast_pids else _GLANCE_INTERVAL)
             if (snapshot := self._snapshot) is None:
                 continue
             skipped = self._followed | self.own_pids | self._broadcast_pids
-            busy = self._glance.busy_among(x for x in snapshot.processes if x.pid not in skipped)
+            busy = self._busy_threads.busy_among(
+                x for x in snapshot.processes if x.pid not in skipped
+            )
             # A worker broadcasts a step before it takes it, so this finds any that made one busy.
             self._listen(listener)
             for process in busy:
@@ -123,7 +127,7 @@ class Watcher:
     def _still_busy(self, process: Process) -> bool:
         """A thread that wakes between the reads of its state and its `wchan` looks at rest."""
         for _ in range(_LOOKS_FOR_REST):
-            if self._glance.is_busy(process):
+            if self._busy_threads.is_busy(process):
                 return True
             time.sleep(_FOLLOW_INTERVAL / _LOOKS_FOR_REST)
         return False
@@ -131,7 +135,7 @@ class Watcher:
     def _follow(self, process: Process) -> None:
         try:
             time.sleep(_FOLLOW_INTERVAL)  # somebody's query is over by now
-            busy = self._glance.is_busy(process)
+            busy = self._busy_threads.is_busy(process)
             if busy and process.pid not in self.own_pids | self._broadcast_pids:
                 self.poke()
                 self._sample_step(process)

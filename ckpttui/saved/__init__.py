@@ -1,1 +1,1 @@
-"""Whole processes on disk: the directory and its manifest, and running CRIU."""
+"""Saves whole processes to a directory with CRIU, and loads them from it."""

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpttui.errors import Refused, StepFailed
+from ckpttui.saved import connections
 from ckpttui.saved.manifest import Surroundings
 from ckpttui.support import log
 
 SHARED_MEMORY = Path("/dev/shm")
 HOW_TO_GET = "Install CRIU 4.2 or later; in a checkout, scripts/fetch-criu gets it"
 _SHARED_ARCHIVE = "shared-memory.tar"
-_LINKS = "link_remap.*"  # CRIU's temporary names for files that have lost their own
+_LINKS = "link_remap.*"  # CRIU gives these temporary names to files that were unlinked.
 _HOOK = Path(__file__).with_name("keep-shared-memory")
 _OLDEST = (4, 0)
 # From this kernel on, an older CRIU fails on every socket.
@@ -48,7 +49,7 @@ class Criu(NamedTuple):
     def dump(
         self, pid: int, directory: Path, surroundings: Surroundings, shared_names: Iterable[str]
     ) -> None:
-        """The tree runs on afterwards, however this ends. Raises `StepFailed`."""
+        """Dumps the tree and leaves it running, also on failure. Raises `StepFailed`."""
         options = ["--tree", str(pid), "--leave-running", "--link-remap", "--skip-in-flight"]
         options += ["--ghost-limit", "1G", "--action-script", str(_HOOK)]
         for stream in surroundings.streams:
@@ -62,24 +63,26 @@ class Criu(NamedTuple):
                 "CKPTTUI_SHARED_ARCHIVE": str(directory / _SHARED_ARCHIVE),
             }
             self._run("dump", directory, surroundings, options, variables=variables)
+        if surroundings.has_internal_tcp:
+            connections.close_external(directory)
 
     def restore(
         self, directory: Path, surroundings: Surroundings, fds: Mapping[bytes, int]
     ) -> None:
-        """`fds` take the place of the streams with those keys. Raises `StepFailed`."""
+        """Restores the tree, with `fds` in place of the saved streams. Raises `StepFailed`."""
         options = ["--restore-detached"]
         for key, fd in fds.items():
             options += ["--inherit-fd", f"fd[{fd}]:{os.fsdecode(key)}"]
         unpack = ["tar", "--extract", "--skip-old-files", "--numeric-owner", "--file"]
         unpack += [str(directory / _SHARED_ARCHIVE), "--directory", str(SHARED_MEMORY)]
         links = [each for each in saved_shared_files(directory) if each.match(_LINKS)]
-        ours = [each for each in links if not each.exists()]
+        new_links = [each for each in links if not each.exists()]
         try:
             if (done := subprocess.run(unpack, capture_output=True, errors="replace")).returncode:
                 raise StepFailed(f"Its files in {SHARED_MEMORY} cannot be put back: {done.stderr}")
             self._run("restore", directory, surroundings, options, tuple(fds.values()))
         finally:
-            for link in ours:  # one that stayed would make a later save fail
+            for link in new_links:  # A link that stayed would make a later save fail.
                 link.unlink(missing_ok=True)
 
     def _run(
@@ -91,19 +94,20 @@ class Criu(NamedTuple):
         fds: Sequence[int] = (),
         variables: Mapping[str, str] = {},
     ) -> None:
-        with tempfile.TemporaryDirectory() as work, open(f"{work}/output.log", "wb") as said:
+        with tempfile.TemporaryDirectory() as work, open(f"{work}/output.log", "wb") as output:
             command = [self.path, verb, "--images-dir", str(directory), "--work-dir", work]
-            # No plugin is loaded: CRIU's own for CUDA would freeze and thaw behind our back.
+            # No plugin is loaded, because CRIU's CUDA plugin would freeze and thaw on its own.
             command += ["--no-default-config", "--libdir", work, "--log-file", "criu.log"]
             command += ["--file-locks", "--manage-cgroups=ignore", "--network-lock", "skip"]
-            command += ["--tcp-established" if surroundings.talks_to_itself else "--tcp-close"]
-            command += ["--shell-job"] * (not surroundings.leads_session)
-            # In a session of its own, because a signal that ends CRIU half-way can end the tree.
+            command += ["--tcp-established" if surroundings.has_internal_tcp else "--tcp-close"]
+            if not surroundings.leads_session:
+                command.append("--shell-job")
+            # CRIU gets its own session, because a signal that ends it half-way can end the tree.
             code = subprocess.call(
                 [*command, *options],
                 stdin=subprocess.DEVNULL,
-                stdout=said,
-                stderr=said,
+                stdout=output,
+                stderr=output,
                 pass_fds=fds,
                 env={**os.environ, **variables},
                 start_new_session=True,
@@ -115,15 +119,15 @@ class Criu(NamedTuple):
 
 
 def find() -> Criu:
-    """Raises `Unusable` if there is none that works with this kernel."""
+    """Finds CRIU. Raises `Unusable` if it is missing or does not work with this kernel."""
     search_path = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
     if not (path := shutil.which("criu", path=search_path)):
         raise Unusable("CRIU is not installed")
     try:
-        said = subprocess.check_output([path, "--version"], errors="replace", timeout=30)
+        output = subprocess.check_output([path, "--version"], errors="replace", timeout=30)
     except (OSError, subprocess.SubprocessError) as error:
         raise Unusable(f"{path} does not run: {error}") from None
-    if not (version := re.search(r"Version: (\d+\.\d+\S*)", said)):
+    if not (version := re.search(r"Version: (\d+\.\d+\S*)", output)):
         raise Unusable(f"{path} does not tell its version")
     kernel = os.uname().release
     oldest = _OLDEST_FOR_NEW_KERNEL if _release(kernel) >= _NEW_KERNEL else _OLDEST
@@ -145,11 +149,11 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _explain(verb: str, code: int, said: str) -> str:
-    for line in said.splitlines()[-_LOG_LINES_KEPT:]:
+def _explain(verb: str, code: int, output: str) -> str:
+    for line in output.splitlines()[-_LOG_LINES_KEPT:]:
         log.write(f"criu {verb}: {line}")
-    errors = _ERROR.findall(said) or [f"It exited with {code}"]
-    rest = f"Its last words are in {log.path()}"
+    errors = _ERROR.findall(output) or [f"It exited with {code}"]
+    rest = f"The end of its log is in {log.path()}"
     for error in errors:
         for pattern, remedy in _REMEDIES.items():
             if re.search(pattern, error):

@@ -1,19 +1,23 @@
-"""What a saved directory says of itself. It is written last, so a directory with one is whole."""
+"""The manifest describes a save. It is written last, so only a finished save has one."""
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
 
 from ckpttui.errors import BadFile
 from ckpttui.model import Gpu, Share, Span
+from ckpttui.support import files
+from ckpttui.support.text import MIB
 
 NAME, FORMAT, VERSION = "manifest.json", "ckpttui-saved", 1
+_MAX_BYTES = 16 * MIB
 
 
 class SavedProcess(Struct, frozen=True):
-    """One CUDA process of the saved tree."""
+    """Describes one CUDA process of the saved tree."""
 
     pid: int
     user: str
@@ -25,17 +29,17 @@ class SavedProcess(Struct, frozen=True):
 
 
 class Stream(Struct, frozen=True):
-    """A standard stream that led out of the tree, so that a load has to replace it."""
+    """Describes a standard stream that led out of the tree. A load has to replace it."""
 
-    fd: int
-    key: bytes  # CRIU's name for it, which may be a path in any encoding
+    fd: Annotated[int, msgspec.Meta(ge=0, le=2)]
+    key: bytes  # This is CRIU's name for the stream, which may be a path in any encoding.
 
 
 class Surroundings(Struct, frozen=True):
-    """What tied the tree to its host, as far as CRIU must be told of it."""
+    """Holds the facts about the tree that decide which options CRIU needs."""
 
     leads_session: bool
-    talks_to_itself: bool  # over TCP
+    has_internal_tcp: bool = msgspec.field(name="talks_to_itself")
     streams: tuple[Stream, ...]
 
 
@@ -53,17 +57,18 @@ class Manifest(Struct, frozen=True):
     gpus: tuple[Gpu, ...]
     root: int
     members: tuple[SavedProcess, ...]
-    pids: tuple[int, ...]  # of the whole tree, with or without CUDA
-    tids: tuple[int, ...]  # of every thread: a load needs each of these numbers free
+    pids: tuple[int, ...]  # These include the processes that use no CUDA.
+    tids: tuple[int, ...]  # A load needs the id of every thread to be free.
     surroundings: Surroundings
-    files: dict[str, int]  # sizes by name
+    files: dict[str, int]  # This maps each file's name to its size.
+    checksums: dict[str, str] | None = None  # Saves made before release 0.2.0 have none.
 
     @property
     def bytes(self) -> int:
         return sum(self.files.values())
 
 
-class _Label(Struct):
+class _Header(Struct):
     format: str
     version: int
 
@@ -79,27 +84,40 @@ def write(directory: Path, manifest: Manifest) -> None:
 
 
 def read(directory: Path, shown_as: str) -> Manifest:
-    """Raises `BadFile` unless the directory holds a whole save."""
+    """Reads the manifest. Raises `BadFile` if it is unusable, or a file's size does not match."""
     try:
-        data = (directory / NAME).read_bytes()
-        label = msgspec.json.decode(data, type=_Label)
-        if label.format != FORMAT:
+        data = files.read_json(directory / NAME, _MAX_BYTES)
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format != FORMAT:
             raise ValueError("it is another program's")
-        if label.version > VERSION:
-            raise BadFile(f"{shown_as} has format version {label.version}. Upgrade ckpttui")
+        if header.version > VERSION:
+            raise BadFile(f"{shown_as} has format version {header.version}. Upgrade ckpttui")
         manifest = msgspec.json.decode(data, type=Manifest)
         if not (manifest.members and {manifest.root, *manifest.pids} <= set(manifest.tids)):
-            raise ValueError("its pids do not add up")
+            raise ValueError("its lists of pids and threads disagree")
+        if manifest.checksums is not None and manifest.checksums.keys() != manifest.files.keys():
+            raise ValueError("its lists of files and checksums disagree")
     except FileNotFoundError:
         raise BadFile(
             f"{shown_as} has no {NAME}, so no save was finished there. "
             "Name a directory that `ckpttui save` wrote"
         ) from None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise BadFile(f"The {NAME} in {shown_as} is damaged ({error}). Save it again") from None
     sizes = {entry.name: entry.stat().st_size for entry in directory.iterdir()}
     for name, size in manifest.files.items():
         if sizes.get(name) != size:
             found = f"has {sizes[name]} bytes instead of {size}" if name in sizes else "is missing"
-            raise BadFile(f"{shown_as} is damaged: {name} {found}. Copy or save it again")
+            raise _damaged(shown_as, f"{name} {found}")
     return manifest
+
+
+def verify(manifest: Manifest, found: dict[str, str], shown_as: str) -> None:
+    """Raises `BadFile` if a checksum in `found` differs from the one that the save recorded."""
+    for name, checksum in (manifest.checksums or {}).items():
+        if found[name] != checksum:
+            raise _damaged(shown_as, f"{name} does not match its checksum")
+
+
+def _damaged(shown_as: str, fault: str) -> BadFile:
+    return BadFile(f"{shown_as} is damaged: {fault}. Copy or save it again")

@@ -1,4 +1,4 @@
-"""What a process and its descendants hold, as far as it matters to CRIU."""
+"""Reads the files, devices and sockets of a process tree that matter to CRIU."""
 
 import os
 import re
@@ -17,12 +17,10 @@ _NAMESPACES = ("pid", "mnt", "net", "user")
 _TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
 
 
-class Holder(NamedTuple):
-    """One process of the tree."""
-
+class TreeProcess(NamedTuple):
     id: ProcessId
-    paths: frozenset[str]  # of what it has open or mapped
-    shared_names: frozenset[str]  # the files in /dev/shm that it can write to as memory
+    paths: frozenset[str]  # These are the files that it has open or mapped.
+    shared_names: frozenset[str]  # These are the files in /dev/shm that it maps for writing.
     in_container: bool
 
     @property
@@ -37,18 +35,18 @@ class Holder(NamedTuple):
         return sorted(path for path in self.paths if path.startswith(prefix))
 
 
-def survey(root: int) -> list[Holder]:
-    """The root comes first. Raises `OSError` if that has gone, or if any cannot be read."""
-    holders = [_holder(root)]
+def read(root: int) -> list[TreeProcess]:
+    """Lists the tree, root first. Raises `OSError` if the root has gone or one is unreadable."""
+    processes = [_read_process(root)]
     with suppress(psutil.NoSuchProcess):
         for child in psutil.Process(root).children(recursive=True):
             with suppress(*procfs.GONE):
-                holders.append(_holder(child.pid))
-    return holders
+                processes.append(_read_process(child.pid))
+    return processes
 
 
 def resident_bytes(pids: tuple[int, ...]) -> int:
-    """The memory that belongs to no file on disk, which is what CRIU saves."""
+    """Adds up the memory that no file on disk backs, which is what CRIU saves."""
     total = 0
     for pid in pids:
         with suppress(*procfs.GONE):
@@ -57,20 +55,22 @@ def resident_bytes(pids: tuple[int, ...]) -> int:
     return total
 
 
-def surroundings(holders: list[Holder]) -> Surroundings:
-    root, ends = holders[0].id.pid, set()
-    for holder in holders:
+def surroundings(processes: list[TreeProcess]) -> Surroundings:
+    root, ends = processes[0].id.pid, set()
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            connections = psutil.Process(holder.id.pid).net_connections("tcp")
-            ends |= {(_end(each.laddr), _end(each.raddr)) for each in connections if each.raddr}
+            connections = psutil.Process(process.id.pid).net_connections("tcp")
+            ends |= {
+                (_endpoint(each.laddr), _endpoint(each.raddr)) for each in connections if each.raddr
+            }
     return Surroundings(
         leads_session=os.getsid(root) == root,
-        talks_to_itself=any((remote, local) in ends for local, remote in ends),
+        has_internal_tcp=any((remote, local) in ends for local, remote in ends),
         streams=tuple(filter(None, (_stream(root, fd) for fd in range(3)))),
     )
 
 
-def _end(address: tuple[str, int] | tuple[()]) -> tuple[str, int] | None:
+def _endpoint(address: tuple[str, int] | tuple[()]) -> tuple[str, int] | None:
     # A listener for both protocols sees an IPv4 address in IPv6's form.
     return (address[0].removeprefix("::ffff:"), address[1]) if address else None
 
@@ -91,10 +91,10 @@ def _stream(pid: int, fd: int) -> Stream | None:
     return None
 
 
-def _holder(pid: int) -> Holder:
+def _read_process(pid: int) -> TreeProcess:
     mappings = procfs.mappings(pid)
     shared = {each.path for each in mappings if each.permissions == "rw-s"}
-    return Holder(
+    return TreeProcess(
         procfs.identify(pid),
         frozenset([*procfs.open_files(pid).values(), *(each.path for each in mappings)]),
         frozenset(

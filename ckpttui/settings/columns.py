@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ckpttui.model import Pending, Process, Snapshot, State
+from ckpttui.model import AWAY, Goal, Process, Snapshot, State, Step, WakeRule, waits
 from ckpttui.support import text
 from ckpttui.support.command_line import one_line
 
 NOTHING = "-"
-_STATE_MARKS = {State.RUNNING: "●", State.LOCKED: "◆", State.CHECKPOINTED: "○", State.FAILED: "✗"}
+_STATE_MARKS = {
+    State.RUNNING: "●",
+    State.LOCKED: "◆",
+    State.CHECKPOINTED: "○",
+    State.PARKED: "◔",
+    State.FAILED: "✗",
+}
 
 
 class Column(NamedTuple):
@@ -25,33 +31,42 @@ class Column(NamedTuple):
 def state_words(process: Process, snapshot: Snapshot) -> str:
     if process.helper.waiting_bytes:
         return "needs room"
+    if process.step is Step.PARK and _is_copying_ahead(process):
+        return "copying ahead"
     if process.step:
         return text.ongoing(process.step)
     if process.service and process.service.stopped:
         return f"{process.state}, stopped" if process.state else "stopped"
     if process.service and process.service.busy:
         return "busy"
-    if (pending := process.ledger.pending) and not process.alarm:
-        return _pending_words(pending, snapshot.taken_at)
-    if process.waiting and not process.alarm:
+    if process.alarm:
+        return process.alarm
+    if pending := process.ledger.pending:
+        return f"{pending.goal} queued"
+    rule, now = process.ledger.wake, snapshot.uptime or 0.0
+    shared = process.sharing and (process.sharing.asleep or not process.sharing.left_alone)
+    if rule and not (shared and process.is_asleep):
+        return "thaw queued" if waits.occasion(process, now) else _rule_words(rule, now)
+    if process.waiting:
         seconds = process.waiting_seconds
         return "waiting" if seconds is None else f"waiting {text.age(seconds)}"
-    if (sharing := process.sharing) and not process.alarm:
-        if sharing.asleep and process.state is State.CHECKPOINTED:
-            return "asleep"
-        if not sharing.left_alone and process.state is State.RUNNING:
-            return "shared"
-    return process.alarm or process.state or "unknown"
+    if rule:
+        return "asleep"
+    return "shared" if shared and process.state is State.RUNNING else process.state or "unknown"
 
 
-def _pending_words(pending: Pending, now: float) -> str:
-    """`Pending.outlook`, short enough for the column."""
-    if not (schedule := pending.schedule):
-        return pending.outlook(now)
-    if schedule.seconds is None:
-        return "wakes on work" if schedule.wake else "lent"
-    left = text.age(pending.since + schedule.seconds - now).replace(" ", "").removesuffix("in")
-    return f"thaws ≤{left}" if schedule.wake or schedule.borrower else f"thaws in {left}"
+def _is_copying_ahead(process: Process) -> bool:
+    """That takes a park's steps, and gives nothing back."""
+    entry = process.ledger
+    return bool(entry.in_transition and entry.record and entry.record.goal is Goal.PREPARE)
+
+
+def _rule_words(rule: WakeRule, now: float) -> str:
+    """`WakeRule.outlook`, short enough for the column."""
+    if rule.due_at is None:
+        return "asleep" if rule.on_work else "lent"
+    left = text.age(rule.due_at - now).replace(" ", "").removesuffix("in")
+    return f"thaws ≤{left}" if rule.on_work or rule.borrower else f"thaws in {left}"
 
 
 def state_mark(process: Process) -> str:
@@ -65,21 +80,29 @@ def state_mark(process: Process) -> str:
 
 
 def frozen_words(process: Process, snapshot: Snapshot) -> str:
-    if process.state is not State.CHECKPOINTED:
+    if process.host_copy_bytes and not process.parked:
+        return f"{text.size(process.host_copy_bytes)} copied ahead"
+    if process.state not in AWAY:
         return (
             f"{text.size(process.helper.spare_bytes)} prepared"
             if process.helper.spare_bytes
             else ""
         )
-    image = "~" * process.image_is_estimate + text.size(process.image_bytes)
-    image += " on disk" * bool(process.image.directory)
-    image += ", unguarded" * (process.helper.guarded is False) + ", waiting?" * (
-        process.waiting is None
+    image = ("~" if process.image_is_estimate else "") + text.size(process.image_bytes)
+    image += f" parked, {text.size(process.host_copy_bytes)} in RAM" if process.parked else ""
+    image += " on disk" if process.image.directory else ""
+    image += (", unguarded" if process.helper.guarded is False else "") + (
+        ", waiting?" if process.waiting is None else ""
     )
     if not (freezer := process.freezer):
         return f"{image}, another tool"
     ago = text.age(snapshot.taken_at - freezer.at)
     return f"{image}, {freezer.operator}, {ago} ago" + (f": {freezer.note}" if freezer.note else "")
+
+
+def compact(cell: str) -> str:
+    """A size or a time without its unit's tail, such as 20.0G or 50m."""
+    return cell.replace(" ", "").removesuffix("iB").removesuffix("in")
 
 
 def _gpus(process: Process, snapshot: Snapshot) -> str:
@@ -92,7 +115,8 @@ def _gpu_memory(process: Process, _: Snapshot) -> str:
 
 
 def _gpu_load(process: Process, _: Snapshot) -> str:
-    return NOTHING if process.gpu_bytes == 0 else text.figure(process.activity.gpu_percent)
+    is_off = process.gpu_bytes == 0 or process.parked
+    return NOTHING if is_off else text.figure(process.activity.gpu_percent)
 
 
 def _minutes(seconds: float) -> str:
@@ -102,7 +126,7 @@ def _minutes(seconds: float) -> str:
 
 def _idle(process: Process, _: Snapshot) -> str:
     seconds = process.activity.gpu_idle_seconds
-    if process.gpu_bytes == 0 or process.activity.gpu_percent:
+    if process.gpu_bytes == 0 or process.parked or process.activity.gpu_percent:
         return NOTHING
     if seconds is None:
         return text.UNKNOWN
@@ -110,7 +134,7 @@ def _idle(process: Process, _: Snapshot) -> str:
         if process.activity.idle_is_lower_bound:
             return text.UNKNOWN  # it has not been watched for long enough to tell
         return _minutes(seconds) if process.activity.gpu_percent == 0 else NOTHING
-    return "≥" * process.activity.idle_is_lower_bound + _minutes(seconds)
+    return ("≥" if process.activity.idle_is_lower_bound else "") + _minutes(seconds)
 
 
 def _age(process: Process, snapshot: Snapshot) -> str:

@@ -7,11 +7,13 @@ dataclass with a default for each of its own fields.
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT
+from ckpttui.model import Selection
+from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT, LONGEST_SECONDS
 from ckpttui.settings import tomlfile
 from ckpttui.settings.keys import KEYS, rebound
 from ckpttui.settings.tomlfile import BadKey, normal, normal_keys, suggest
@@ -19,14 +21,13 @@ from ckpttui.support import paths, text
 
 _NAMED_KEY = re.compile(r"((ctrl|shift)\+)?([a-z]|f[0-9]{1,2}|enter|space|tab|delete|insert)")
 _SHORTEST_REFRESH = 0.1
-_LONGEST = 86400
 
 
 def positive_seconds(value: object) -> float:
     """Refuses 0, which the driver takes to mean a lock that waits for ever."""
     seconds = text.parse_duration(str(value))
-    if not 0 < seconds <= _LONGEST:
-        raise ValueError(f"{value} is out of range; use more than 0 and at most 24h")
+    if not 0 < seconds <= LONGEST_SECONDS:
+        raise ValueError(f"{value} is out of range; use more than 0 and at most 365d")
     return seconds
 
 
@@ -98,27 +99,82 @@ def command_words(value: object) -> tuple[str, ...]:
     return tuple(words)
 
 
+def _values(value: object) -> tuple[str, ...]:
+    """One value of a selector, or a list of them."""
+    values = value if isinstance(value, list) else [value]
+    if not values or not all(type(each) in (str, int) for each in values):
+        raise ValueError('it must be a value or a list of them, such as "a" or ["a", "b"]')
+    return tuple(map(str, values))
+
+
+Values = Annotated[tuple[str, ...], _values]
 Seconds = Annotated[float, positive_seconds]
 Switch = Annotated[bool, _switch]
 
 
+Command = Annotated[tuple[str, ...], command_words]
+_MOST_RULES = 200
+
+
+def _memory(value: object) -> int:
+    if (count := text.parse_size(str(value))) < text.MIB:
+        raise ValueError(f'{value} is too little; write it like "20GiB" or "512MiB"')
+    return count
+
+
+def _priority(value: object) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,9}", str(value).strip()):
+        raise ValueError(f"{value!r} is not a whole number; write it like 10 or -1")
+    return int(str(value))
+
+
 @dataclass(frozen=True)
-class ShareConfig:
-    """See docs/sharing.md."""
+class Selectors:
+    match: Values = ()
+    exclude: Values = ()
+    user: Values = ()
+    gpu: Values = ()
+    container: Values = ()
+    job: Values = ()
+    all: Switch = False
+    tree: Switch = False
+
+    def __post_init__(self) -> None:
+        self.selection  # noqa: B018  (it raises `ValueError` for a bad value)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(**{each.name: getattr(self, each.name) for each in fields(Selectors)})
+
+
+@dataclass(frozen=True)
+class ShareRule(Selectors):
+    """With no selector, it matches every process."""
+
+    exempt: Switch = False
+    priority: Annotated[int, _priority] = 0
+    idle: Annotated[float | None, positive_seconds] = None
+    turn: Annotated[float | None, positive_seconds] = None
+    max_memory: Annotated[int | None, _memory] = None
+
+
+@dataclass(frozen=True)
+class ShareConfig(Selectors):
+    """See docs/sharing.md. The selectors are for a command line that gives none."""
 
     idle: Seconds = 600.0
     turn: Seconds = 30.0
     quiet: Seconds = 0.25
-    before_freeze: Annotated[tuple[str, ...], command_words] = ()
-    after_thaw: Annotated[tuple[str, ...], command_words] = ()
-    # The selectors, for a command line that gives none.
-    match: str | None = None
-    user: str | None = None
-    gpu: Annotated[str | None, str] = None
-    container: str | None = None
-    job: Annotated[str | None, str] = None
-    all: Switch = False
-    tree: Switch = False
+    before_freeze: Command = ()
+    after_thaw: Command = ()
+    on_wait: Command = ()
+    long_wait: Seconds = 5.0  # after this, the owner is told and `on_wait` runs
+    notice: Switch = True
+    park: Switch = False
+    room_on_demand: Switch = True
+    room_wait: Seconds = 600.0
+    keep_asleep: Switch = False
+    rules: Annotated[tuple[ShareRule, ...], tomlfile.TableList(ShareRule, _MOST_RULES)] = ()
 
 
 @dataclass(frozen=True)
@@ -135,9 +191,13 @@ class Config:
     share: ShareConfig = ShareConfig()
 
 
+def default_path() -> Path:
+    return paths.config_directory() / "config.toml"
+
+
 def load_config(path: Path | None = None) -> Config:
     if path is None:
-        path = paths.config_directory() / "config.toml"
+        path = default_path()
         if not os.path.exists(path):
             return Config()
     return Config(**tomlfile.read(path, Config))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from ckpttui.errors import BadSettings
 from ckpttui.settings import tomlfile
 from ckpttui.support import paths
 
-# A wheel has them inside the package, a checkout beside it.
+# The built-in themes are inside the package in a wheel, and beside it in a checkout.
 _PACKAGE = Path(__file__).parents[1]
 _BUILT_IN = _PACKAGE / "themes" if (_PACKAGE / "themes").is_dir() else _PACKAGE.parent / "themes"
 
@@ -27,7 +28,7 @@ Colour = Annotated[str, _colour]
 
 @dataclass(frozen=True)
 class Colours:
-    """What a theme file sets."""
+    """Holds the colours that a theme file can set."""
 
     background: Colour
     panel: Colour
@@ -63,19 +64,30 @@ def rgb(colour: str) -> tuple[int, int, int]:
 
 
 def theme_files() -> dict[str, Path]:
-    """A user's theme replaces a built-in one of the same name."""
+    """Lists the themes by name. A user's theme replaces a built-in one of the same name."""
     directories = (_BUILT_IN, paths.config_directory() / "themes")
     found = (path for each in directories if os.path.isdir(each) for path in sorted(each.glob("*")))
     return {path.stem.lower(): path for path in found if path.suffix.lower() == ".toml"}
 
 
+def load_palette(name: str) -> Palette:
+    """Returns the dark theme if that one cannot be used."""
+    dark = tomlfile.read(_BUILT_IN / "dark.toml", Colours)
+    path = theme_files().get(name)
+    if path and path != _BUILT_IN / "dark.toml":
+        with suppress(BadSettings):
+            return Palette(name=name, **(dark | tomlfile.read(path, Colours, pipes=False)))
+    return Palette(name="dark", **dark)
+
+
 def load_palettes() -> tuple[dict[str, Palette], list[str]]:
-    """The themes, and what was wrong with those that were skipped."""
+    """Returns the usable themes, and a message for each one that was skipped."""
     dark = tomlfile.read(_BUILT_IN / "dark.toml", Colours)
     palettes, problems = {"dark": Palette(name="dark", **dark)}, []
     for name, path in theme_files().items():
         try:
-            palettes[name] = Palette(name=name, **(dark | tomlfile.read(path, Colours)))
+            colours = tomlfile.read(path, Colours, pipes=False)
+            palettes[name] = Palette(name=name, **(dark | colours))
         except BadSettings as error:
             problems.append(f"Theme skipped: {error}")
     return palettes, problems

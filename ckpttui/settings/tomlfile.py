@@ -8,9 +8,9 @@ against its field's type. Where people may write a value in several ways, the ty
 import dataclasses
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,41 +20,68 @@ from ckpttui.support.text import KIB
 
 VERSION = 1
 _MAX_BYTES = 256 * KIB
-# Quoted text is matched only so that a `True` inside it is passed over.
-_QUOTED_OR_BOOLEAN = r"""(?i)"(?:\\.|[^"\\\n])*"|'[^'\n]*'|\b(true|false)\b"""
+_MAX_VALUE_LENGTH = 4096
+_MAX_PROBLEM_LENGTH = 500
+# Closing quotes are optional, so that an unclosed string is scanned only once.
+_STRING_OR_COMMENT = (
+    r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)|"(?:\\[^\n]|[^"\\\n])*"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*"
+)
+_WORD_AND_DELIMITER = r"([^\n=,\[\]{}]*)(.?)"
 
 
 class BadKey(ValueError):
-    """A problem with one key. `keys` leads to it, from the outermost table inwards."""
+    """Reports a problem with one key. `keys` is its path, from the outermost table inwards."""
 
-    def __init__(self, problem: str, *keys: str) -> None:
+    def __init__(self, problem: str, *keys: str | int) -> None:
+        """A number is a place in a list of tables."""
         super().__init__(problem)
         self.keys = keys
 
 
-def read(path: Path, kind: type) -> dict[str, Any]:
-    """The fields of the dataclass `kind` that the file sets."""
-    # Imported here, so that a user with no config file does not pay for it at start-up.
+class TableList(NamedTuple):
+    """Marks a field that is written as `[[name]]`, once for each of its dataclasses."""
+
+    kind: type
+    most: int
+
+
+def read(path: Path, kind: type, pipes: bool = True) -> dict[str, Any]:
+    """Returns those fields of the dataclass `kind` that the file sets."""
+    # The parser is imported here, so that a user with no config file starts up without it.
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    source = _standard_toml(_read_text(path))
+    try:
+        source = _standard_toml(files.read_text(path, _MAX_BYTES, pipes))
+    except OSError as error:
+        raise BadSettings(f"Cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise BadSettings(f"Cannot use {path}: {error}. Check that it is the right file") from None
+    _check_limits(path, source)
     try:
         document = tomllib.loads(source)
-    except (ValueError, RecursionError) as error:
-        hint = 'Text needs straight quotes, as in: theme = "dark"'
-        raise BadSettings(f"{path} is not valid TOML: {error}. {hint}") from None
+    except ValueError as error:
+        hint = 'Write each setting like theme = "dark", with straight quotes around text'
+        hint = "Save it as UTF-8" if "\0" in source else hint
+        raise BadSettings(f"{path} is not valid TOML: {_shortened(error)}. {hint}") from None
     try:
         version = normal_keys(document).get("version", VERSION)
-        if str(version).strip() != str(VERSION):
-            raise BadKey(f"this ckpttui reads version {VERSION}, not {version!r}", "version")
+        if (version.strip() if isinstance(version, str) else version) not in (
+            VERSION,
+            f"{VERSION}",
+        ):
+            raise BadKey(
+                f"this ckpttui reads version {VERSION} only. Write that, or upgrade", "version"
+            )
         return _fields({k: v for k, v in document.items() if normal(k) != "version"}, kind)
     except BadKey as error:
         line = _line_of(error.keys, source)
         where = f"{path}, line {line}" if line else path
-        raise BadSettings(f"{where}: {error.keys[-1]}: {error}") from None
+        name = [key for key in error.keys if isinstance(key, str)][-1]
+        raise BadSettings(f"{where}: {name}: {_shortened(error)}") from None
 
 
 def normal(name: str) -> str:
@@ -62,7 +89,7 @@ def normal(name: str) -> str:
 
 
 def normal_keys(table: object, known: Collection[str] | None = None) -> dict[str, Any]:
-    """The table with its keys in lower case, and `_` for `-`."""
+    """Returns the table with its keys in lower case, and with `_` in place of `-`."""
     if not isinstance(table, dict):
         raise ValueError("it must be a table: its name in [brackets], then one key a line")
     result = {}
@@ -98,36 +125,72 @@ def _fields(table: object, kind: type) -> dict[str, Any]:
 def _convert(value: object, kind: Any) -> object:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(**_fields(value, kind))
-    for parse in filter(callable, getattr(kind, "__metadata__", ())):
-        value = parse(value)
+    for parse in getattr(kind, "__metadata__", ()):
+        if isinstance(parse, TableList):
+            return tuple(_tables(value, parse))
+        value = parse(value) if callable(parse) else value
     return msgspec.convert(value, kind)
 
 
-def _line_of(keys: tuple[str, ...], source: str) -> int | None:
-    """tomllib keeps no positions, so look for each key from the line of its table onwards."""
-    lines, number = source.split("\n"), 0
+def _tables(value: object, expected: TableList) -> Iterator[object]:
+    if not isinstance(value, list):
+        raise ValueError("write each as a table of its own, with its name in [[double brackets]]")
+    if len(value) > expected.most:
+        raise ValueError(f"there are more than the limit of {expected.most}. Merge some")
+    for index, table in enumerate(value):
+        try:
+            yield _convert(table, expected.kind)
+        except ValueError as error:
+            raise BadKey(str(error), index, *getattr(error, "keys", ())) from None
+
+
+def _line_of(keys: tuple[str | int, ...], source: str) -> int | None:
+    """Searches for each key from the line of its table onwards, as tomllib keeps no positions."""
+    lines, number = [" ".join(line.split()) for line in source.split("\n")], 0
+    found: list[int] = []
     for key in keys:
-        name = re.escape(key).replace("_", "[-_]")
-        pattern = re.compile(rf"""(?i)[^#]*?(?<![\w-])["']?{name}["']?\s*[=\].]""")
-        found = next((n for n in range(number, len(lines)) if pattern.match(lines[n])), None)
-        if found is None:
+        if isinstance(key, str):
+            name = re.escape(key).replace("_", "[-_]")
+            pattern = re.compile(rf"""(?i)[^#]*?(?<![\w-])["']?{name}["']?\s*[=\].]""")
+            found = [n for n in range(number, len(lines)) if pattern.match(lines[n])]
+        if not found:
             return None
-        number = found
+        number = found[min(key, len(found) - 1) if isinstance(key, int) else 0]
     return number + 1
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise BadSettings(f"Cannot read {path}: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise BadSettings(f"{path} is too large to be a settings file")
-    return files.decode(data)
+def _check_limits(path: Path, source: str) -> None:
+    """Runs before the parser, whose time and memory grow with the square of a key's parts."""
+
+    def mask(found: re.Match[str]) -> str:
+        return (" " if found[0].startswith("#") else "x") * len(found[0])
+
+    masked = re.sub(_STRING_OR_COMMENT, mask, source, flags=re.DOTALL)
+    depth, in_value = 0, False
+    for found in re.finditer(_WORD_AND_DELIMITER, masked, re.DOTALL):
+        word, delimiter = found[1].strip(), found[2]
+        problem = None
+        if (delimiter == "=" or not in_value) and len(word) > files.MAX_KEY_LENGTH:
+            problem = files.KEY_TOO_LONG
+        elif len(word) > _MAX_VALUE_LENGTH:
+            problem = f"a value is longer than the limit of {_MAX_VALUE_LENGTH} characters"
+        elif max(depth, word.count(".") + 1) > files.MAX_DEPTH:
+            problem = files.TOO_DEEP
+        if problem:
+            line = source.count("\n", 0, found.start()) + 1
+            raise BadSettings(f"{path}, line {line}: {problem}. Correct or remove that line")
+        depth += (delimiter in ("[", "{")) - (delimiter in ("]", "}"))
+        in_value = delimiter == "=" or (in_value and (depth > 0 or delimiter != "\n"))
+
+
+def _shortened(error: Exception) -> str:
+    """Leaves out the middle of a message that quotes a long value. The advice is at its end."""
+    message, half = str(error), _MAX_PROBLEM_LENGTH // 2
+    return message if len(message) <= 2 * half else f"{message[:half]}…{message[-half:]}"
 
 
 def _standard_toml(source: str) -> str:
-    """TOML forbids `True`, a lone CR, a no-break space and a final Ctrl-Z. Version 1 does not."""
+    """Rewrites what we accept and TOML does not: `True`, a lone CR, a no-break space, Ctrl-Z."""
     source = re.sub(r"\r\n?", "\n", source).replace("\xa0", " ").rstrip("\x1a")
-    return re.sub(_QUOTED_OR_BOOLEAN, lambda found: (found[1] or "").lower() or found[0], source)
+    pattern = rf"(?is){_STRING_OR_COMMENT}|\b(true|false)\b"
+    return re.sub(pattern, lambda found: (found[1] or "").lower() or found[0], source)

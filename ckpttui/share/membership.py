@@ -1,124 +1,183 @@
-"""Which processes are this sharer's: claiming them, guarding them, and telling the host."""
+"""Which processes are this sharer's, and the roster that tells the host of them."""
 
-import fcntl
 import os
 from collections.abc import Callable
-from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from ckpttui.control import queueing
-from ckpttui.control.helper_session import HelperSession
-from ckpttui.control.locks import Locks
-from ckpttui.driver import Driver
-from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable, Refused
-from ckpttui.host import procfs, rosters
-from ckpttui.host.ledger import Ledger
-from ckpttui.model import Process, ProcessId, Route, Selection, Sharing, Snapshot, State, resolve
-from ckpttui.monitor.snapshots import Monitor
-from ckpttui.share.seats import Seat, is_asleep
+from ckpttui.driver.peer import NO_PERMISSION
+from ckpttui.errors import Refused
+from ckpttui.host import procfs
+from ckpttui.model import (
+    Process,
+    ProcessId,
+    Reservation,
+    Selection,
+    Sharing,
+    Snapshot,
+    State,
+    resolve,
+)
+from ckpttui.model.resolution import meets
+from ckpttui.model.usage import UserUsage
+from ckpttui.records import rosters
+from ckpttui.records.rosters import Roster
+from ckpttui.records.store import Store, new_name, remove
+from ckpttui.share.member import Member, Turn
+from ckpttui.share.settings import Settings
+from ckpttui.share.terms import terms_of
 
 
 class Membership:
-    def __init__(
-        self,
-        selection: Selection,
-        monitor: Monitor,
-        ledger: Ledger,
-        route: Route,
-        say: Callable[[str], None],
-    ) -> None:
-        self.seats: dict[ProcessId, Seat] = {}
-        self._selection, self._monitor, self._say = selection, monitor, say
-        self._ledger, self._driver = ledger, Driver(route)
-        self._own_id, self._file_name = procfs.identify(os.getpid()), rosters.new_name()
-        self._claims: dict[ProcessId, int] = {}
+    """A process stays a member for life, since it may overwrite what it was selected by."""
+
+    def __init__(self, settings: Settings, store: Store, log_line: Callable[[str], None]) -> None:
+        self.members: dict[ProcessId, Member] = {}
+        self._selection, self._config = settings.selection, settings.config.share
+        self._store, self._log = store, log_line
+        self._own_id, self._file_name = procfs.identify(os.getpid()), new_name(Roster)
         self._inherited: dict[ProcessId, Sharing] = {}
-        self._published: rosters.Roster | None = None
+        self._inherited_members: set[ProcessId] = set()
+        self._outdated_rosters: list[str] = []
+        self._published: Roster | None = None
         self._said: set[str] = set()
-        self._cancelled: set[ProcessId] = set()
         self._named: set[ProcessId] = set()
+        self._left_out: set[ProcessId] = set()
 
     def open(self, snapshot: Snapshot) -> None:
         """Raises `Refused` if another sharer has the same selectors, or any of the processes."""
-        believed = [x for x in rosters.read(self._ledger) if x[1] in (0, os.geteuid())]
         advice = "Stop that one first, or select other processes"
-        for _, _, roster in believed:
-            if roster.is_live and roster.selection == self._selection:
-                raise Refused(f"Process {roster.sharer.pid} is sharing these already. {advice}")
-        selected = resolve(self._selection, snapshot, os.getpid()).selected
-        for process in selected:
-            with suppress(*procfs.GONE, PermissionError):
-                if not self._claim(process):
-                    raise Refused(f"Another `ckpttui share` has {process.label}. {advice}")
-        for name, _, roster in believed:
-            if not roster.is_live:
+        for entry in self._store.read_all(Roster):
+            roster, ours = entry.content, entry.author == os.geteuid()
+            same = roster.selection == self._selection
+            if procfs.may_be_alive(roster.sharer):
+                if same and (ours or entry.author == 0):
+                    raise Refused(f"Process {roster.sharer.pid} is sharing these already. {advice}")
+            elif ours:
                 self._inherited.update(roster.members)
-                with suppress(OSError):
-                    (self._ledger.directory / name).unlink()
+                self._inherited_members.update(each for each, _ in roster.members if same)
+                if same or not any(procfs.may_be_alive(each) for each, _ in roster.members):
+                    self._outdated_rosters.append(entry.path)
+        rivals = self._rivals()
+        for process in resolve(self._selection, snapshot, os.getpid()).selected:
+            if process.sharing and process.sharing.sharer in rivals:
+                raise Refused(f"Another `ckpttui share` has {process.label}. {advice}")
 
-    def update(self, snapshot: Snapshot, now: float) -> list[Process]:
-        """Returns those that have woken since the last look."""
-        found = resolve(self._selection, snapshot, os.getpid())
-        for doubt in found.doubts:
-            self.say_once(doubt)
-        for process in found.selected:
-            if process.id not in self.seats and self._is_still_the_one_named(process):
-                self._admit(process, now)
-        present, woken = {each.id: each for each in snapshot.processes}, []
-        for identity, seat in list(self.seats.items()):
-            if identity in present:
-                if seat.observe(self._without_cancelled(present[identity]), now):
-                    woken.append(seat.process)
-                # One that is asleep is kept even if it no longer matches, or nobody would wake it.
-                if identity.pid in found.pids or seat.process.state is not State.RUNNING:
-                    continue
-            elif procfs.is_alive(identity):
-                seat.process = replace(seat.process, state=None, problem="it cannot be seen")
+    def update(self, snapshot: Snapshot, losses: dict[ProcessId, str]) -> None:
+        """Admits the newly selected and drops those that have gone. `losses` says how they went."""
+        found, rivals = resolve(self._selection, snapshot, os.getpid()), self._rivals()
+        present = {each.id: each for each in snapshot.processes}
+        inherited = (present[each] for each in self._inherited_members & present.keys())
+        for process in (*found.selected, *inherited):
+            if process.id not in self.members and self._is_still_the_one_named(process):
+                self._admit(process, snapshot, rivals)
+        for process in self._yet_to_choose_a_gpu(snapshot):
+            if process.id not in self.members and self._admit(process, snapshot, rivals):
+                self.members[process.id].is_provisional = True
+        for process, reason in found.undecided:
+            if process.id not in self.members:
+                self.log_once(f"{process.label} is left out: {reason}")
+        unread = {failure.pid for failure in snapshot.read_failures}
+        for identity, member in list(self.members.items()):
+            label, sharing = member.process.label, identity in present and present[identity].sharing
+            if sharing and rivals.get(sharing.sharer):
+                self._drop(identity, f"No longer sharing {label}: another sharer has it")
+            elif identity in present:
                 continue
-            self._say(f"No longer sharing {self.seats.pop(identity).process.label}")
-            os.close(self._claims.pop(identity))
-        return woken
+            elif unread & {None, identity.pid} and procfs.is_alive(identity):
+                member.process = replace(member.process, state=None, problem="it cannot be seen")
+            else:
+                self._drop(
+                    identity, losses.get(identity, f"No longer sharing {label}: it has ended")
+                )
 
-    def guard_newcomers(self, now: float) -> bool:
-        """Returns whether any has the guard now that did not before."""
-        unguarded = [
-            seat
-            for seat in self.seats.values()
-            if seat.process.state is State.RUNNING and seat.process.gpu_bytes
-            if not (seat.process.helper.guarded or seat.unguardable) and now >= seat.resting_until
-        ]
-        return sum(self._guard(seat, now) for seat in unguarded) > 0
+    def review(self, snapshot: Snapshot) -> None:
+        """Applies the rules, and drops those that have turned out not to be selected."""
+        for identity, member in list(self.members.items()):
+            process, guises = member.process, member.guises
+            if self._config.rules:
+                member.terms = terms_of(guises, self._config, snapshot)
+            if member.is_provisional and guises[0].gpu_uuids:
+                member.is_provisional = False
+                on_our_gpus = meets(Selection(gpu=self._selection.gpu), guises[0], snapshot)
+                member.is_deselected = on_our_gpus is False
+            at_rest = process.state is State.RUNNING and not process.ledger.in_transition
+            if member.is_deselected and at_rest and not member.owes_after_thaw:
+                self._drop(identity, f"No longer sharing {process.label}: it is not selected")
+                self._left_out.add(identity)
 
-    def publish(self) -> None:
-        for seat in self.seats.values():
-            if seat.obstacle and seat.obstacle != seat.sharing.left_alone:
-                self._say(f"Leaving {seat.process.label} alone: {seat.obstacle}")
-            seat.sharing = replace(seat.sharing, left_alone=seat.obstacle)
-        members = [(identity, seat.sharing) for identity, seat in self.seats.items()]
-        roster = rosters.Roster(
-            rosters.VERSION, self._ledger.boot, self._own_id, self._selection, members
+    def change_settings(self, settings: Settings, snapshot: Snapshot) -> None:
+        self._config = settings.config.share
+        for member in self.members.values():
+            member.terms = terms_of(member.guises, self._config, snapshot)
+        if settings.selection == self._selection:
+            return
+        self._selection, self._inherited_members, self._left_out = settings.selection, set(), set()
+        first = [each.guises[-1] for each in self.members.values()]
+        others = [each for each in snapshot.processes if each.id not in self.members]
+        found = resolve(
+            self._selection, replace(snapshot, processes=(*first, *others)), os.getpid()
         )
-        if roster != self._published:
-            rosters.write(self._ledger, self._file_name, roster)
+        kept = {*found.pids, *resolve(self._selection, snapshot, os.getpid()).pids}
+        for member in self.members.values():
+            member.is_deselected = member.process.pid not in kept
+
+    def unwanted(self, snapshot: Snapshot) -> list[Process]:
+        """Those that wait to be taken by a sharer, and that none will take."""
+        waiting = [
+            each
+            for each in snapshot.processes
+            if each.helper.demand and each.helper.demand.awaits_sharer
+            if each.id not in self.members or not self._config.room_on_demand
+        ]
+        others = (
+            [x for x in rosters.live(self._store) if x.content.sharer != self._own_id]
+            if waiting
+            else []
+        )
+        for entry in others:
+            pids = resolve(_on_any_gpu(entry.content.selection), snapshot, os.getpid()).pids
+            waiting = [x for x in waiting if x.pid not in pids or entry.author not in (0, x.uid)]
+        return waiting
+
+    def publish(
+        self, reservations: tuple[Reservation, ...] = (), usage: tuple[UserUsage, ...] = ()
+    ) -> None:
+        """Raises `OSError`."""
+        for member in self.members.values():
+            if (obstacle := member.obstacle) != member.sharing.left_alone:
+                member.sharing = replace(member.sharing, left_alone=obstacle)
+                if obstacle:
+                    self._log(f"Leaving {member.process.label} alone: {obstacle}")
+        roster = Roster(
+            sharer=self._own_id,
+            selection=self._selection,
+            members=[(identity, member.sharing) for identity, member in self.members.items()],
+            reservations=reservations,
+            usage=usage,
+        )
+        if roster != self._published or not (self._store.directory / self._file_name).exists():
+            self._store.write(self._file_name, roster)
             self._published = roster
+        while self._outdated_rosters:
+            remove(self._outdated_rosters.pop())
 
-    def close(self) -> None:
-        with suppress(OSError):
-            (self._ledger.directory / self._file_name).unlink()
-        while self._claims:
-            os.close(self._claims.popitem()[1])
-
-    def say_once(self, line: str) -> None:
+    def log_once(self, line: str) -> None:
         if line not in self._said:
             self._said.add(line)
-            self._say(line)
+            self._log(line)
 
-    def _without_cancelled(self, process: Process) -> Process:
-        """The snapshot may be older than the cancellation."""
-        if process.ledger.pending and process.ledger.pending.runner in self._cancelled:
-            return replace(process, ledger=replace(process.ledger, pending=None))
-        return process
+    def _rivals(self) -> dict[ProcessId, bool]:
+        """The sharers whose processes we leave alone, and whether each may take one of ours.
+
+        Root's sharer leaves none to a user's, or anybody could keep a process out of it.
+        """
+        ours = rosters.precedence(os.geteuid(), self._own_id)
+        return {
+            entry.content.sharer: rosters.precedence(entry.author, entry.content.sharer) < ours
+            for entry in rosters.live(self._store)
+            if entry.content.sharer != self._own_id and (entry.author == 0 or os.geteuid() != 0)
+        }
 
     def _is_still_the_one_named(self, process: Process) -> bool:
         """A pid on the command line means the process that had it first."""
@@ -128,49 +187,35 @@ class Membership:
             self._named.add(process.id)
         return True
 
-    def _admit(self, process: Process, now: float) -> None:
-        try:
-            if not self._claim(process):
-                return self.say_once(f"Leaving {process.label} alone: another sharer has it")
-        except PermissionError:
-            return self.say_once(f"Leaving {process.label} alone: no permission. Run with sudo")
-        except procfs.GONE:
-            return None
-        if is_asleep(process) and process.ledger.pending:
-            # An earlier sharer queued this thaw as it stopped. It would take the room that we make.
-            with suppress(CkpttuiError):
-                queueing.cancel(self._monitor, Selection((process.pid,)))
-            self._cancelled.add(process.ledger.pending.runner)
-        earlier = self._inherited.pop(process.id, Sharing(self._own_id))
-        sharing = replace(earlier, sharer=self._own_id, left_alone=None)
-        self.seats[process.id] = Seat(process, sharing, turn_began=now)
-        return self._say(f"Sharing {process.label}" + ", which is asleep" * is_asleep(process))
+    def _yet_to_choose_a_gpu(self, snapshot: Snapshot) -> list[Process]:
+        """They are guarded all the same, since it would be too late once they have a context."""
+        self._left_out &= {each.id for each in snapshot.processes}
+        if not self._selection.gpu:
+            return []
+        found = resolve(_on_any_gpu(self._selection), snapshot, os.getpid()).selected
+        starting = (each for each in found if each.state is State.RUNNING and each.shares == ())
+        return [each for each in starting if each.id not in self._left_out]
 
-    def _claim(self, process: Process) -> bool:
-        """The kernel drops the lock if we are killed. Only root and the owner can take it."""
-        if process.id not in self._claims:
-            fd = os.open(f"/proc/{process.pid}/map_files", os.O_RDONLY)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(fd)
-                return False
-            self._claims[process.id] = fd
+    def _admit(self, process: Process, snapshot: Snapshot, rivals: dict[ProcessId, bool]) -> bool:
+        if process.sharing and process.sharing.sharer in rivals:
+            self.log_once(f"Leaving {process.label} alone: another sharer has it")
+            return False
+        if process.problem == NO_PERMISSION:
+            self.log_once(f"Leaving {process.label} alone: no permission. Run with sudo")
+            return False
+        earlier = self._inherited.pop(process.id, Sharing(self._own_id))
+        sharing = replace(earlier, sharer=self._own_id, left_alone=None, waits_for=None)
+        began = sharing.stays[-1].began if sharing.stays else snapshot.uptime or 0.0
+        turn, terms = Turn(began, sharing.wakes > 0), terms_of([process], self._config, snapshot)
+        self.members[process.id] = Member(process, sharing, turn, terms, first_seen=process)
+        self._log(f"Sharing {process.label}")
         return True
 
-    def _guard(self, seat: Seat, now: float) -> bool:
-        process = seat.process
-        try:
-            with Locks(self._ledger.directory) as locks:
-                if not (process.target and locks.take_process(process.pid)):
-                    return False
-                with closing(HelperSession(process.target, self._driver)) as helper:
-                    seat.unguardable = helper.switch_guard(on=True)
-        except (CkpttuiError, OSError) as error:
-            if isinstance(error, HelperUnavailable) and not isinstance(error, HelperHindered):
-                seat.unguardable = str(error)
-            else:
-                seat.rest(f"it cannot be guarded just now: {error}", now)
-            return False
-        seat.trouble = None
-        return not seat.unguardable
+    def _drop(self, identity: ProcessId, line: str) -> None:
+        del self.members[identity]
+        self._inherited_members.discard(identity)
+        self._log(line)
+
+
+def _on_any_gpu(selection: Selection) -> Selection:
+    return replace(selection, gpu=(), all=True) if selection.gpu else selection

@@ -1,105 +1,178 @@
-"""Who leaves the GPU next, and who comes back. Pure."""
+"""Who leaves the GPU next, and who comes back. Pure. Times are seconds up to now."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from ckpttui.model import ProcessId
-from ckpttui.settings.config import ShareConfig
-from ckpttui.support.text import duration
 
 Room = Mapping[str, int]  # bytes, by GPU
 
 
-class Tenant(Struct, frozen=True):
-    """Processes that move as one. Times are seconds up to now."""
+class Holder(Struct, frozen=True):
+    """A shared process that is on the GPU."""
 
-    members: tuple[ProcessId, ...]
-    memory: Room  # what it holds or, asleep, what it needs to come back
-    asleep: bool = False
-    # While it is asleep.
-    waited: float | None = None
-    asked_for: bool = False  # by an operator, who waits for nobody's turn
-    # While it is awake.
-    turn: float = 0.0
+    id: ProcessId
+    memory: Room
+    least_turn: float  # it keeps the GPU for this long while it is busy
+    least_quiet: float  # a pause of this length ends its turn
+    idle_limit: float  # after this long without work it is frozen, even if nobody waits
+    priority: int = 0
+    turn: float = 0.0  # how long it has had the GPU
     quiet: float = 0.0  # since it last submitted work, some of which may still be running
     idle: float = 0.0  # with none submitted and none running
-    patience: float = 0.0  # it is known to pause for this long in the middle of its work
+    asked_for: bool = False  # a person had it thawed, so a pause does not end its turn
+    was_overdue: bool = False  # it waited for so long that no priority cuts its turn short
+    pinned: bool = False  # it cannot be moved just now
+    may_park: bool = False
 
-    @property
-    def name(self) -> str:
-        return ", ".join(str(member.pid) for member in self.members)
+
+class Waiter(Struct, frozen=True):
+    """Processes that have work, and need room for it at the same time."""
+
+    ids: tuple[ProcessId, ...]
+    need: Room
+    waited: float
+    priority: int = 0
+    by_hand: bool = False  # a person asks for it
+    goes_first: bool = False  # that request waits for nobody's turn
+    overdue: bool = False  # it has waited for so long that priorities no longer hold it back
+
+
+class Grant(Struct, frozen=True):
+    """The waiter gets room. It has it now if `ready`, and otherwise once some holders have left."""
+
+    waiter: Waiter
+    leaving: tuple[Holder, ...]  # those that have yet to be told
+    ready: bool
+    lacking: Room = {}  # what those have to free
+
+
+class Delay(Struct, frozen=True):
+    """With neither `holders` nor `behind`, moving every shared process would not make room."""
+
+    waiter: Waiter
+    gpu: str
+    holders: tuple[Holder, ...] = ()  # whose turns it waits out
+    behind: Waiter | None = None
 
 
 class Decision(Struct, frozen=True):
-    leaving: tuple[Tenant, ...]
-    returning: Tenant | None
-    reason: str
+    grants: list[Grant]
+    delays: list[Delay]
+    idle: list[Holder]  # to be frozen although nobody needs their room
+    seconds_valid: float  # the soonest that time alone can change it
 
 
-def decide(tenants: Sequence[Tenant], free: Room, rules: ShareConfig) -> Decision | None:
-    """The next thing to do. Waiters are served first, the one that has waited longest first."""
-    awake = [each for each in tenants if not each.asleep]
-    waiters = [each for each in tenants if each.asleep and each.waited is not None]
-    waiters.sort(key=lambda each: (not each.asked_for, -(each.waited or 0)))
+def decide(
+    holders: Sequence[Holder], waiters: Iterable[Waiter], free: Room, coming: Room
+) -> Decision:
+    """`coming` is what the freezes that are under way will add to `free`."""
+    staying, free_now = list(holders), dict(free)
+    free_soon = {gpu: count + coming.get(gpu, 0) for gpu, count in free.items()}
+    room_for_all = {gpu: _room_on(gpu, free_soon, holders) for gpu in free}
+    grants: list[Grant] = []
+    delays: list[Delay] = []
+    times: list[float] = []
     # For each GPU that an earlier waiter is due to get: how much others may take meanwhile.
-    spare: dict[str, int] = {}
-    for waiter in waiters:
-        if _short_of(waiter, free, awake):
-            continue  # processes that are not ours to move are in its way
-        contested = spare.keys() & waiter.memory.keys()
-        if all(waiter.memory[gpu] <= spare[gpu] for gpu in contested):
-            movable = [x for x in awake if waiter.asked_for or not seconds_safe(x, rules)]
-            leaving = _least_recently_used(waiter, free, movable)
-            if leaving is not None:
-                return Decision(leaving, waiter, _why(waiter, leaving))
+    spare: dict[str, tuple[int, Waiter]] = {}
+    waiting: set[ProcessId] = set()
+    served: set[ProcessId] = set()  # the waiters that room can be made for
+    for waiter in sorted(waiters, key=_place_in_line):
+        if any(each.id in waiter.ids for grant in grants for each in grant.leaving):
+            continue  # it was growing, and now gives way to an earlier waiter
+        waiting.update(waiter.ids)
+        others = [each for each in staying if each.id not in waiter.ids]
+        if gpu := _short_gpu(waiter, free_soon, others):
+            delays.append(Delay(waiter, gpu, behind=_taken_by(grants, waiter, gpu, room_for_all)))
+            continue
+        served.update(waiter.ids)
+        # One that is growing keeps what it has, unless an earlier waiter needs that.
+        others = [each for each in others if each.id not in served]
+        protected = {each.id: seconds_protected(each, waiter) for each in others}
+        delay = _behind_an_earlier_one(waiter, spare)
+        movable = [each for each in others if not protected[each.id]]
+        if not (delay or (gpu := _short_gpu(waiter, free_soon, movable))):
+            leaving = _least_recently_used(waiter, free_soon, movable)
+            ready = not leaving and not _short_gpu(waiter, free_now, ())
+            lacking = {gpu: need - free_soon.get(gpu, 0) for gpu, need in waiter.need.items()}
+            grants.append(Grant(waiter, leaving, ready, lacking))
+            staying = [each for each in staying if each not in leaving]
+            for gpu in free_soon:
+                need = waiter.need.get(gpu, 0)
+                # A park frees only what is lacking, so later waiters cannot count on more.
+                left = _room_on(gpu, free_soon, leaving) - need
+                is_exact = any(each.may_park for each in leaving)
+                free_soon[gpu] = min(left, max(0, free_soon[gpu] - need)) if is_exact else left
+                free_now[gpu] -= need if ready else 0
+                if gpu in spare:
+                    spare[gpu] = spare[gpu][0] - need, spare[gpu][1]
+            continue
+        if gpu:
+            in_turn = (each for each in others if protected[each.id] and gpu in each.memory)
+            delay = Delay(waiter, gpu, tuple(in_turn))
+        delays.append(delay or Delay(waiter, ""))
+        times += filter(None, protected.values())
         # Those who came after it do not count, or a stream of them could keep it out for ever.
-        earlier = [each for each in awake if each.turn >= (waiter.waited or 0)]
-        for gpu, need in waiter.memory.items():
-            spare[gpu] = min(spare.get(gpu, 1 << 62), _room_on(gpu, free, earlier) - need)
-    idlest = max(awake, key=lambda each: each.idle, default=None)
-    if idlest and idlest.idle >= rules.idle:
-        return Decision((idlest,), None, f"idle for {duration(idlest.idle)}")
+        earlier = [each for each in others if each.turn >= waiter.waited]
+        for gpu, need in waiter.need.items():
+            left = _room_on(gpu, free_soon, earlier) - need
+            most, first = spare.get(gpu, (left, waiter))
+            spare[gpu] = min(most, left), first
+    resting = [each for each in staying if not each.pinned and each.id not in waiting]
+    idle = sorted((x for x in resting if x.idle >= x.idle_limit), key=lambda each: -each.idle)
+    times += (each.idle_limit - each.idle for each in resting if each not in idle)
+    return Decision(grants, delays, idle, min(times, default=math.inf))
+
+
+def seconds_protected(holder: Holder, waiter: Waiter) -> float:
+    """The soonest that the holder can be made to leave for this waiter."""
+    if holder.pinned:
+        return math.inf
+    if waiter.goes_first or (waiter.priority > holder.priority and not holder.was_overdue):
+        return 0.0
+    to_end_of_turn = holder.least_turn - holder.turn
+    to_quiet = holder.least_quiet - holder.quiet
+    if holder.asked_for and not waiter.by_hand:
+        to_quiet = max(to_quiet, to_end_of_turn)
+    outranked = waiter.priority < holder.priority and not waiter.overdue
+    return max(0.0, to_quiet if outranked else min(to_quiet, to_end_of_turn))
+
+
+def _place_in_line(waiter: Waiter) -> tuple[bool, bool, int, float]:
+    priority = 0 if waiter.overdue else waiter.priority
+    return not waiter.goes_first, not waiter.overdue, -priority, -waiter.waited
+
+
+def _behind_an_earlier_one(waiter: Waiter, spare: Mapping[str, tuple[int, Waiter]]) -> Delay | None:
+    for gpu, need in waiter.need.items():
+        if gpu in spare and need > spare[gpu][0]:
+            return Delay(waiter, gpu, behind=spare[gpu][1])
     return None
 
 
-def seconds_safe(tenant: Tenant, rules: ShareConfig) -> float:
-    """The soonest that it can be made to leave: when its turn is over, or it has gone quiet."""
-    to_quiet = max(rules.quiet, tenant.patience) - tenant.quiet
-    return max(0.0, min(rules.turn - tenant.turn, to_quiet))
+def _taken_by(grants: list[Grant], waiter: Waiter, gpu: str, room_for_all: Room) -> Waiter | None:
+    """The earlier waiter that has just been given room which this one could have had."""
+    takers = [each.waiter for each in grants if gpu in each.waiter.need]
+    return takers[-1] if takers and waiter.need[gpu] <= room_for_all.get(gpu, 0) else None
 
 
-def seconds_to_next(tenants: Sequence[Tenant], rules: ShareConfig) -> float:
-    """The soonest that time alone can change what `decide` says."""
-    awake = [each for each in tenants if not each.asleep]
-    times = [rules.idle - each.idle for each in awake]
-    if any(each.waited is not None for each in tenants):
-        times += filter(None, (seconds_safe(each, rules) for each in awake))
-    return min(times, default=float("inf"))
-
-
-def _room_on(gpu: str, free: Room, leaving: Iterable[Tenant]) -> int:
+def _room_on(gpu: str, free: Room, leaving: Iterable[Holder]) -> int:
     return free.get(gpu, 0) + sum(each.memory.get(gpu, 0) for each in leaving)
 
 
-def _short_of(waiter: Tenant, free: Room, leaving: Sequence[Tenant]) -> bool:
-    return any(_room_on(gpu, free, leaving) < need for gpu, need in waiter.memory.items())
+def _short_gpu(waiter: Waiter, free: Room, leaving: Sequence[Holder]) -> str | None:
+    """A GPU that would still lack room for the waiter if these left."""
+    short = (gpu for gpu, need in waiter.need.items() if _room_on(gpu, free, leaving) < need)
+    return next(short, None)
 
 
-def _least_recently_used(
-    waiter: Tenant, free: Room, movable: list[Tenant]
-) -> tuple[Tenant, ...] | None:
+def _least_recently_used(waiter: Waiter, free: Room, movable: list[Holder]) -> tuple[Holder, ...]:
     """Starts with all of them, and lets each stay that can, the most recently used first."""
-    if _short_of(waiter, free, movable):
-        return None
     leaving = movable
-    for tenant in sorted(movable, key=lambda each: (each.quiet, each.turn)):
-        others = [each for each in leaving if each is not tenant]
-        if not _short_of(waiter, free, others):
+    for holder in sorted(movable, key=lambda each: (each.quiet, -each.priority, each.turn)):
+        others = [each for each in leaving if each is not holder]
+        if not _short_gpu(waiter, free, others):
             leaving = others
-    return tuple(leaving)
-
-
-def _why(waiter: Tenant, leaving: tuple[Tenant, ...]) -> str:
-    wish = f"{waiter.name} {'was asked for' if waiter.asked_for else 'has work'}"
-    return wish + ", and needs the room" * bool(leaving)
+    return tuple(sorted(leaving, key=lambda each: -each.quiet))

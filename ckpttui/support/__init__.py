@@ -1,1 +1,1 @@
-"""What any program needs: text for people, paths, files, the log, and starting helpers."""
+"""General utilities: text formatting, paths, files, the log, and starting subprocesses."""

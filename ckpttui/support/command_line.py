@@ -5,7 +5,7 @@ import re
 
 from ckpttui.support.text import clip, printable
 
-_SHORTEST_END = 3  # less of it would tell nothing
+_SHORTEST_END = 3  # Fewer characters of the end are not worth showing.
 _DIRECTORY_OF_PROGRAM = re.compile(r"^\S*/(?=\S)")
 _PYTHON_AND_ITS_FLAGS = re.compile(r"^python[0-9.]*( -[uBOsEIP]+)*( -m)? (?!-)")
 _DIRECTORIES = re.compile(r"(?<![^\s=])[~.]*/?(?:[^\s/=:]+/)+(?=[^\s/])")
@@ -17,7 +17,7 @@ def one_line(command: str) -> str:
 
 @functools.lru_cache(maxsize=512)
 def shorten(command: str, width: int) -> str:
-    """The end stays where there is room for it, as it often tells one job from the next."""
+    """Keeps the end of the line if it can, since similar jobs often differ only there."""
     short = one_line(command)
     for needless in (_DIRECTORY_OF_PROGRAM, _PYTHON_AND_ITS_FLAGS, _DIRECTORIES):
         if len(short) > width:

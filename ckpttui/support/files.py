@@ -5,12 +5,23 @@ Others may be able to write to the directory, so a write never follows a symlink
 
 import itertools
 import os
+import re
+import stat
 from contextlib import suppress
 from pathlib import Path
 
+from ckpttui.support.text import size
+
+# These limits hold for every TOML or JSON file that a user hands in.
+MAX_DEPTH, MAX_KEY_LENGTH = 16, 128
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+KEY_TOO_LONG = f"a key is longer than the limit of {MAX_KEY_LENGTH} characters"
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
 
 def write_new(wanted: Path, data: bytes) -> Path:
-    """Write to `wanted` or, where that is taken, to the same name with a number. Returns which."""
+    """Writes to `wanted`, or to that name with a number if it is taken. Returns the path used."""
     path, numbers = wanted, itertools.count(2)
     while True:
         with suppress(FileExistsError):
@@ -20,7 +31,7 @@ def write_new(wanted: Path, data: bytes) -> Path:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, never a part."""
+    """Replaces the file atomically, so that a reader sees either the old content or the new."""
     draft = path.with_name(f".ckpttui-{os.urandom(8).hex()}")
     _create(draft, data)
     try:
@@ -30,7 +41,7 @@ def replace(path: Path, data: bytes) -> None:
 
 
 def private(path: str, flags: int) -> int:
-    """An opener for a file to append to, which only its owner may read."""
+    """Serves as the `opener` of a file that only its owner may read."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
@@ -44,8 +55,37 @@ def _create(path: Path, data: bytes) -> None:
         raise
 
 
-def decode(data: bytes) -> str:
-    """The text of a file that a person may have saved: UTF-8, or what its BOM says."""
-    import json
+def read_text(path: Path, max_bytes: int, pipes: bool = False) -> str:
+    """Returns the text of a file that a person may have saved: UTF-8, or what its BOM says.
 
-    return data.decode(json.detect_encoding(data), errors="replace")
+    Raises `ValueError` if the file is too large. Reading a pipe or a device can wait for ever, so
+    these raise it too, unless `pipes` is set.
+    """
+    import webencodings
+
+    if not (pipes or stat.S_ISREG(path.stat().st_mode)):
+        raise ValueError("it is not a regular file")
+    with open(path, "rb", opener=None if pipes else _without_waiting) as file:
+        data = file.read(max_bytes + 1) or b""
+    if len(data) > max_bytes:
+        raise ValueError(f"it is larger than the limit of {size(max_bytes)}")
+    text: str = webencodings.decode(data, "utf-8", errors="replace")[0]
+    return text
+
+
+def read_json(path: Path, max_bytes: int) -> str:
+    """Returns the text of a JSON file for parsing. Raises `ValueError` if it exceeds a limit."""
+    text = read_text(path, max_bytes)
+    unescaped = text.replace("\\\\", "_").replace('\\"', "_")
+    if re.search(rf'"[^"]{{{MAX_KEY_LENGTH + 1},}}"\s*:', unescaped):
+        raise ValueError(KEY_TOO_LONG)
+    brackets = re.sub(r'"[^"]*"', "", unescaped).encode().translate(_SQUARE, _NOT_BRACKETS)
+    for _ in range(MAX_DEPTH):  # Each pass removes the innermost level.
+        brackets = brackets.replace(b"[]", b"")
+    if b"[]" in brackets or b"[" * (MAX_DEPTH + 1) in brackets:
+        raise ValueError(TOO_DEEP)
+    return text
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)

@@ -1,11 +1,17 @@
-"""The log file, where errors go in full. All of one user's ckpttui processes share it."""
+"""Writes the log file, where errors go in full. All ckpttui processes of a user share it."""
 
+import functools
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttui.support import paths
 from ckpttui.support.text import printable
+
+if TYPE_CHECKING:
+    from io import TextIOWrapper
+    from logging import Logger
 
 _MAX_BYTES = 1 << 20
 _MAX_ENTRY_LENGTH = 1 << 15
@@ -17,44 +23,27 @@ def path() -> Path:
 
 
 def write(message: str, error: BaseException | None = None) -> bool:
-    """Add one entry, with the error's traceback. False if it could not be written."""
+    """Adds one entry, with the error's traceback. Returns whether it could be written."""
     try:
-        # Imported here, because most commands log nothing and should not pay for it at start-up.
-        import logging
         import traceback
-        from logging.handlers import RotatingFileHandler
-
-        class Handler(RotatingFileHandler):
-            def _open(self):  # type: ignore[no-untyped-def]
-                return os.fdopen(_open_privately(), "a", encoding="utf-8")
-
-            def handleError(self, record: logging.LogRecord) -> None:
-                raise OSError  # by default, a full disk would put a traceback on the screen
 
         details = "".join(traceback.format_exception(error)) if error else ""
         lines = [message[:_MAX_ENTRY_LENGTH], *details[-_MAX_ENTRY_LENGTH:].splitlines()]
-        handler = Handler(path(), maxBytes=_MAX_BYTES, backupCount=1)
-        try:
-            handler.setFormatter(logging.Formatter(_FORMAT))
-            logger = logging.Logger("ckpttui")
-            logger.addHandler(handler)
-            # Messages quote other processes, and the log is read on a terminal.
-            logger.log(logging.ERROR if error else logging.INFO, "\n".join(map(printable, lines)))
-        finally:
-            handler.close()
+        # Messages quote other processes, and the log is read on a terminal.
+        (_logger().error if error else _logger().info)("\n".join(map(printable, lines)))
     except OSError:
         return False
     return True
 
 
 def unexpected(error: BaseException) -> str:
-    """Log an error that ckpttui has no words for, and return what to tell the user."""
-    logged = write("Unexpected error", error)
-    return f"ckpttui failed: {error!r}. Please report it" + f", with {path()}" * logged
+    """Logs an error that ckpttui has no message for, and returns what to tell the user."""
+    message = f"ckpttui failed: {error!r}. Please report it"
+    return f"{message}, with {path()}" if write("Unexpected error", error) else message
 
 
 def open_for_output() -> int:
-    """An fd for another process's stderr, so that even its crash is kept. Else /dev/null."""
+    """Opens the log as another process's stderr, to keep its crash. Falls back to /dev/null."""
     with suppress(OSError):
         if path().stat().st_size >= _MAX_BYTES:
             write("The log was full, so this one was started")
@@ -64,8 +53,38 @@ def open_for_output() -> int:
         return os.open(os.devnull, os.O_WRONLY)
 
 
+@functools.cache
+def _logger() -> "Logger":
+    """Imports and sets up `logging` at the first entry, since most commands log nothing."""
+    import logging
+    from logging.handlers import RotatingFileHandler
+
+    class SharedFileHandler(RotatingFileHandler):
+        """Opens the file for each entry, because another process may have rotated it."""
+
+        def emit(self, record: logging.LogRecord) -> None:
+            self.baseFilename = str(path())
+            try:
+                super().emit(record)
+            finally:
+                self.close()
+
+        def _open(self) -> "TextIOWrapper":
+            return os.fdopen(_open_privately(), "a", encoding="utf-8")
+
+        def handleError(self, record: logging.LogRecord) -> None:
+            raise OSError  # By default, a full disk would put a traceback on the screen.
+
+    handler = SharedFileHandler(path(), maxBytes=_MAX_BYTES, backupCount=1, delay=True)
+    handler.setFormatter(logging.Formatter(_FORMAT))
+    # The logger is not registered by name, so that a program that uses the API cannot redirect it.
+    logger = logging.Logger("ckpttui")
+    logger.addHandler(handler)
+    return logger
+
+
 def _open_privately() -> int:
-    """Only for its owner, since it holds command lines, and never through a symlink."""
+    """Opens the log for its owner alone, as it holds command lines, and never through a symlink."""
     path().parent.mkdir(parents=True, exist_ok=True)
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     return os.open(path(), flags, 0o600)

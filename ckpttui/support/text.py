@@ -1,4 +1,4 @@
-"""Text for people: the one choke point for foreign strings, and the units."""
+"""Formats and parses units, and makes other programs' strings safe for a terminal."""
 
 import functools
 import re
@@ -9,12 +9,14 @@ UNKNOWN = "?"
 
 _LOOKALIKES = dict(
     zip(
-        "◌─━┄│┃●◆○◐✗✓▸•·░▒→←↑↓▲▼…≥°▁▂▃▄▅▆▇▔▎▊",
-        "w---||*=o~x+>*.:=><^v^v~>o__--==#-||",
+        "◔≤◌─━┄│┃●◆○◐✗✓▸•·░▒→←↑↓▲▼…≥°▁▂▃▄▅▆▇▔▎▊",
+        "p<w---||*=o~x+>*.:=><^v^v~>o__--==#-||",
         strict=True,
     )
 )
-_SECONDS_IN = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_SECONDS_IN = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_UNIT_NAMES = r"ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?"
+_AMOUNT_OF_TIME = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) ?({_UNIT_NAMES})\b"
 
 
 def printable(text: str) -> str:
@@ -25,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def ascii_only(text: str) -> str:
-    """The nearest ASCII, cell for cell."""
+    """Replaces each character with similar ASCII of the same width."""
     return text if text.isascii() else "".join(map(_nearest_ascii, text))
 
 
@@ -81,16 +83,26 @@ def figure(count: int | None) -> str:
     return UNKNOWN if count is None else str(count)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 wake" or "2 processes"."""
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
 def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `10`, `10s`, `500ms`, `2m` or `1h`."""
-    match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|m|h)?\s*", text.lower())
-    if not match:
-        raise ValueError(f"{text!r} is not a duration; write it like 10s, 500ms or 2m")
-    return float(match[1]) * _SECONDS_IN[match[2] or "s"]
+    """Seconds in `10`, `500ms`, `2m`, `2d`, `5 min` or `1h30m`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[0-9])", " ", " ".join(text.lower().split()))
+    if spaced[-1:] in "0123456789." and " " not in spaced:
+        spaced += "s"
+    if not re.fullmatch(rf"(?:{_AMOUNT_OF_TIME} ?)+", spaced):
+        raise ValueError(f"{text!r} is not a duration; write it like 500ms, 10s, 5m, 1h30m or 2d")
+    parts = re.findall(_AMOUNT_OF_TIME, spaced)
+    return sum(
+        float(count) * _SECONDS_IN[unit if unit == "ms" else unit[0]] for count, unit in parts
+    )
 
 
 def parse_device_map(text: str) -> tuple[tuple[str, str], ...]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckpttui.model import Process, Snapshot, State
+from ckpttui.model import AWAY, Gpu, Process, Snapshot, State, waits
 from ckpttui.model.events import Request
 from ckpttui.support import text
 
@@ -35,22 +35,39 @@ def most_worth_freezing(snapshot: Snapshot) -> Process | None:
 
 
 def swap_pairings(chosen: list[Process], snapshot: Snapshot) -> list[Pairing]:
-    """Who could swap with the chosen process, or the chosen ones with each other. Best first."""
+    """Who could swap with the chosen process, or the chosen ones with each other. Best first.
+
+    One that would free nothing that the other needs is proposed only if both were chosen.
+    """
     pool, ids = chosen if len(chosen) > 1 else snapshot.processes, {each.id for each in chosen}
     ranked = [
         _ranked(leaving, returning, snapshot)
         for returning in pool
-        if returning.state is State.CHECKPOINTED
+        if returning.state in AWAY
         for leaving in pool
         if leaving.state in (State.RUNNING, State.LOCKED) and ids & {leaving.id, returning.id}
+        if len(chosen) > 1 or _gpus_in_common(leaving, returning, snapshot)
     ]
     return [pairing for _, pairing in sorted(ranked, key=lambda each: each[0], reverse=True)]
+
+
+def fits_already(process: Process, snapshot: Snapshot) -> bool:
+    """Whether a frozen or parked process could be thawed with nobody frozen for it."""
+    if process.state not in AWAY or process.image_bytes is None or not snapshot.gpus:
+        return False
+    return waits.in_the_way([process], snapshot, waits.free_room(snapshot)) is None
+
+
+def _gpus_in_common(leaving: Process, returning: Process, snapshot: Snapshot) -> list[Gpu]:
+    """Where a GPU is unknown, those that they may have in common."""
+    held = snapshot.gpus_of(leaving) if leaving.shares != () else ()
+    return [gpu for gpu in snapshot.gpus_of(returning) if gpu in held]
 
 
 def _ranked(
     leaving: Process, returning: Process, snapshot: Snapshot
 ) -> tuple[tuple[float, ...], Pairing]:
-    shared = [gpu for gpu in snapshot.gpus_of(returning) if gpu.uuid in leaving.gpu_uuids]
+    shared = _gpus_in_common(leaving, returning, snapshot)
     room = sum(gpu.free_bytes or 0 for gpu in shared) + (leaving.gpu_bytes or 0)
     fits = bool(shared and returning.image_bytes and room >= returning.image_bytes)
     reasons = [f"{leaving.pid} frees nothing that {returning.pid} needs"]

@@ -11,7 +11,6 @@ from textual.message import Message
 from textual.screen import Screen
 
 from ckpttui.control import queueing
-from ckpttui.control.client import WorkerClient
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host, operator_name
 from ckpttui.model import ProcessId, Route, Selection, Snapshot
@@ -19,14 +18,23 @@ from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.watcher import Watcher
 from ckpttui.settings.config import Config
+from ckpttui.settings.keys import available
+from ckpttui.settings.preferences import PreferenceFile, Preferences
 from ckpttui.support import log
-from ckpttui.tui import commands, parting
-from ckpttui.tui.base import BaseApp, Look, in_background, post, send
-from ckpttui.tui.main_screen import MainScreen
+from ckpttui.tui import commands, exit_summary
+from ckpttui.tui.base import Appearance, BaseApp, in_background, post, send
+from ckpttui.tui.first_frame import FirstFrame
 from ckpttui.tui.memory import ScreenMemory, Tone
+from ckpttui.tui.screens.main_screen import MainScreen
+from ckpttui.tui.widgets.overview import Overview
+from ckpttui.worker.client import WorkerClient
 
 
 class MonitorApp(BaseApp):
+    # What was drawn before Textual was imported, and the snapshot that it showed.
+    first_frame: FirstFrame | None = None
+    first_snapshot: Snapshot | None = None
+
     @dataclass
     class SnapshotTaken(Message):
         snapshot: Snapshot
@@ -39,11 +47,15 @@ class MonitorApp(BaseApp):
         monitor: Monitor,
         host: Host,
         config: Config,
-        look: Look,
+        appearance: Appearance,
         readonly: bool = False,
         route: Route = Route.AUTO,
+        preferences: Preferences | None = None,
+        preference_file: PreferenceFile | None = None,
     ) -> None:
-        super().__init__(look)
+        """Without a file, the preferences last only for this run."""
+        super().__init__(appearance)
+        self._preferences, self._preference_file = preferences or Preferences(), preference_file
         self.memory = ScreenMemory()
         self._host, self._route = host, route
         self._monitor, self._config, self._readonly = monitor, config, readonly
@@ -65,14 +77,24 @@ class MonitorApp(BaseApp):
 
     def get_default_screen(self) -> Screen[None]:
         self.main = MainScreen(
-            self._monitor, self._host, self._route, self._config, self._readonly, self.memory
+            self._monitor,
+            self._host,
+            self._route,
+            self._config,
+            self._readonly,
+            self.memory,
+            self._preferences,
         )
         return self.main
 
     def on_mount(self) -> None:
         self.set_keymap(commands.keymap(self._config.keys))
         for problem in self.theme_problems:
-            self.memory.say(problem, Tone.WARNING)
+            self.memory.add_message(problem, Tone.WARNING)
+        self._theme_at_start = self.theme
+        self.theme_changed_signal.subscribe(self, lambda _: self._remember_theme())
+        if self.first_snapshot:
+            self._show(self.first_snapshot)
         self.watcher.start()
 
     def on_unmount(self) -> None:
@@ -85,24 +107,43 @@ class MonitorApp(BaseApp):
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         if screen is self.main:
-            for name, command in commands.available(self._readonly).items():
+            for name, command in available(self._readonly).items():
                 run = partial(self.main.run_action, command.action)
                 yield SystemCommand(command.meaning, f"Key: {self._config.keys[name]}", run)
         for name in self.palettes:
             if name.isidentifier():  # a file name could hold markup
                 yield SystemCommand(f"Theme: {name}", "", partial(setattr, self, "theme", name))
 
-    def parting_words(self) -> list[str]:
+    def exit_summary_lines(self) -> list[str]:
         unfinished = dict(self._transitions)
-        lines = [parting.of_request(x, worker in self._queued) for worker, x in unfinished.items()]
+        lines = [
+            exit_summary.of_request(x, worker in self._queued) for worker, x in unfinished.items()
+        ]
         later = self._to_be_thawed - {each for x in unfinished.values() for each in x.seen}
         if later:
             try:  # the last list may be older than the freeze
                 snapshot = self._monitor.sibling().snapshot(Selection(tuple(x.pid for x in later)))
-                lines += parting.of_thaws_to_come(later, snapshot)
+                lines += exit_summary.of_thaws_to_come(later, snapshot)
             except (CkpttuiError, OSError) as error:
                 lines.append(f"Could not tell which thaws are still to come: {error}")
         return lines
+
+    def _remember_theme(self) -> None:
+        """Only one that was chosen here: `--theme` is for one run."""
+        if self.theme != self._theme_at_start:
+            self._theme_at_start = ""
+            self._preferences.theme = self.theme
+            self._preferences.theme_in_config = self._config.theme
+            self._save_preferences()
+
+    @on(Overview.PreferencesChanged)
+    def _save_preferences(self) -> None:
+        if file := self._preference_file:
+            try:
+                file.save(self._preferences)
+            except OSError as error:
+                self._preference_file = None
+                self.main.add_message(f"This will not be remembered: {error.strerror}: {file.path}")
 
     @on(MainScreen.Confirmed)
     def _start_confirmed(self, message: MainScreen.Confirmed) -> None:
@@ -121,12 +162,14 @@ class MonitorApp(BaseApp):
                 self.offer_event(worker, event)
             if request.saved_in and isinstance(event, Finished) and event.outcome is Outcome.DONE:
                 done = f"{request.pids[0]} saved in" if request.pids else "Loaded from"
-                post(self, self.main.say, f"{done} {request.saved_in}", Tone.NEWS)
+                post(self, self.main.add_message, f"{done} {request.saved_in}", Tone.NEWS)
             self._queued.discard(worker)
             del self._transitions[worker]
 
-        self._to_be_thawed.update(request.seen if request.schedule else ())
-        in_background(self, follow, lambda _: None, partial(self.main.say, tone=Tone.FAILURE))
+        self._to_be_thawed.update(request.seen if request.wake_rule else ())
+        in_background(
+            self, follow, lambda _: None, partial(self.main.add_message, tone=Tone.FAILURE)
+        )
 
     @on(MainScreen.ActivationAsked)
     def _activate(self, message: MainScreen.ActivationAsked) -> None:
@@ -137,15 +180,17 @@ class MonitorApp(BaseApp):
         def ended(finished: Finished) -> None:
             self.watcher.poke()
             if finished.outcome is Outcome.DONE:
-                self.main.say(f"{process.pid} is the active one", Tone.NEWS)
+                self.main.add_message(f"{process.pid} is awake, and has a whole turn", Tone.NEWS)
             else:
                 why = finished.error or f"`ckpttui thaw --dry-run {process.pid}` says why"
-                self.main.say(f"{process.pid} was not made active: {why}", Tone.FAILURE)
+                self.main.add_message(f"{process.pid} was not woken: {why}", Tone.FAILURE)
 
-        if process.sharing and process.sharing.asleep:
+        if process.sharing and process.is_asleep:
             self._to_be_thawed.add(process.id)
-            self.main.say(f"Making {process.pid} the active one", Tone.NEWS)
-        in_background(self, partial(make_active, process, self._route), ended, self.main.say)
+            self.main.add_message(f"Waking {process.pid}", Tone.NEWS)
+        in_background(
+            self, partial(make_active, process, self._route), ended, self.main.add_message
+        )
 
     @on(MainScreen.CancelAsked)
     def stop_waiting(self) -> None:
@@ -153,22 +198,25 @@ class MonitorApp(BaseApp):
         own, selected = list(self._transitions), self.main.overview.selected
         for worker in own:
             worker.stop_waiting()
-        if own or self._readonly or not (selected and selected.ledger.pending):
+        if own or self._readonly or not selected:
             return
         pid, pending = selected.pid, selected.ledger.pending
         # Esc is pressed too casually to undo somebody else's request, or to leave frozen for
         # good a process that was to come back by itself.
-        if pending.schedule:
-            self.main.say(f"To keep {pid} frozen: ckpttui thaw --cancel {pid}", Tone.QUIET)
+        if not pending:
+            if selected.ledger.wake:
+                self.main.add_message(f"To keep {pid} frozen: ckpttui freeze {pid}", Tone.QUIET)
             return
         if pending.operator != operator_name():
-            self.main.say(f"{pending.operator} queued it. To cancel: ckpttui thaw --cancel {pid}")
+            self.main.add_message(
+                f"{pending.operator} queued it. To cancel: ckpttui thaw --cancel {pid}"
+            )
             return
         in_background(
             self,
-            partial(queueing.cancel, self._monitor.sibling(), Selection((pid,))),
-            lambda _: self.main.say(f"Cancelled the {pending.goal} of {pid}", Tone.NEWS),
-            partial(self.main.say, tone=Tone.FAILURE),
+            partial(queueing.cancel, self._host, self._monitor.sibling(), Selection((pid,))),
+            lambda _: self.main.add_message(f"Cancelled the {pending.goal} of {pid}", Tone.NEWS),
+            partial(self.main.add_message, tone=Tone.FAILURE),
         )
 
     def offer_snapshot(self, snapshot: Snapshot) -> None:
@@ -189,13 +237,16 @@ class MonitorApp(BaseApp):
             log.write("The list could not be refreshed", error)
         known = isinstance(error, CkpttuiError | OSError)
         cause = str(error) if known else f"{error!r}. Please report it, with {log.path()}"
-        post(self, self.main.say, f"The list is out of date: {cause}", Tone.FAILURE)
+        post(self, self.main.add_message, f"The list is out of date: {cause}", Tone.FAILURE)
 
     @on(SnapshotTaken)
     def _take_snapshot(self, message: SnapshotTaken) -> None:
         if message.snapshot is self._newest:  # or a fresher one is right behind it
-            self.memory.compare(message.snapshot)
-            self.main.overview.receive(message.snapshot)
+            self._show(message.snapshot)
+
+    def _show(self, snapshot: Snapshot) -> None:
+        self.memory.compare(snapshot)
+        self.main.overview.receive(snapshot)
 
     @on(EventsWaiting)
     def _take_events(self) -> None:

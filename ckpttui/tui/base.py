@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from rich.segment import Segment
@@ -31,7 +32,7 @@ from ckpttui.tui.terminal import Terminal
 T = TypeVar("T")
 
 
-class Look(NamedTuple):
+class Appearance(NamedTuple):
     theme: str = "dark"
     ascii: bool = False
 
@@ -42,13 +43,13 @@ class _Ascii(LineFilter):
 
 
 class BaseApp(App[None]):
-    CSS_PATH = "style.tcss"
+    CSS_PATH = Path(__file__).with_name("style.tcss")
     TITLE = "ckpttui"
     # With priority, or a dialog or a field would swallow it.
     BINDINGS: ClassVar = [Binding("ctrl+c", "interrupt", show=False, priority=True)]
 
-    def __init__(self, look: Look) -> None:
-        self._plain_filters: list[LineFilter] = [_Ascii()] if look.ascii else []
+    def __init__(self, appearance: Appearance) -> None:
+        self._plain_filters: list[LineFilter] = [_Ascii()] if appearance.ascii else []
         if os.environ.get("NO_COLOR"):
             self._plain_filters.append(NoColor())  # Textual's own choice is shades of grey
         super().__init__(driver_class=Terminal)
@@ -57,7 +58,7 @@ class BaseApp(App[None]):
         foreign = set(self.available_themes) - set(self.palettes)
         for palette in self.palettes.values():
             self.register_theme(_theme_of(palette))
-        self.theme = look.theme if look.theme in self.palettes else "dark"
+        self.theme = appearance.theme if appearance.theme in self.palettes else "dark"
         for name in foreign:
             self.unregister_theme(name)
 

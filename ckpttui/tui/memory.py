@@ -6,13 +6,27 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ckpttui.history.diagnosis import diagnose
+from ckpttui.history.diagnosis import advice
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Death, Pending, Process, ProcessId, Snapshot, State
+from ckpttui.model import (
+    AWAY,
+    Death,
+    Pending,
+    Process,
+    ProcessId,
+    Record,
+    Snapshot,
+    State,
+    WakeRule,
+)
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Task
+from ckpttui.support import text
+from ckpttui.support.command_line import shorten
 from ckpttui.support.py310 import StrEnum
+from ckpttui.tui.widgets.sharing import wanted
 
 _KEPT_LINES, _KEPT_TIMELINES = 200, 16
+_NAME_WIDTH = 30
 
 
 class Tone(StrEnum):
@@ -42,10 +56,13 @@ class ScreenMemory:
         self._at_rest: dict[ProcessId, Process] | None = None
         self._waiting: set[ProcessId] = set()
         self._told: dict[int, State | None] = {}  # states that the log has from a transition
+        self._rules: dict[ProcessId, WakeRule] = {}
         self._queued: dict[ProcessId, Pending] = {}
         self._shared: set[int] = set()
+        self._asking: dict[ProcessId, Process] = {}  # as they were when they asked for room
+        self._done_asking: dict[ProcessId, Process] = {}  # those not yet seen to have grown
 
-    def say(self, words: str, tone: Tone = Tone.NEWS) -> None:
+    def add_message(self, words: str, tone: Tone = Tone.NEWS) -> None:
         if (
             not self.entries
             or self.entries[-1].words != words
@@ -60,8 +77,10 @@ class ScreenMemory:
 
     def moving(self) -> Timeline | None:
         """The newest of the transitions under way that are worth the plot."""
-        begun = (x for key, x in self.running.items() if x.legs and not self._is_turn(key, x))
-        return max(begun, key=lambda each: each.legs[0].started.at, default=None)
+        begun = (
+            x for key, x in self.running.items() if x.step_records and not self._is_turn(key, x)
+        )
+        return max(begun, key=lambda each: each.step_records[0].started.at, default=None)
 
     def _is_turn(self, source: Hashable, timeline: Timeline) -> bool:
         """A sharer may switch every few seconds, and must not take over the plot and the log."""
@@ -80,13 +99,14 @@ class ScreenMemory:
             copying = {move.pid for move in event.moves if move.step.moves_bytes}
             self.before |= {each.id: each for each in event.members if each.pid in copying}
         elif isinstance(event, Notice):
-            self.say(_with_pids(event.text, timeline), Tone.WARNING)
+            self.add_message(_with_pids(event.text, timeline), Tone.WARNING)
         elif isinstance(event, Finished):
             del self.running[source]
-            routine = event.outcome is Outcome.DONE and self._is_turn(source, timeline)
-            if timeline.legs:
+            is_turn = self._is_turn(source, timeline)
+            routine = is_turn and event.outcome is Outcome.DONE
+            if timeline.step_records:
                 self._finished.append(timeline)
-                self.result = self.result if routine else timeline
+                self.result = self.result if is_turn else timeline
             self._conclude(timeline, event, source in self.own, routine)
             self.own.discard(source)
 
@@ -99,18 +119,19 @@ class ScreenMemory:
             self.before.pop(process.id, None)
             self._told.pop(process.pid, None)
             self._done_here.discard(process.pid)
-        self._compare_queues(now, snapshot.taken_at)
+        self._compare_queues(now)
+        self._compare_rules(now, snapshot.uptime)
         waiting = {
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
         }
         for key in (each for each in waiting - self._waiting if each.pid not in self._shared):
-            self.say(f"{key.pid} is waiting: it has work for the GPU", Tone.WARNING)
+            self.add_message(f"{key.pid} is waiting: it has work for the GPU", Tone.WARNING)
         self._waiting = waiting | {key for key in self._waiting & now.keys() if now[key].waiting}
         self._at_rest = {}
         for key, process in now.items():
             earlier = known.get(key)
             if earlier is None:
-                self.say(f"{process.label} appeared", Tone.QUIET)
+                self.add_message(f"{process.label} appeared", Tone.QUIET)
             elif process.state is None or process.ledger.in_transition:
                 if earlier.state and process.service and process.service.busy:
                     self.before[key] = earlier
@@ -118,72 +139,134 @@ class ScreenMemory:
             elif earlier.state and earlier.state is not process.state:
                 self._note_change(earlier, process)
             self._at_rest[key] = process
+        self._compare_requests(now)
 
     def _note_departure(self, process: Process) -> None:
         latest = self.timeline_for(process.pid)
-        last = latest.legs[-1] if latest else None
+        last = latest.step_records[-1] if latest else None
         if last and last.step is Task.DUMP and last.finished and not last.finished.error:
-            self.say(f"{process.label} has ended after its save", Tone.QUIET)
+            self.add_message(f"{process.label} has ended after its save", Tone.QUIET)
         # One that a transition has just thawed may have exited before the next look.
         elif self._told.get(process.pid, process.state) is State.CHECKPOINTED:
             cause = Death(process.pid, process.helper.guarded).likely_cause
-            self.say(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
+            self.add_message(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
+        elif self._told.get(process.pid, process.state) is State.PARKED:
+            self.add_message(f"{process.label} has ended while parked", Tone.WARNING)
         else:
-            self.say(f"{process.label} has gone", Tone.QUIET)
+            self.add_message(f"{process.label} has gone", Tone.QUIET)
 
-    def _compare_queues(self, now: dict[ProcessId, Process], at: float) -> None:
+    def _compare_queues(self, now: dict[ProcessId, Process]) -> None:
         earlier = self._queued
-        self._queued = {
-            key: each.ledger.pending for key, each in now.items() if each.ledger.pending
-        }
+        self._queued = {key: x.ledger.pending for key, x in now.items() if x.ledger.pending}
         for key, pending in self._queued.items():
-            was = earlier.get(key)
-            if was and (was.runner, was.schedule) == (pending.runner, pending.schedule):
-                continue
-            if pending.schedule:
-                self.say(f"{key.pid} {pending.outlook(at)}, for {pending.operator}", Tone.QUIET)
-            else:
+            if key not in earlier or earlier[key].runner != pending.runner:
                 queued = f"{key.pid} {pending.goal} queued by {pending.operator}"
-                self.say(f"{queued}. {pending.reason}", Tone.WARNING)
+                self.add_message(f"{queued}. {pending.reason}", Tone.WARNING)
         for key in (earlier.keys() & now.keys()) - self._queued.keys():
-            if not earlier[key].schedule:
-                self.say(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
-            elif now[key].state is State.CHECKPOINTED and not now[key].ledger.in_transition:
-                self.say(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
+            self.add_message(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
+
+    def _compare_requests(self, now: dict[ProcessId, Process]) -> None:
+        earlier = self._asking
+        self._asking = {
+            key: earlier.get(key, each)
+            for key, each in now.items()
+            if each.room_request and (each.state is State.RUNNING or key in earlier)
+        }
+        for key in self._asking.keys() - earlier.keys():
+            self.add_message(_about(now[key], f"asks for {wanted(now[key])}"), Tone.WARNING)
+        done = {key: each for key, each in earlier.items() if key not in self._asking}
+        undecided, self._done_asking = self._done_asking, {}
+        for key, asker in (x for x in (done | undecided).items() if x[0] in now):
+            held = now[key].footprint_bytes or 0
+            if held > (asker.gpu_bytes or 0):
+                self.add_message(_about(now[key], f"got room, and holds {text.size(held)}"))
+            elif key in undecided:
+                self.add_message(_about(now[key], "stopped asking for room"))
+            else:  # NVML is read before the request is, so only the next snapshot can tell
+                self._done_asking[key] = asker
+
+    def _compare_rules(self, now: dict[ProcessId, Process], uptime: float | None) -> None:
+        earlier = self._rules
+        self._rules = {key: x.ledger.wake for key, x in now.items() if x.ledger.wake}
+        for key, rule in self._rules.items():
+            if not rule.shared and (key not in earlier or earlier[key].owner != rule.owner):
+                self.add_message(
+                    f"{key.pid} {rule.outlook(uptime)}, for {rule.operator}", Tone.QUIET
+                )
+        for key in (earlier.keys() & now.keys()) - self._rules.keys():
+            if now[key].state in AWAY and not now[key].ledger.in_transition:
+                self.add_message(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
 
     def _note_change(self, earlier: Process, process: Process) -> None:
-        if State.CHECKPOINTED in (earlier.state, process.state):
+        if earlier.state in AWAY or process.state in AWAY:
             self.before[process.id] = earlier
         told = self._told.pop(process.pid, None) is process.state and process.pid in self._done_here
         self._done_here.discard(process.pid)
         if not told and process.pid not in self.own_pids():
-            # Queueing a request rewrites the record too, but takes no step, so `work` stays.
-            works = [
-                each.ledger.record.work if each.ledger.record else None
-                for each in (earlier, process)
-            ]
-            queued_only = earlier.ledger.pending and works[0] == works[1]
-            record = (
-                None
-                if queued_only or process.ledger.record == earlier.ledger.record
-                else process.ledger.record
-            )
+            record = _record_of_change(earlier, process)
+            if switch := record and _switch_words(earlier, process):
+                return self.add_message(switch, Tone.QUIET)
             who = record.operator if record else "another tool"
-            tone = Tone.QUIET if record and process.sharing else Tone.NEWS
-            self.say(f"{process.pid} {process.state}, by {who}", tone)
+            self.add_message(f"{process.pid} {_change_words(earlier, process)} by {who}")
+        return None
 
     def _conclude(self, timeline: Timeline, finished: Finished, own: bool, routine: bool) -> None:
         if finished.outcome is not Outcome.REFUSED:
             self._told |= {each.pid: each.state for each in finished.standings}
             self._done_here |= {each.pid for each in finished.standings if own}
-            for result in timeline.results():
-                self.say(result, Tone.QUIET if routine else Tone.NEWS)
+            # The log tells of a sharer's switch when the next snapshot shows it.
+            for result in () if routine else timeline.results():
+                self.add_message(result)
         for reason in timeline.reasons():
-            self.say(
+            self.add_message(
                 _with_pids(f"{finished.outcome.capitalize()}: {reason}", timeline), Tone.FAILURE
             )
-        if not routine and (diagnosis := diagnose(timeline)):
-            self.say(_with_pids(diagnosis, timeline), Tone.QUIET)
+        if not routine and (advised := advice(timeline)):
+            self.add_message(_with_pids(advised, timeline), Tone.QUIET)
+
+
+def _record_of_change(earlier: Process, process: Process) -> Record | None:
+    """The record of the ckpttui that changed its state, unless another tool did."""
+    before, now = earlier.ledger.record, process.ledger.record
+    if now is None or now == before:
+        return None
+    if process.parked or (earlier.parked and not now.freezer):
+        return now  # the helper takes these steps, so the service thread's `work` tells nothing
+    # A queued request or a new wake rule rewrites the record too, but `work` stays.
+    is_queued = earlier.ledger.pending or earlier.ledger.wake
+    return None if is_queued and now.work == (before.work if before else None) else now
+
+
+def _about(process: Process, words: str) -> str:
+    """Its name comes last, where a narrow log cuts off nothing that matters."""
+    return f"{process.pid} {words} ({process.title or shorten(process.command, _NAME_WIDTH)})"
+
+
+def _switch_words(earlier: Process, process: Process) -> str | None:
+    """For a shared process that has gone to sleep or has woken."""
+    if not process.sharing:
+        return None
+    if process.is_asleep and earlier.parked:
+        return _about(process, "was parked, and is now frozen")
+    if process.is_asleep:
+        how = "was parked" if process.parked else "went to sleep"
+        return _about(process, f"{how}, which frees {text.size(process.image_bytes)}")
+    if not (earlier.is_asleep and process.state is State.RUNNING):
+        return None
+    waited = 0.0
+    if earlier.sharing and process.sharing.wakes == earlier.sharing.wakes + 1:
+        waited = process.sharing.waited_seconds - earlier.sharing.waited_seconds
+    return _about(process, f"woke after a wait of {text.duration(waited)}" if waited else "woke")
+
+
+def _change_words(earlier: Process, process: Process) -> str:
+    if process.state in AWAY:
+        return "was parked" if process.parked else "was frozen"
+    if earlier.state in AWAY:
+        return "was thawed" if process.state is State.RUNNING else "was restored, and left locked,"
+    if process.state in (State.RUNNING, State.LOCKED):
+        return "was unlocked" if process.state is State.RUNNING else "was locked"
+    return f"was left {process.state}"
 
 
 def _with_pids(words: str, timeline: Timeline) -> str:

@@ -4,15 +4,17 @@ Textual reads a plain `str` as markup and passes escape sequences through, so wi
 and titles are only ever given what these functions return.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 
+from rich.style import Style
 from rich.text import Text
 
-from ckpttui.model import Process, State
+from ckpttui.model import AWAY, Process, State
 from ckpttui.settings.themes import Palette
 from ckpttui.support.text import printable
 
-METER = "▇"
+METER, EIGHTHS = "▇", " ▁▂▃▄▅▆▇█"
 Part = str | tuple[str, str] | Text
 
 
@@ -27,6 +29,22 @@ def line(*parts: Part) -> Text:
         else:
             result.append(printable(part[0]), part[1])
     return result
+
+
+def pieces(text: Text, base: Style) -> list[tuple[str, Style]]:
+    """Splits one of these lines, whose spans never overlap. Rich's own way takes twice as long."""
+    plain, done, found = text.plain, 0, []
+    for start, end, style in text.spans:
+        if start > done:
+            found.append((plain[done:start], base))
+        found.append((plain[start:end], _over(base, style)))
+        done = end
+    return [*found, (plain[done:], base)] if done < len(plain) else found
+
+
+@functools.lru_cache(maxsize=512)
+def _over(base: Style, style: Style | str) -> Style:
+    return base + (Style.parse(style) if isinstance(style, str) else style)
 
 
 def block(lines: Iterable[Part]) -> Text:
@@ -51,6 +69,18 @@ def meter(fraction: float | None, width: int, palette: Palette) -> Text:
     return bar(fraction, width, load_colour(fraction, palette), palette, METER)
 
 
+def area(heights: Sequence[float | None], rows: int) -> list[str]:
+    """A line for each row, the top one first. Heights are in rows, and `None` stays blank.
+
+    This is drawn at every refresh, where plotext would cost more than the rest of the screen.
+    """
+    eighths = [round((height or 0) * 8) for height in heights]
+    return [
+        "".join([EIGHTHS[0 if each <= low else min(8, each - low)] for each in eighths])
+        for low in range(8 * (rows - 1), -1, -8)
+    ]
+
+
 def hints(pairs: Iterable[tuple[str, str]], palette: Palette) -> Text:
     """Keys and what they do."""
     return line(*(line((key, f"bold {palette.accent}"), f" {does}  ") for key, does in pairs))
@@ -67,5 +97,5 @@ def state_colour(process: Process, palette: Palette) -> str:
         return palette.danger
     if process.waiting:
         return palette.locked
-    colours = {State.RUNNING: palette.running, State.CHECKPOINTED: palette.frozen}
+    colours = {State.RUNNING: palette.running} | dict.fromkeys(AWAY, palette.frozen)
     return colours.get(process.state, palette.locked) if process.state else palette.muted

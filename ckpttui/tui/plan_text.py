@@ -29,19 +29,21 @@ def describe(
     if more:
         busy = sum(bool(load_on(each, plan, on_screen)) for each in more)
         lines.append(
-            paint.line(f"and {len(more)} more", (f", {busy} busy" * bool(busy), palette.locked))
+            paint.line(
+                f"and {len(more)} more", ((f", {busy} busy" if busy else ""), palette.locked)
+            )
         )
     if request.disk:
         lines.append(paint.line(("The image goes to ", palette.muted), request.disk))
-    if request.schedule:
-        lines.append(paint.line((f"It {request.schedule.outlook()}", f"bold {palette.accent}")))
+    if request.wake_rule:
+        lines.append(paint.line((f"It {request.wake_rule.outlook()}", f"bold {palette.accent}")))
     if request.saved_in:
         way = "Into " if request.pids else "From "
         lines.append(paint.line((way, palette.muted), request.saved_in))
     if request.stop:
         lines.append(paint.line(("Afterwards the processes are ended", f"bold {palette.locked}")))
     if seconds := plan_seconds(plan, snapshot, request.boost):
-        slower = ", plus what the disk takes" * bool(request.disk or request.saved_in)
+        slower = ", plus what the disk takes" if request.disk or request.saved_in else ""
         lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold"), slower))
     elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk):
         lines.append(paint.line("There is nothing to do."))
@@ -60,16 +62,18 @@ def _member(member: Process, plan: Plan, on_screen: Snapshot, palette: Palette) 
     seen = on_screen.process(member.pid) or member
     title = member.title or seen.title
     who = paint.line(
-        (f"{member.pid} ", "bold"), f"{member.user}  ", (f"{title} " * bool(title), palette.staging)
+        (f"{member.pid} ", "bold"),
+        f"{member.user}  ",
+        ((f"{title} " if title else ""), palette.staging),
     )
     steps = ", ".join(move.step for move in plan.moves if move.pid == member.pid)
-    size = "about " * member.image_is_estimate + text.size(member.image_bytes)
-    idle = f", idle for {text.age(advice.idle_seconds(seen))}" * bool(advice.idle_seconds(seen))
+    size = ("about " if member.image_is_estimate else "") + text.size(member.image_bytes)
+    idle = f", idle for {text.age(advice.idle_seconds(seen))}" if advice.idle_seconds(seen) else ""
     lines = [
         paint.line(who, shorten(member.command, max(12, _LINE - who.cell_len))),
         paint.line(
             (f"  {size}, now {member.state or 'unknown'}{idle}", palette.muted),
-            f" → {steps}" * bool(steps),
+            (f" → {steps}" if steps else ""),
         ),
     ]
     if load := load_on(member, plan, on_screen):

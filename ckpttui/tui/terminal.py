@@ -16,6 +16,8 @@ from textual.drivers.linux_driver import LinuxDriver
 from textual.events import Resize
 from textual.message import Message
 
+from ckpttui.tui.first_frame import ALTERNATE_SCREEN, FirstFrame
+
 _READ_BYTES = 4096
 
 
@@ -60,11 +62,22 @@ class Terminal(LinuxDriver):
     def __init__(self, app: App[Any], **options: Any) -> None:
         super().__init__(app, **options)
         self.exit_event: _SelectableEvent = _SelectableEvent()
+        self._is_on_alternate_screen = False
 
     def start_application_mode(self) -> None:
         # Textual draws on stderr, which may be closed or redirected. Stdout is known to be a tty.
         self._file = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+        first_frame: FirstFrame | None = getattr(self._app, "first_frame", None)
+        modes = first_frame.hand_over() if first_frame else None
+        self._is_on_alternate_screen = modes is not None
         super().start_application_mode()  # type: ignore[no-untyped-call]
+        self._is_on_alternate_screen = False
+        self.attrs_before = modes or self.attrs_before
+
+    def write(self, data: str) -> None:
+        # Entering that screen again would erase the first frame.
+        if not (self._is_on_alternate_screen and data == ALTERNATE_SCREEN):
+            super().write(data)
 
     def run_input_thread(self) -> None:
         decoder, data = InputDecoder(), b""

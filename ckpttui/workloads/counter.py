@@ -9,13 +9,14 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from ckpttui.errors import CkpttuiError
 from ckpttui.workloads.cuda import Cuda
 
 START = 100
-FATAL_CALL = "cuEventElapsedTime"  # to a frozen process without the guard
+FATAL_CALL = "cuEventElapsedTime"  # It kills a frozen process that has no guard.
 _PTX = """
 .version 6.0
 .target sm_50
@@ -57,7 +58,7 @@ class _Counter:
         self.cuda.write_u32(self._address, START)
         self._launch = self.cuda.kernel("increment", threads=1)
         self._events = (ctypes.c_void_p(), ctypes.c_void_p())
-        self._results: dict[str, dict[int, int]] = {}  # as a stand-in counts them
+        self._results: dict[str, dict[int, int]] = {}  # in the same form as a stand-in's
 
     def increment(self) -> int:
         self._launch(self._address)
@@ -87,7 +88,7 @@ class _Counter:
 
 def main() -> None:
     try:
-        sys.stdin.readline()  # the spec, of which it needs nothing
+        spec = json.loads(sys.stdin.readline() or "null") or {}
         counter, listener = _Counter(), listen()
 
         def answer_pings() -> None:
@@ -98,6 +99,9 @@ def main() -> None:
         print(json.dumps({"pid": os.getpid(), "port": listener.getsockname()[1]}), flush=True)
         for line in sys.stdin:
             print(json.dumps(counter.obey(json.loads(line))), flush=True)
+        time.sleep(
+            spec.get("linger_seconds", 0)
+        )  # A load closes its input, and it must outlive that.
     except CkpttuiError as error:
         print(json.dumps({"error": str(error)}), flush=True)
     finally:

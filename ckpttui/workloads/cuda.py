@@ -24,7 +24,7 @@ class Cuda:
         self.call("cuModuleLoadData", ctypes.byref(self._module), ptx.encode())
 
     def make_current(self) -> None:
-        """Each further thread does this before its first call."""
+        """Every other thread must call this before its first CUDA call."""
         self.call("cuCtxSetCurrent", self._context)
 
     def result_of(self, name: str, *arguments: object) -> int:

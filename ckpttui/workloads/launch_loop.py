@@ -22,7 +22,7 @@ _BATCHES, _CALLS_A_BATCH = 10, 1000
 
 
 def _nanoseconds_each(call: Callable[[], object]) -> float:
-    """From the fastest batch, which is the one least disturbed."""
+    """Returns the time of one call in the fastest batch, which was the least disturbed."""
     times = []
     for _ in range(_BATCHES):
         began = time.perf_counter_ns()
@@ -34,7 +34,8 @@ def _nanoseconds_each(call: Callable[[], object]) -> float:
 
 def _loops() -> dict[str, Callable[[], object]]:
     Cuda(_EMPTY_PTX)
-    # The driver does next to nothing for this call, and the guard does all that it ever does.
+    # This call costs the driver almost nothing and takes the guard's full path, so it shows the
+    # guard's own cost.
     loops: dict[str, Callable[[], object]] = {
         "call": partial(ctypes.PyDLL("libcuda.so.1").cuCtxGetFlags, ctypes.byref(ctypes.c_uint()))
     }

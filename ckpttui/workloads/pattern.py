@@ -73,10 +73,12 @@ LOOP:
 
 
 class Workload:
-    def __init__(self, size: int, zeros: float) -> None:
+    def __init__(self, size: int, zeros: float, block_size: int | None = None) -> None:
+        """`block_size` divides `size`. Without it, the memory is one allocation."""
         self._cuda = Cuda(_PTX)
-        self._size = size
-        self._memory = self._cuda.allocate(size)
+        self._size = block_size or size
+        self._blocks = [self._cuda.allocate(self._size) for _ in range(size // self._size)]
+        self._memory = self._blocks[0]
         self._differs = self._cuda.allocate(4)
         self._pattern = self._cuda.kernel("pattern", _THREADS)
         self._seed = 0
@@ -85,14 +87,19 @@ class Workload:
         self.fill()
 
     def fill(self) -> None:
-        """A new pattern each time, so that an old image cannot pass for a new one."""
+        """Writes a new pattern each time, so that a stale image fails the check."""
         self._seed = int.from_bytes(os.urandom(8), "little")
-        self._pattern(self._memory, self._size // 8, self._seed, 0, *self._layout)
+        self._on_each_block(errors=0)
 
     def is_intact(self) -> bool:
         self._cuda.write_u32(self._differs, 0)
-        self._pattern(self._memory, self._size // 8, self._seed, self._differs, *self._layout)
+        self._on_each_block(errors=self._differs)
         return self._cuda.read_u32(self._differs) == 0
+
+    def _on_each_block(self, errors: int) -> None:
+        words = self._size // 8
+        for number, block in enumerate(self._blocks):
+            self._pattern(block, words, self._seed + number * words, errors, *self._layout)
 
     def spoil(self, offset: int) -> None:
         self._cuda.write_u32(self._memory + offset, 0)
@@ -117,6 +124,8 @@ class Workload:
                 intact = self.is_intact()
                 self.fill()
                 return intact
+            case {"do": "check"}:
+                return self.is_intact()
             case {"do": "spoil", "offset": offset}:
                 self.spoil(offset)
             case {"do": "link"}:
@@ -128,12 +137,13 @@ def start_cuda_workload(
     size: int,
     *,
     zeros: float = 0.0,
+    block_size: int | None = None,
     wrapper: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Child:
     return Child(
         [*wrapper, *python_module("ckpttui.workloads.pattern")],
-        {"size": size, "zeros": zeros},
+        {"size": size, "zeros": zeros, "block_size": block_size},
         environment,
     )
 

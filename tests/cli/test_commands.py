@@ -50,10 +50,10 @@ def test_nvidias_flags(rig, nvidias):
 
 
 def test_with_nvidias_flags_any_failure_is_one_line_and_exit_1(make_rig, nvidias):
-    rig = make_rig(mib=16)
+    rig = make_rig(mib=40)
     frozen = rig.start(12)
     by_another_tool(frozen.pid, "lock", "checkpoint")
-    busy = rig.start(12)
+    busy = rig.start(36)
     busy.order("kernel", seconds=60)
     for arguments, words in (
         (("--action", "restore", "--pid", frozen.pid), "would destroy"),
@@ -89,7 +89,7 @@ def test_a_target_that_criu_traces_is_refused_only_in_ckpttuis_own_form(rig, may
         ("freeze", "PID"),
         ("freeze 0", "range"),
         ("freeze 1 --timeout 0", "out of range"),
-        ("freeze 1 --timeout soon", "like 10s"),
+        ("freeze 1 --timeout soon", "like 500ms, 10s"),
         ("thaw 1 --device-map 0", "like 0=1"),
         ("swap 1", "IN"),
         ("image find 1", "one value"),
@@ -164,7 +164,7 @@ def test_commands_do_not_import_textual(rig):
 
 
 def test_a_worker_does_not_import_psutil():
-    program = "import sys, ckpttui.control.worker; sys.exit('psutil' in sys.modules)"
+    program = "import sys, ckpttui.worker.process; sys.exit('psutil' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -110,10 +110,10 @@ def test_a_question_waits_for_a_step_to_end(rig):
 
 @pytest.fixture
 def crowded_out(make_rig):
-    rig = make_rig(mib=32)
+    rig = make_rig(mib=40)
     frozen = rig.start(12)
     by_another_tool(frozen.pid, "lock", "checkpoint")
-    return frozen, rig.start(24)
+    return frozen, rig.start(32)
 
 
 def test_a_refusal_gives_criu_the_cause_and_the_log_all_of_it(crowded_out):
@@ -155,8 +155,10 @@ def test_a_wait_can_be_cancelled(crowded_out, number):
 
 @pytest.mark.parametrize("flags", [["--force"], []])
 def test_a_restore_can_be_forced(make_rig, flags, monkeypatch):
-    job = make_rig(mib=13).start(12)  # it fits, but its image is larger than the GPU
+    rig = make_rig(mib=40)
+    job = rig.start(12)
     by_another_tool(job.pid, "lock", "checkpoint")
+    rig.start(27)  # the job still fits, but its image is larger than the room
     assert criu.call("--action", "restore", "--pid", job.pid)[0] == 1
     monkeypatch.setenv("CKPTTUI_FORCE", "" if flags else "yes")
     criu.act("restore", job.pid, *flags)

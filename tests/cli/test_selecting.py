@@ -87,3 +87,30 @@ def test_selectors_stand_for_one_process_in_a_swap_or_a_save(rig, tmp_path):
     assert "Give OUT IN, or selectors and IN" in cli("swap", coming.pid, code=2).stderr
     cli("swap", "--all", "--yes", coming.pid)
     assert (state(coming.pid), state(leaving.pid)) == ("running", "checkpointed")
+
+
+def test_a_repeated_selector_takes_every_value_and_a_uid_names_a_user(rig):
+    first, second, _ = (rig.start(title=name) for name in ("llm a", "llm b", "train"))
+
+    def found(*selectors):
+        return {each["pid"] for each in cli_json("list", *selectors)["processes"]}
+
+    assert found("--match", "llm a", "--match", "llm b") == {first.pid, second.pid}
+    assert len(found("--user", os.getuid(), "--user", "nobody")) == 3
+    assert found("--exclude", "train", "--exclude", "llm a") == {second.pid}
+
+
+@pytest.mark.parametrize("command", [("list",), ("share",), ("freeze", "--yes")])
+def test_an_unknown_user_or_gpu_is_a_usage_error(rig, command):
+    rig.start()
+    assert "no user 'nobodyy'" in cli(*command, "--user", "nobodyy", code=2, timeout=60).stderr
+    assert "no GPU 7" in cli(*command, "--gpu", "0", "--gpu", "7", code=2, timeout=60).stderr
+
+
+def test_cuda_checkpoints_form_takes_every_pid(rig):
+    pids = [rig.start().pid, rig.start().pid]
+    both = ("--pid", pids[0], "--pid", pids[1])
+    cli("--toggle", *both)
+    assert cli("--get-state", *both).stdout.split() == ["checkpointed"] * 2
+    cli("--toggle", "--pid", pids[0])
+    assert "each kind on its own" in cli("--toggle", *both, code=1).stderr

@@ -7,15 +7,16 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+from campaign.simulated import fill
 from helpers import cli, customised, eventually, start_cli, state
-from waits import frozen_jobs, queue
+from waits import frozen_jobs
 
-from ckpttui.control import turns
-from ckpttui.control.locks import LockHeld, Locks
 from ckpttui.control.runner import run
 from ckpttui.host import procfs
 from ckpttui.model import Goal
 from ckpttui.model.events import Notice, Outcome, Request, StepStarted
+from ckpttui.records.locks import LockHeld, Locks
+from ckpttui.support.text import MIB
 
 
 def lock_path(rig):
@@ -41,18 +42,19 @@ def failing_freeze(rig, size):
 
 
 def test_a_rollback_and_a_thaw_cannot_both_take_the_last_room(make_rig):
-    rig = make_rig(mib=96)
+    rig = make_rig(mib=100)
     (rival,) = frozen_jobs(rig, 40)
     request, job, _ = failing_freeze(rig, 36)
-    clients = []
+    refusals = []
 
     def race(event):
         if isinstance(event, StepStarted) and event.step == "restore":
-            clients.append(start_cli("thaw", rival.pid))
-            assert "Another restore" in clients[0].stderr.readline()
+            refusals.append(cli("thaw", rival.pid, code=3).stderr)
 
     assert run(request, rig.host, race).outcome is Outcome.FAILED
-    assert clients[0].wait() == 3 and state(job.pid) == "running" and job.order("verify")
+    assert (
+        "is being restored" in refusals[0] and state(job.pid) == "running" and job.order("verify")
+    )
 
 
 SLOW_TO_ALLOCATE = """
@@ -77,26 +79,23 @@ def restoring_with_no_worker(rig, size):
 
 def test_a_restore_keeps_its_turn_when_its_worker_is_killed(make_rig):
     rig = make_rig(mib=64)
-    (rival,) = frozen_jobs(rig, 40)
-    job = restoring_with_no_worker(rig, 40)
-    second = start_cli("thaw", rival.pid)
-    said = second.stderr.readline()
+    (rival,) = frozen_jobs(rig, 38)
+    job = restoring_with_no_worker(rig, 38)
+    assert f"{job.pid} (stand-in) is being restored" in cli("thaw", rival.pid, code=3).stderr
     os.kill(job.pid, signal.SIGUSR1)
-    assert second.wait() == 3 and f"still restoring {job.pid}" in said
-    cli("thaw", job.pid)
+    cli("thaw", job.pid, "--wait")
     assert job.order("verify")
 
 
-def test_a_restore_that_is_stopped_half_way_is_not_taken_for_over(make_rig, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 0.3)
+def test_a_restore_that_is_stopped_half_way_is_not_taken_for_over(make_rig):
     rig = make_rig(mib=64)
-    (rival,) = frozen_jobs(rig, 40)
-    job = restoring_with_no_worker(rig, 40)
+    (rival,) = frozen_jobs(rig, 38)
+    job = restoring_with_no_worker(rig, 38)
     os.kill(job.pid, signal.SIGSTOP)
     eventually(lambda: rig.seen(job).service.stopped)
     events = []
     assert run(Request(Goal.THAW, (rival.pid,)), rig.host, events.append).outcome is Outcome.REFUSED
-    assert f"restore of {job.pid} is over: it is stopped" in events[-1].refusals[0].message
+    assert f"{job.pid} (stand-in) is being restored" in events[-1].refusals[0].message
     os.kill(job.pid, signal.SIGCONT)
     os.kill(job.pid, signal.SIGUSR1)
     # Just after SIGCONT any thread may get the signal, but only the main one runs its handler.
@@ -105,11 +104,14 @@ def test_a_restore_that_is_stopped_half_way_is_not_taken_for_over(make_rig, monk
     assert job.order("verify")
 
 
-@pytest.mark.parametrize("restore_ends", [True, False])
-def test_a_rollback_does_not_wait_for_ever_on_a_restore_that_it_can_no_longer_see(
-    rig, monkeypatch, restore_ends
-):
-    monkeypatch.setattr(turns, "PATIENCE", 60 if restore_ends else 0.3)
+def test_a_restore_records_the_memory_that_had_no_holder_before_it(make_rig):
+    rig = make_rig(mib=128)
+    fill(rig.simulation, leave=100 * MIB)
+    record = rig.seen(restoring_with_no_worker(rig, 38)).ledger.record
+    assert record.unlisted_before == ((rig.simulation.gpus[0].uuid, 28 * MIB),)
+
+
+def test_a_rollback_does_not_wait_for_ever_on_a_restore_that_it_can_no_longer_see(rig, monkeypatch):
     unseen = restoring_with_no_worker(rig, 8)
     request, job, other = failing_freeze(rig, 8)
     status = procfs.status
@@ -122,43 +124,32 @@ def test_a_rollback_does_not_wait_for_ever_on_a_restore_that_it_can_no_longer_se
     def lose_sight(event):
         if isinstance(event, Notice) and f"still restoring {unseen.pid}" in event.text:
             monkeypatch.setattr(procfs, "status", failing_status)
-            if restore_ends:
-                os.kill(unseen.pid, signal.SIGUSR1)
 
     run(request, rig.host, lose_sight)
-    assert procfs.status is failing_status and state(other.pid) == "running"
-    assert state(job.pid) == ("running" if restore_ends else "checkpointed")
+    assert procfs.status is failing_status and state(other.pid) == state(job.pid) == "running"
 
 
-@pytest.mark.parametrize("lets_go", [True, False])
-def test_a_rollback_waits_for_the_lock_but_not_for_ever(rig, monkeypatch, lets_go):
-    monkeypatch.setattr(turns, "PATIENCE", 60 if lets_go else 0.3)
+def test_a_lock_that_is_merely_held_stops_neither_a_thaw_nor_a_rollback(rig):
+    (frozen,) = frozen_jobs(rig, 8)
     request, job, other = failing_freeze(rig, 8)
-    notices = []
-
-    def listen(event):
-        if isinstance(event, Notice) and f"held by {squatter.pid} (flock" in event.text:
-            notices.append(event.text)
-            if lets_go:
-                squatter.stdin.close()
-
     with squatting(rig) as squatter:
-        run(request, rig.host, listen)
-    assert notices and state(other.pid) == "running"
-    assert state(job.pid) == ("running" if lets_go else "checkpointed")
+        assert f"held by {squatter.pid} (flock" in cli("thaw", frozen.pid).stderr
+        run(request, rig.host, lambda _: None)
+    assert state(other.pid) == state(job.pid) == state(frozen.pid) == "running"
 
 
-def test_a_squatter_is_named_and_can_be_outwaited_or_passed(rig):
-    refused, forced, patient = frozen_jobs(rig, 8, 8, 8)
-    with squatting(rig) as squatter:
-        waiter = queue("thaw", patient.pid, "--wait")
-        assert f"held by {squatter.pid} (flock" in rig.seen(patient).ledger.pending.reason
-        forcer = start_cli("thaw", forced.pid, "--force")
-        errors = cli("thaw", refused.pid, code=3).stderr
-        assert f"held by {squatter.pid} (flock" in errors and "--force" in errors
-        assert forcer.wait() == 0 and "Overridden" in forcer.stderr.read()
-        assert state(patient.pid) == state(refused.pid) == "checkpointed"
-    assert waiter.wait() == 0 and patient.order("verify") and forced.order("verify")
+def test_without_the_lock_two_restores_still_cannot_count_on_the_same_room(make_rig):
+    rig = make_rig(mib=64)
+    rival, small = frozen_jobs(rig, 38, 8)
+    job = rig.start(38, wrapper=customised(SLOW_TO_ALLOCATE))
+    cli("freeze", job.pid)
+    with squatting(rig):
+        first = start_cli("thaw", job.pid)
+        eventually(lambda: "restore" in job.order("report")["steps"])
+        assert "is being restored" in cli("thaw", rival.pid, code=3).stderr
+        cli("thaw", small.pid)
+        os.kill(job.pid, signal.SIGUSR1)
+        assert first.wait() == 0 and job.order("verify")
 
 
 @pytest.mark.parametrize("damage", ["symlink", "fifo", "directory", "private", "no directory"])

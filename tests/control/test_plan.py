@@ -4,25 +4,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from plans import moves, plan
 from samples import changed, gpu, process, snapshot
 
-from ckpttui.control.device_map import complete_map
-from ckpttui.control.plan import make_plan
-from ckpttui.model import Chip, Gap, Goal, Limit, ProcessId, ServiceThread, Share, State, Traits
-from ckpttui.model.events import Request, Verdict
+from ckpttui.control.checks.device_map import complete_map
+from ckpttui.model import (
+    Chip,
+    Limit,
+    ProcessId,
+    ReadFailure,
+    ServiceThread,
+    Share,
+    State,
+    Traits,
+)
+from ckpttui.model.events import Verdict
+from ckpttui.model.gpu import ComputeMode
 from ckpttui.support.text import GIB, MIB
 
 RUNNING, LOCKED, FROZEN = State.RUNNING, State.LOCKED, State.CHECKPOINTED
-
-
-def plan(goal, host, *pids, **options):
-    return make_plan(Request(Goal(goal), pids or (1,), **options), host)
-
-
-def moves(*arguments, **options):
-    found = plan(*arguments, **options)
-    assert not found.refusals
-    return " ".join(f"{move.step}{move.pid}" for move in found.moves)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,10 @@ def nccl(pid, **traits):
     return process(pid, uses_nccl=True, ancestors=(50,), traits=Traits(**traits))
 
 
+def unguardable(**traits):
+    return process(1, traits=Traits(helper_obstacle="ptrace is denied. Run with sudo", **traits))
+
+
 def limited(pid, gib):
     return process(
         pid, gib=8, traits=Traits(limits=(Limit("/sys/fs/cgroup/job/memory.max", gib * GIB),))
@@ -101,12 +105,19 @@ REFUSALS = {
         True,
         snapshot(replace(nccl(1), shares=(Share(1, gpu(0).uuid, GIB), Share(1, gpu(1).uuid, GIB)))),
     ),
+    "nccl with its environment erased": ("nccl", True, snapshot(nccl(1, environment_lost=True))),
+    "no room for the driver": ("checkpoint-room", True, snapshot(process(1, gib=80 - 25 / 1024))),
+    "cannot be guarded": ("guard", True, snapshot(unguardable())),
     "host memory": ("host-room", True, snapshot(process(1, gib=8), memory_available_bytes=8 * GIB)),
     "cgroup": ("host-room", True, snapshot(limited(1, 8))),
     "host memory unknown": ("host-room", True, snapshot(process(1), memory_available_bytes=None)),
     "no nvml": ("way-back", True, snapshot(process(1), gpus=())),
     "free memory unknown": ("way-back", True, replace(snapshot(process(1)), gpus=(gpu(),))),
-    "unread peer": ("unreadable", True, snapshot(sharing(1), gaps=(Gap(2, "EIO", "Retry"),))),
+    "unread peer": (
+        "unreadable",
+        True,
+        snapshot(sharing(1), read_failures=(ReadFailure(2, "EIO", "Retry"),)),
+    ),
 }
 
 
@@ -138,6 +149,33 @@ def test_warnings_do_not_refuse(name, host):
 def test_what_came_back_right_is_not_refused():
     assert moves("freeze", snapshot(nccl(1, world_size=1), nccl(2)))
     assert moves("freeze", snapshot(process(1), machine="aarch64", driver_version="595.1"))
+
+
+def test_a_checkpoint_needs_a_little_room_on_the_gpu():
+    (refusal,) = plan("freeze", snapshot(process(1, gib=80 - 25 / 1024))).refusals
+    assert "GPU 0 has 25 MiB free" in refusal.message and "host" not in refusal.text
+    assert moves("freeze", snapshot(process(1, gib=80 - 27 / 1024)))
+
+
+def test_one_that_cannot_be_guarded_is_frozen_only_by_choice_or_under_criu():
+    (refusal,) = plan("freeze", snapshot(unguardable())).refusals
+    assert "Run with sudo" in refusal.remedy and "--no-guard" in refusal.remedy
+    assert moves("freeze", snapshot(unguardable()), guard=False)
+    assert moves("lock", snapshot(unguardable()))
+    under_criu = snapshot(replace(unguardable(tracer_pid=5), state=LOCKED))
+    assert moves("checkpoint", under_criu, allow_traced=True)
+
+
+def test_an_exclusive_gpu_takes_one_context_however_much_memory_is_free():
+    def host(*processes):
+        return snapshot(*processes, gpus=(gpu(compute_mode=ComputeMode.EXCLUSIVE),))
+
+    taken = host(process(1), process(2, FROZEN))
+    (refusal,) = plan("thaw", taken, 2, force=True).refusals
+    assert refusal.name == "gpu-room" and "compute mode, and 1 has it" in refusal.message
+    assert moves("swap", taken, 1, 2)
+    empty = host(process(1, FROZEN), process(2, FROZEN))
+    assert moves("thaw", empty, 2) and plan("thaw", empty, 1, 2).refusals
 
 
 def test_members_of_one_cgroup_share_its_room():
@@ -212,7 +250,9 @@ def test_a_completed_map_names_every_gpu_once_on_each_side(order, named):
     [(None, True, True), ((1,), True, True), ((9,), True, False), (None, False, False)],
 )
 def test_an_unread_process_stops_only_a_tree_that_it_may_be_in(ancestors, tree, refused):
-    host = snapshot(process(1), gaps=(Gap(2, "EIO", "Retry", ancestors=ancestors),))
+    host = snapshot(
+        process(1), read_failures=(ReadFailure(2, "EIO", "Retry", ancestors=ancestors),)
+    )
     assert bool(plan("freeze", host, tree=tree, force=True).refusals) == refused
 
 

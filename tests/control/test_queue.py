@@ -73,7 +73,7 @@ def test_a_forged_record_cannot_make_cancel_kill_a_bystander(rig, monkeypatch):
         forged = Pending(procfs.identify(bystander.pid), "root", Goal.THAW, 0, "")
         rig.host.ledger.write(replace(rig.seen(job).ledger.record, pending=forged))
         with pytest.raises(CkpttuiError, match="does not answer"):
-            queueing.cancel(rig.monitor, Selection((job.pid,)))
+            queueing.cancel(rig.host, rig.monitor, Selection((job.pid,)))
     assert bystander.returncode == 0
 
 
@@ -97,6 +97,14 @@ def test_a_queued_thaw_outlasts_a_pause_of_its_process(make_rig):
     os.kill(job.pid, signal.SIGSTOP)
     eventually(lambda: "stopped" in rig.seen(job).ledger.pending.reason)
     hog.close()
+    os.kill(job.pid, signal.SIGCONT)
+    assert client.wait() == 0 and job.order("verify")
+
+
+def test_a_thaw_that_waits_also_waits_out_a_process_that_is_stopped_already(rig):
+    (job,) = frozen_jobs(rig, 8)
+    os.kill(job.pid, signal.SIGSTOP)
+    client = queue("thaw", job.pid, "--wait")
     os.kill(job.pid, signal.SIGCONT)
     assert client.wait() == 0 and job.order("verify")
 
@@ -152,7 +160,7 @@ def test_a_group_that_loses_the_room_half_way_goes_back_and_waits(make_rig):
 
     def interfere(event):
         if isinstance(event, StepFinished) and not hogs:
-            hogs.append(rig.start(48))
+            hogs.append(rig.start(38))
         elif is_queued(event):
             while_queued.extend(state(job.pid) for job in jobs)
             hogs[0].close()
@@ -174,13 +182,13 @@ async def test_the_screen_shows_a_queued_thaw_which_quitting_keeps_and_escape_ca
         await until(pilot, "Stopped waiting")
         pilot.app.start(request)
         advice = f"ckpttui thaw --cancel {job.pid}"
-        await until(pilot, lambda: any(advice in each for each in pilot.app.parting_words()))
+        await until(pilot, lambda: any(advice in each for each in pilot.app.exit_summary_lines()))
     for readonly in (True, False):
         async with watching(rig, job, hog, readonly=readonly) as pilot:
             await pilot.press("slash", *"state:queued", "enter")
             await until(pilot, lambda: len(pilot.app.main.overview.table.rows) == 1)
             await until(pilot, f"{job.pid} thaw queued by")
-            await until(pilot, "│ thaw queued by")
+            await until(pilot, "queued a thaw")
             pilot.app.stop_waiting()
             if not readonly:
                 await until(pilot, f"Cancelled the thaw of {job.pid}")

@@ -65,9 +65,10 @@ def test_a_thaw_with_no_room_is_refused_and_wait_thaws_when_there_is(make_rig):
 def test_a_forced_restore_strands_the_process_and_says_so(make_rig):
     rig = make_rig(mib=64)
     job = rig.start(32)
-    cli("freeze", job.pid, "--note", "lent")
+    cli("freeze", job.pid, "--note", "lent", "--no-guard", "--no-boost")
     rig.start(40)
-    assert "ran out of memory" in cli("thaw", job.pid, "--force", code=1).stderr
+    stock = ("--force", "--no-guard", "--no-boost")  # with the helper it would wait for room
+    assert "ran out of memory" in cli("thaw", job.pid, *stock, code=1).stderr
     assert (listed(job.pid)["alarm"], listed(job.pid)["note"]) == ("stranded", "lent")
 
 
@@ -90,19 +91,16 @@ def test_room_is_checked_again_just_before_the_restore_and_the_swap_is_undone(ma
 def test_two_thaws_cannot_both_take_the_last_room(make_rig):
     rig = make_rig(mib=96)
     first, second = frozen_jobs(rig, 56, 56)
-    rivals = []
+    refusals = []
 
     def race(event):
-        # The first has seen room and has not taken it yet, so the second sees the same room.
+        # The first has seen room and has not taken it yet, so NVML shows the second the same room.
         if isinstance(event, StepStarted) and event.step == "restore":
-            rivals.append(start_cli("thaw", second.pid))
-            rivals.append(rivals[0].stderr.readline())
-            if "Waiting" not in rivals[1]:
-                rivals[0].wait()
+            refusals.append(cli("thaw", second.pid, code=3).stderr)
 
     assert run(Request(Goal.THAW, (first.pid,)), rig.host, race).outcome is Outcome.DONE
-    assert f"Another restore is filling the GPU: {os.getpid()} (" in rivals[1]
-    assert rivals[0].wait() == 3 and "restore" not in second.order("report")["steps"]
+    assert f"{first.pid} (stand-in) is being restored" in refusals[0]
+    assert "restore" not in second.order("report")["steps"]
     assert first.order("verify")
 
 
@@ -225,7 +223,7 @@ def test_an_address_space_limit_is_foreseen_and_survived(rig):
     limit = procfs.stat(job.pid).virtual_bytes + 16 * MIB
     psutil.Process(job.pid).rlimit(resource.RLIMIT_AS, (limit, limit))
     assert "RLIMIT_AS" in cli("freeze", job.pid, code=3).stderr
-    assert "could not be mapped" in cli("freeze", job.pid, "--force", code=1).stderr
+    assert "within the process's limits" in cli("freeze", job.pid, "--force", code=1).stderr
     assert state(job.pid) == "running"
 
 
@@ -297,3 +295,20 @@ def test_a_full_disk_never_blocks_a_thaw(rig):
     errors = cli("thaw", job.pid, preexec_fn=no_room).stderr
     assert "unrecorded" in errors and "Not saved in the history" in errors
     assert job.order("verify")
+
+
+def test_a_dead_context_is_called_what_it_is(rig):
+    job = rig.start()
+    job.order("fail", step="lock", code=710)
+    said = cli("freeze", job.pid, code=1).stderr
+    assert "context is dead. Only restarting it frees" in said and "Xid" not in said
+
+
+def test_a_swap_moves_the_image_of_one_that_is_frozen_already_to_disk(rig, helper_built, disk):
+    leaving, coming = rig.start(), rig.start()
+    cli("freeze", leaving.pid, coming.pid)
+    cli("swap", leaving.pid, coming.pid, "--disk", disk)
+    assert rig.seen(leaving).image_disk_bytes
+    assert coming.order("verify")
+    cli("thaw", leaving.pid)
+    assert leaving.order("verify")

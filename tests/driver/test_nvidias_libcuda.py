@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, count, eventually, lacking, state
+from helpers import ROOT, cli, command, count, eventually, lacking, state
 
 from ckpttui.driver import Driver
 from ckpttui.driver.dialects import branch_of
 from ckpttui.errors import DriverError
 from ckpttui.helper.attach import attach
-from ckpttui.helper.status import GuardState, Option
+from ckpttui.helper.status import GuardState, Option, StatusPage
 from ckpttui.host.discovery import target_of
 from ckpttui.model import Route, Step
 from ckpttui.workloads.child import Child
@@ -41,8 +41,8 @@ def library(branch):
 
 @pytest.fixture
 def start():
-    def start(path):
-        job = cleanup.enter_context(Child([sys.executable, "-c", PROGRAM], str(path)))
+    def start(path, wrapper=()):
+        job = cleanup.enter_context(Child([*wrapper, sys.executable, "-c", PROGRAM], str(path)))
         if job.greeting["init"] == 0:
             pytest.skip("these tests are for a host where cuInit fails")
         return job
@@ -116,3 +116,12 @@ def test_the_guard_recognises_every_entry_point_and_follows_the_messages(
                 and page.read_guard().last_work_at > armed.last_work_at
             )
         )
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_cuinit_starts_the_helper_which_guards_once_it_is_asked(start, helper_built, branch):
+    job = start(library(branch), command("run", "--"))
+    with StatusPage.find(job.pid) as page:
+        assert page.read_guard().state == GuardState.OFF
+        assert state(job.pid) == "running"
+        assert page.read_guard().state == GuardState.ON

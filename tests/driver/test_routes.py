@@ -17,7 +17,7 @@ from ckpttui.driver.pipes import PipeDriver
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.host.discovery import target_of
-from ckpttui.model import ProcessId, Route, Step, Target
+from ckpttui.model import DRIVER_STEPS, ProcessId, Route, Step, Target
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.workloads.child import Child
 
@@ -54,7 +54,8 @@ def test_the_route_follows_the_targets_own_libcuda(make_rig, version, chosen):
 def test_an_unknown_dialect_is_sent_nothing_by_any_route(make_rig, route, version):
     job = make_rig(driver=version).start()
     assert f"libcuda {version[:3]}" in cli("freeze", job.pid, "--driver", route, code=3).stderr
-    assert job.order("report") == {"state": "running", "queries": 0, "steps": []}
+    report = job.order("report")
+    assert (report["state"], report["queries"], report["steps"]) == ("running", 0, [])
 
 
 def test_on_a_shared_pipe_nobody_takes_anothers_answer(make_rig):
@@ -103,13 +104,13 @@ signal.signal(signal.SIGUSR1, replace_itself)
 
 def test_each_step_by_each_route(make_rig, route):
     job = make_rig(gpus=2).start()
-    for step in Step:
+    for step in DRIVER_STEPS:
         flags = ["--device-map", "0=1"] * (step is Step.RESTORE)
         assert (
             cli_json(step, job.pid, "--driver", route, *flags)["processes"][0]["state"]
             == step.after
         )
-    assert job.order("report")["steps"] == list(Step)
+    assert job.order("report")["steps"] == list(DRIVER_STEPS)
     assert job.order("verify") and listed(job.pid)["gpus"] == [1]
 
 

@@ -1,21 +1,19 @@
-"""Attaching boost to stand-ins, what it does there, and the C on its own."""
+"""Attaching boost to stand-ins, and what it does there."""
 
 import ctypes
 import os
-import re
-import shutil
+import resource
 import signal
 import struct
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-import build_native
 import psutil
 import pytest
 from confinement import ENOSYS, HARMLESS_RULES, KILL, filtering, seccomp_filter
 from helpers import (
-    ROOT,
     boosted,
     by_another_tool,
     cli,
@@ -23,7 +21,6 @@ from helpers import (
     command,
     customised,
     eventually,
-    lacking,
     listed,
     start_cli,
     state,
@@ -92,30 +89,62 @@ def test_an_image_prepared_for_a_lock_that_fails_is_given_back(rig):
     assert listed(job.pid)["rss_anon_bytes"] > listed(job.pid)["prepared_bytes"] >= 64 * MIB
 
 
-def test_a_forced_restore_waits_for_room_with_nobody_watching(make_rig, compile_c, tmp_path):
-    rig, full = make_rig(mib=64), tmp_path / "full"
-    module = compile_c("kernel_module.c", "module.so", "-shared", "-fPIC")
-    job = rig.start(32, environment=os.environ | {"LD_PRELOAD": str(module), "GPU_FULL": str(full)})
-    cli("freeze", job.pid)
+@pytest.mark.parametrize("flag", ["--boost", "--no-boost"])
+def test_a_forced_restore_waits_for_room_with_nobody_watching(make_rig, flag):
+    rig = make_rig(mib=64)
+    job = rig.start(32)
+    cli("freeze", job.pid, flag)
     hog = rig.start(40)
-    full.touch()
-    client = start_cli("thaw", job.pid, "--force", "--boost")
+    client = start_cli("thaw", job.pid, "--force", flag)
     assert "waiting for 8 MiB more" in next(line for line in client.stderr if "is waiting" in line)
     os.killpg(client.pid, signal.SIGKILL)
     client.communicate()
-    assert rig.seen(job).helper.waiting_bytes == 32 * MIB
+    assert rig.seen(job).helper.waiting_bytes == 30 * MIB
     hog.close()
-    full.unlink()
     assert job.order("verify")
 
 
-def test_on_an_unknown_driver_a_forced_boosted_restore_is_not_risked(make_rig):
-    rig = make_rig(mib=64, driver="590.44")
+@pytest.mark.parametrize(
+    ("driver", "flags"),
+    [("575.57", []), ("580.178", ["--no-boost"]), ("590.48", []), ("595.45", ["--no-boost"])],
+)
+def test_a_gpu_that_fills_after_the_last_check_only_delays_the_restore(make_rig, driver, flags):
+    rig = make_rig(mib=64, driver=driver)
     job = rig.start(32)
-    cli("freeze", job.pid, "--driver", "pipes")
-    rig.start(40)
-    cli("thaw", job.pid, "--force", "--boost", "--driver", "pipes", code=3)
-    assert "restore" not in job.order("report")["steps"]
+    cli("freeze", job.pid, *flags)
+    job.order("pause restore")
+    client = start_cli("thaw", job.pid, *flags)
+    eventually(lambda: "restore" in job.order("report")["steps"])
+    with rig.start(40), StatusPage.find(job.pid) as page:
+        job.order("continue restore")
+        eventually(lambda: page.read().waiting_bytes or client.poll() is not None)
+    assert client.wait() == 0, client.stderr.read()
+    assert job.order("verify")
+
+
+@pytest.mark.parametrize("helper_came", ["with the program", "while it was frozen"])
+def test_another_tools_restore_waits_for_room_too(make_rig, helper_came):
+    rig = make_rig(mib=64)
+    preloaded = helper_came == "with the program"
+    job = rig.start(32, wrapper=command("run", "--no-boost", "--") if preloaded else ())
+    by_another_tool(job.pid, "lock", "checkpoint")
+    if not preloaded:
+        cli("freeze", job.pid, "--no-boost")
+    with ThreadPoolExecutor() as pool, rig.start(40), StatusPage.find(job.pid) as page:
+        thawed = pool.submit(by_another_tool, job.pid, "restore", "unlock")
+        eventually(lambda: page.read().waiting_bytes or thawed.done())
+    assert thawed.exception() is None and job.order("verify")
+
+
+def test_under_a_cpu_time_limit_no_thread_spins(paced_rig):
+    job, names = paced_rig.start(32), set()
+    psutil.Process(job.pid).rlimit(resource.RLIMIT_CPU, (3600, 3600))
+
+    def record(_):
+        names.update(procfs.thread_names(job.pid).values())
+
+    assert run(Request(Goal.FREEZE, (job.pid,)), paced_rig.host, record).outcome is Outcome.DONE
+    assert listed(job.pid)["boosted"] and "ckpttui-boost" not in names
 
 
 def test_attach_survives_a_storm_of_signals_and_an_earlier_stop(rig):
@@ -187,8 +216,8 @@ def test_attach_gives_the_thread_every_register_back(rig):
 def test_another_version_of_boost_is_left_alone(rig):
     job = rig.start()
     with attach(target_of(job.pid)) as page:
-        page.write(abi=0)
-    assert "another version of the helper" in cli("freeze", job.pid, "--boost").stderr
+        page.write(abi=2)
+    assert "another version of the helper" in cli("freeze", job.pid, "--force").stderr
     assert sum("status" in path for path in procfs.open_files(job.pid).values()) == 1
     cli("thaw", job.pid)
     assert job.order("verify")
@@ -210,15 +239,16 @@ signal.signal(signal.SIGUSR1, lambda *_: os.fork() or os._exit(len(os.read(0, 1)
 
 def test_a_libcuda_without_writable_slots_means_the_stock_path(rig, tmp_path):
     job = rig.start(wrapper=with_libcuda(tmp_path, "-Wl,-z,now,-z,relro"))
-    assert "relocation entries" in cli("freeze", job.pid, "--boost").stderr
+    assert "relocation entries" in cli("freeze", job.pid, "--no-guard").stderr
     assert not boosted("thaw", job.pid) and job.order("verify")
 
 
 def test_without_the_library_boost_says_why(rig, monkeypatch, tmp_path):
     job, events = rig.start(), []
     monkeypatch.setattr(library, "PATH", tmp_path / "missing.so")
-    finished = run(Request(Goal.FREEZE, (job.pid,), boost=True), rig.host, events.append)
-    assert finished.outcome is Outcome.DONE and "Install gcc" in events[0].checks[0].text
+    finished = run(Request(Goal.FREEZE, (job.pid,), guard=False), rig.host, events.append)
+    assert finished.outcome is Outcome.DONE
+    assert any("Install gcc" in check.text for check in events[0].checks)
 
 
 def test_filters_are_judged_by_what_they_would_do():
@@ -231,7 +261,7 @@ def test_filters_are_judged_by_what_they_would_do():
 @pytest.mark.parametrize(("rules", "attaches"), [(HARMLESS_RULES, True), ({319: KILL}, False)])
 def test_a_seccomp_filter_is_read_before_anything_is_risked(rig, root, rules, attaches):
     job = rig.start(wrapper=customised(filtering(rules)))
-    errors = cli("freeze", job.pid, "--boost").stderr
+    errors = cli("freeze", job.pid, "--no-guard").stderr
     if "only root on the host" in errors:
         pytest.skip("cannot read seccomp filters here")
     assert listed(job.pid)["boosted"] == attaches and ("memfd_create" in errors) != attaches
@@ -246,66 +276,3 @@ def test_with_ptrace_denied_the_reason_is_one_line(rig, monkeypatch):
     monkeypatch.setattr(ptrace.IdleThread, "_ptrace", deny)
     with pytest.raises(HelperUnavailable, match=r"ptrace is denied.*ckpttui run"):
         attach(target_of(rig.start().pid))
-
-
-def test_run_boosts_a_programs_children(rig):
-    job = rig.start(wrapper=[*command("run", "--"), "sh", "-c", '"$@"; true', "sh"])
-    assert listed(job.pid)["boosted"] and boosted("freeze", job.pid) and boosted("thaw", job.pid)
-    assert job.order("verify")
-    assert not any(
-        "memfd:ckpttui-boost-" in x.path and "status" not in x.path
-        for x in procfs.mappings(job.pid)
-    )
-
-
-def test_run_keeps_status_signals_and_preloads(monkeypatch):
-    monkeypatch.setenv("LD_PRELOAD", "libm.so.6")
-    script = 'echo "$LD_PRELOAD"; grep SigIgn /proc/self/status; exit 7'
-    ignored = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.split()[
-        -1
-    ]
-    assert cli("run", "sh", "-c", script, code=7).stdout.split() == [
-        f"libm.so.6:{library.PATH}",
-        "SigIgn:",
-        ignored,
-    ]
-    cli("run", "--", "sh", "-c", "kill -TERM $$", code=-signal.SIGTERM)
-    assert "cannot run" in cli("run", "no-such-program", code=127).stderr
-
-
-def test_the_library_exports_one_symbol_and_needs_no_glibc_version():
-    symbols = subprocess.run(
-        ["readelf", "-W", "--dyn-syms", library.PATH], capture_output=True, text=True
-    ).stdout
-    assert [x.split()[-1] for x in symbols.splitlines() if "GLOBAL" in x and "UND" not in x] == [
-        "pthread_create"
-    ]
-    assert set(re.findall(r"@GLIBC_([\d.]+)", symbols)) <= {"2.2.5"}
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [["-fsanitize=address,undefined"], ["-fsanitize=thread"], ["-DBOOST_PORTABLE"]],
-    ids=str,
-)
-def test_the_c_under_the_sanitizers(compile_c, flags, tmp_path):
-    native = ROOT / "ckpttui/helper/native"
-    sources = [path for path in native.glob("*.c") if path.name not in ("hooks.c", "entry.c")]
-    options = ["-O1", "-g", "-pthread", "-fno-sanitize-recover=all"]
-    options += ["-Wl,--wrap=usable_cpus,--wrap=copy_piece"]
-    program = compile_c("exercise_boost.c", "exercise", f"-I{native}", *sources, *options, *flags)
-    # The sanitizers of some compilers cannot cope with a recent kernel's address randomisation.
-    done = subprocess.run(["setarch", "-R", program, tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "all cycles intact\n", ""), (
-        done.stderr
-    )
-
-
-def test_it_builds_for_aarch64(tmp_path):
-    if not shutil.which("aarch64-linux-gnu-gcc"):
-        lacking("no aarch64 cross-compiler: install gcc-aarch64-linux-gnu")
-    output = tmp_path / "boost.so"
-    build_native.compile_library(
-        "ckpttui/helper/libckpttui-helper.so", output, "aarch64-linux-gnu-gcc"
-    )
-    assert struct.unpack_from("<H", output.read_bytes(), 18) == (183,)

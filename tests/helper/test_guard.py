@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,7 +12,6 @@ from helpers import (
     boosted,
     by_another_tool,
     cli,
-    cli_json,
     command,
     customised,
     eventually,
@@ -33,7 +31,7 @@ from ckpttui.helper.attach import attach
 from ckpttui.helper.status import Option
 from ckpttui.host import procfs
 from ckpttui.host.discovery import target_of
-from ckpttui.model import Goal, Step
+from ckpttui.model import DRIVER_STEPS, Goal, Step
 from ckpttui.model.events import Outcome, Request, Verdict
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -170,7 +168,7 @@ def test_once_in_it_follows_any_tool_through_tight_loops(make_rig, driver):
         job.order("keep calling", names=names, interval=0)
     guard(job.pid)
     for _ in range(10):
-        by_another_tool(job.pid, *Step)
+        by_another_tool(job.pid, *DRIVER_STEPS)
         if driver.startswith("580"):
             assert [toggle(job.pid), toggle(job.pid)] == ["checkpointed", "running"]
     await_more_calls(job, "cuLaunchKernel")
@@ -290,8 +288,8 @@ signal.signal(signal.SIGUSR1, install)
 
 def test_a_libcuda_of_another_shape_is_left_untouched_and_shown_as_unguarded(rig, tmp_path):
     job = rig.start(wrapper=with_libcuda(tmp_path, "-DSTANDIN_ODD_ENTRY"))
-    told = cli("freeze", job.pid).stderr
-    assert told.count("not guarded") == 1 and "entry points" in told
+    assert "entry points" in cli("freeze", job.pid, code=3).stderr
+    assert cli("freeze", job.pid, "--force").stderr.count("cannot be guarded") == 1
     assert listed(job.pid)["guarded"] is False and listed(job.pid)["boosted"]
     print(json.dumps({"do": "call", "name": "cuStreamQuery"}), file=job.process.stdin, flush=True)
     assert job.process.wait() == -signal.SIGSEGV
@@ -338,12 +336,12 @@ def test_run_guards_from_the_start(rig, flags, guarded):
     assert not guarded or job.order("call", name="cuStreamQuery") == 0
 
 
-def test_where_nothing_can_be_attached_one_warning_names_the_risk(rig, monkeypatch, tmp_path):
+def test_where_nothing_can_be_attached_the_refusal_names_the_risk(rig, monkeypatch, tmp_path):
     job, events = rig.start(), []
     monkeypatch.setattr(library, "PATH", tmp_path / "missing.so")
-    assert run(Request(Goal.FREEZE, (job.pid,)), rig.host, events.append).outcome is Outcome.DONE
-    (warning,) = (each.text for each in events[0].checks if each.verdict is Verdict.WARN)
-    assert "kill" in warning and "Install gcc" in warning
+    assert run(Request(Goal.FREEZE, (job.pid,)), rig.host, events.append).outcome is Outcome.REFUSED
+    (refusal,) = (each.text for each in events[0].checks if each.verdict is Verdict.REFUSE)
+    assert "kill" in refusal and "Install gcc" in refusal
 
 
 def test_a_passing_shortage_refuses_the_freeze_instead_of_dropping_the_guard(rig, monkeypatch):
@@ -384,13 +382,44 @@ def test_jax_is_refused_when_the_guard_fails_only_at_the_attach(rig, jax, tmp_pa
     assert job.order("report")["steps"] == []
 
 
-def test_a_process_with_the_helper_of_the_first_release_is_thawed(rig, released_tree, tmp_path):
-    old = tmp_path / "libckpttui-boost.so"
-    sources = sorted((released_tree / "ckpttui/boost/native").glob("*.c"))
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", old, *sources], check=True)
-    job = rig.start(environment=os.environ | {"LD_PRELOAD": str(old)})
-    by_another_tool(job.pid, "lock", "checkpoint")
-    assert listed(job.pid)["guarded"] is False and boosted("thaw", job.pid)
-    assert "older helper" in cli("doctor", job.pid).stdout
-    assert "older helper" in cli("freeze", job.pid).stderr
-    assert cli_json("thaw", job.pid)["outcome"] == "done" and job.order("verify")
+def test_a_lookup_waits_while_a_restore_is_under_way(rig):
+    job = rig.start()
+    cli("freeze", job.pid)
+    assert job.order("call", name="cuCtxSetCurrent") == 0
+    job.order("pause restore")
+    client = start_cli("thaw", job.pid)
+    eventually(lambda: "restore" in job.order("report")["steps"])
+    job.order("keep calling", names=["cuCtxGetCurrent", "cuCtxSetCurrent"], interval=0)
+    eventually(lambda: calls_made(job, "cuCtxGetCurrent"))
+    job.order("keep calling", names=["cuStreamQuery"], interval=0.01)
+    await_more_calls(job, "cuStreamQuery")
+    assert not calls_made(job, "cuCtxSetCurrent")
+    job.order("continue restore")
+    assert client.wait() == 0
+    await_more_calls(job, "cuCtxSetCurrent")
+
+
+def test_a_call_from_within_a_call_passes_a_closing_gate(rig, tmp_path):
+    entered, go_on = tmp_path / "entered", tmp_path / "go on"
+    profiler = f"""{LIBCUDA}
+import pathlib, time
+@ctypes.CFUNCTYPE(ctypes.c_int)
+def wrapper():
+    pathlib.Path("{entered}").touch()
+    while not os.path.exists("{go_on}"):
+        time.sleep(0.001)
+    return libcuda.cuParamSetf(ctypes.c_uint64(1), ctypes.c_float(0.5))
+slot = ctypes.POINTER(ctypes.c_void_p).in_dll(libcuda, "standin_slot_cuEventElapsedTime")
+slot[0] = ctypes.cast(wrapper, ctypes.c_void_p)
+"""
+    job = rig.start(wrapper=customised(profiler))
+    guard(job.pid)
+    job.order("time events")
+    eventually(entered.exists)
+    with ThreadPoolExecutor() as pool, attach(target_of(job.pid)) as page:
+        locked = pool.submit(by_another_tool, job.pid, "lock")
+        eventually(lambda: page.read_guard().gate)
+        go_on.touch()
+        locked.result()
+        assert not page.read_guard().waiting_since
+    eventually(lambda: job.order("results") == {"cuEventElapsedTime": {"0": 1}}, timeout=10)

@@ -4,13 +4,15 @@ import os
 import resource
 import signal
 import stat
+import subprocess
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import by_another_tool, cli, cli_json, customised, eventually, listed, state
+from confinement import filtering
+from helpers import by_another_tool, cli, cli_json, command, customised, eventually, listed, state
 
 from ckpttui.control.runner import run
 from ckpttui.helper import image_file, numa
@@ -18,10 +20,14 @@ from ckpttui.host import procfs, system
 from ckpttui.measure.series import lines
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal
-from ckpttui.model.events import Outcome, Request
+from ckpttui.model.events import Notice, Outcome, Plan, Request, StepStarted
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("helper_built")
+
+# Python ignores this signal, and most other programs die of it.
+DIES_OF_SIGXFSZ = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+FDATASYNC_FAILS, THREADS_FAIL = {75: 0x50005}, {56: 0x5000B, 435: 0x5000B}
 
 
 def rss(job):
@@ -127,7 +133,7 @@ def test_tmpfs_is_called_what_it_is(rig):
     job = rig.start()
     for flags in ([], ["--dry-run"]):
         done = cli("freeze", job.pid, "--disk", "/dev/shm", *flags, code=3)
-        assert "tmpfs, which is host memory" in done.stdout + done.stderr
+        assert "which is host memory" in done.stdout + done.stderr
     assert job.order("report")["steps"] == []
 
 
@@ -138,14 +144,129 @@ def test_a_file_that_cannot_get_its_room_touches_nothing(rig, disk):
     assert job.order("report")["steps"] == [] and not image_files(job.pid)
 
 
-def test_what_cannot_be_written_stays_in_memory(rig, disk):
-    job = rig.start(32)
-    cli("prepare", job.pid)
-    psutil.Process(job.pid).rlimit(resource.RLIMIT_FSIZE, (20 * MIB, 20 * MIB))
-    assert "stays in host memory" in cli("freeze", job.pid, "--disk", disk).stderr
+def limit_file_size(job, size):
+    psutil.Process(job.pid).rlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def freeze_with_a_late_limit(rig, job, size, **options):
+    """The limit comes after every check. Returns the result, and the notices."""
+    notices = []
+
+    def on_event(event):
+        if isinstance(event, StepStarted):
+            limit_file_size(job, size)
+        elif isinstance(event, Notice):
+            notices.append(event.text)
+
+    return run(Request(Goal.FREEZE, (job.pid,), **options), rig.host, on_event), " ".join(notices)
+
+
+def test_a_file_size_limit_below_the_image_is_refused_beforehand(make_rig, disk, monkeypatch):
+    rig = make_rig(mib=1024)
+    job, events = rig.start(384, zeros=0.9), []
+    limit_file_size(job, 20 * MIB)
+    assert "file size limit" in cli("freeze", job.pid, "--disk", disk, "--force", code=3).stderr
+    monkeypatch.setattr(system, "memory", lambda: (1 << 40, 600 * MIB))
+    spilling = Request(Goal.FREEZE, (job.pid,), spill=str(disk))
+    assert run(spilling, rig.host, events.append).outcome is Outcome.REFUSED
+    (plan,) = (each for each in events if isinstance(each, Plan))
+    assert any("file size limit" in check.text for check in plan.checks)
+    assert job.order("report")["steps"] == []
+
+
+@pytest.mark.parametrize("rules", [{}, THREADS_FAIL], ids=["threads", "no threads"])
+def test_what_cannot_be_written_stays_in_memory(rig, disk, rules):
+    confining = f"""{DIES_OF_SIGXFSZ}
+from ckpttui.demo import service
+serve = service.Service._serve
+def confined(*arguments):
+    exec({filtering(rules)!r})
+    serve(*arguments)
+service.Service._serve = confined
+"""
+    job = rig.start(32, wrapper=[*command("run", "--"), *customised(confining)])
+    finished, notices = freeze_with_a_late_limit(rig, job, 20 * MIB, disk=str(disk))
+    assert finished.outcome is Outcome.DONE and "stays in host memory" in notices
     assert listed(job.pid)["image_ram_bytes"] >= 20 * MIB and listed(job.pid)["image_disk_bytes"]
     cli("thaw", job.pid)
     assert job.order("verify")
+
+
+def test_an_image_that_fits_nowhere_fails_the_checkpoint_and_does_not_stall_it(
+    rig, disk, monkeypatch
+):
+    job = rig.start(64, wrapper=customised(DIES_OF_SIGXFSZ))
+    monkeypatch.setattr(system, "memory", lambda: (1 << 40, 520 * MIB))
+    finished, _ = freeze_with_a_late_limit(rig, job, 20 * MIB, disk=str(disk))
+    assert finished.outcome is Outcome.FAILED and "file size limit" in finished.error
+    assert state(job.pid) == "running" and job.order("verify")
+
+
+@pytest.fixture
+def job_with_a_failing_sync(rig):
+    return rig.start(64, wrapper=[*command("run", "--"), *customised(filtering(FDATASYNC_FAILS))])
+
+
+def test_after_a_failed_sync_the_image_really_is_in_memory(job_with_a_failing_sync, disk):
+    job = job_with_a_failing_sync
+    assert "stays in host memory" in cli("freeze", job.pid, "--disk", disk).stderr
+    assert (
+        listed(job.pid)["image_disk_bytes"] == 0 and listed(job.pid)["image_ram_bytes"] >= 64 * MIB
+    )
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+def test_a_failed_sync_with_no_memory_to_spare_undoes_the_freeze(
+    rig, job_with_a_failing_sync, disk, monkeypatch
+):
+    job = job_with_a_failing_sync
+    monkeypatch.setattr(system, "memory", lambda: (1 << 40, 520 * MIB))
+    finished = run(Request(Goal.FREEZE, (job.pid,), disk=str(disk)), rig.host, lambda _: None)
+    assert finished.outcome is Outcome.FAILED and "only on that failing disk" in finished.error
+    assert state(job.pid) == "running" and job.order("verify")
+
+
+@pytest.mark.parametrize(("kernel", "libcuda"), [("580.178", "590.48"), ("590.48", "580.178")])
+def test_the_targets_own_libcuda_decides_whether_a_disk_is_safe(make_rig, disk, kernel, libcuda):
+    mapping = f"""
+from ckpttui.demo import imitation
+map_file = imitation._map_named_file
+imitation._map_named_file = lambda path: map_file(path.with_name("libcuda.so.{libcuda}"))
+"""
+    job = make_rig(driver=kernel).start(wrapper=customised(mapping))
+    if libcuda.startswith("580"):
+        assert "on disk" in cli("freeze", job.pid, "--disk", disk).stdout
+    else:
+        assert "libcuda 590" in cli("freeze", job.pid, "--disk", disk, code=3).stderr
+
+
+@pytest.mark.parametrize(("under_it", "code"), [("mount -t tmpfs none .", 3), ("true", 0)])
+def test_an_overlay_is_judged_by_what_is_under_it(rig, disk, namespaces, under_it, code):
+    job = rig.start()
+    script = f"""cd {disk} && {under_it} && cd {disk} && mkdir lower upper work merged &&
+mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none merged || exit 77
+exec "$@" --disk {disk}/merged"""
+    freezing = ["unshare", "-m", "sh", "-c", script, "sh", *command("freeze", job.pid)]
+    done = subprocess.run(freezing, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("cannot mount an overlay here")
+    assert (done.returncode, "which is host memory" in done.stderr) == (code, bool(code))
+
+
+@pytest.mark.parametrize("moved", ["at the freeze", "later", "never"])
+def test_several_images_of_one_checkpoint_all_come_back(rig, disk, moved):
+    job = rig.start(36)
+    job.order("split image", parts=3)
+    cli("freeze", job.pid, *(["--disk", disk] if moved == "at the freeze" else []))
+    if moved == "later":
+        cli("freeze", job.pid, "--disk", disk)
+    where = "image_ram_bytes" if moved == "never" else "image_disk_bytes"
+    assert listed(job.pid)[where] >= 36 * MIB
+    assert rig.seen(job).image.bound_bytes == (36 + 3 * 9) * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify")
+    eventually(lambda: not image_files(job.pid) and rss(job) < 36 * MIB, timeout=10)
 
 
 def test_a_changed_file_is_found_before_the_restore_begins(rig, disk):
@@ -214,7 +335,7 @@ def test_a_groups_members_move_at_once_and_the_plot_adds_them_up(paced_rig):
     jobs, events = [paced_rig.start(64), paced_rig.start(64)], []
     run(Request(Goal.FREEZE, tuple(job.pid for job in jobs)), paced_rig.host, events.append)
     timeline = Timeline.of(events)
-    first, second = (leg for leg in timeline.legs if leg.copies)
+    first, second = (step_record for step_record in timeline.step_records if step_record.copies)
     assert second.started.at < first.ended_at and first.copied_bytes == 64 * MIB
     (curve,) = (run for run in lines(timeline, "to_host", 0.01) if run)
     assert sum(point.rate * point.seconds for point in curve) == pytest.approx(128 * MIB)

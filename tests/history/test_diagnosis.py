@@ -4,9 +4,9 @@ import pytest
 import samples
 from msgspec.structs import replace
 
-from ckpttui.control import placement
+from ckpttui.control.checks import placement
 from ckpttui.history import figure, recording
-from ckpttui.history.diagnosis import diagnose
+from ckpttui.history.diagnosis import advice, diagnose
 from ckpttui.measure.estimate import plan_seconds
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import ImagePlace, Step
@@ -46,14 +46,48 @@ def by_criu(step, gib, seconds):
     ]
 
 
-def said(*legs):
-    return diagnose(Timeline.of(event for leg in legs for event in leg))
+def said(*step_records):
+    return diagnose(Timeline.of(event for step_record in step_records for event in step_record))
 
 
 def test_prepare_is_the_remedy_only_if_the_image_got_its_memory_during_the_copy():
     assert "`ckpttui prepare` or --keep-image" in said(boosted(Task.CHECKPOINT, 22, 1, staged=22))
     assert "prepare" not in said(boosted(Task.CHECKPOINT, 22, 1))
     assert "prepare" not in said(boosted(Task.RESTORE, 22, 1, staged=22))
+
+
+@pytest.mark.parametrize(
+    ("events", "advised"),
+    [
+        (boosted(Task.CHECKPOINT, 64, 3, staged=64), "ckpttui prepare"),
+        (boosted(Task.CHECKPOINT, 8, 0.4, staged=8), None),  # too little to gain
+        (boosted(Task.RESTORE, 86, 2), None),  # at the link's ceiling
+        (boosted(Task.RESTORE, 70, 2), None),
+        (boosted(Task.RESTORE, 20, 2), "ckpttui doctor"),
+        (boosted(Task.CHECKPOINT, 8, 8, phase=Phase.DISK), None),
+        (recording.load(recording.SHIPPED / "stock.json").events, "boost does that"),
+    ],
+)
+def test_only_a_diagnosis_that_the_user_can_act_on_is_advice(events, advised):
+    timeline = Timeline.of(events)
+    assert diagnose(timeline)
+    assert advised in advice(timeline) if advised else advice(timeline) is None
+
+
+@pytest.mark.parametrize(("gib", "top_label"), [(1, "1"), (40, "50")])
+def test_the_plots_axis_reaches_the_link_only_if_the_transfer_comes_near_it(gib, top_label):
+    stock = recording.load(recording.SHIPPED / "stock.json")
+    plot = figure.plot([replace(stock, events=tuple(boosted(Task.RESTORE, gib, 1)))])
+    labels = [each.text for each in plot.iter("text") if each.get("text-anchor") == "end"]
+    assert labels[labels.index("GiB/s") - 1] == top_label
+    assert labels[-1].endswith("link 51.1 GiB/s")
+
+
+def test_a_park_is_not_told_of_an_image_or_of_a_context():
+    *begun, finished = boosted(Task.PARK, 8, 3)
+    staging = said(begun, [replace(finished, inside=Inside(2, 1, 1, 0, 8 * GIB))])
+    assert "`ckpttui prepare --park`" in staging and "image" not in staging
+    assert "a park leaves out zeros" in said(boosted(Task.UNPARK, 8, 1))
 
 
 def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
@@ -65,7 +99,7 @@ def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
 
 
 @pytest.mark.parametrize(
-    ("legs", "words"),
+    ("step_records", "words"),
     [
         (
             [by_criu(Task.LOAD, 9, 9), boosted(Task.RESTORE, 8, 1, at=9)],
@@ -77,8 +111,8 @@ def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
         ([boosted(Task.RESTORE, 8, 8, phase=Phase.DISK)], "reading the image from disk"),
     ],
 )
-def test_the_disks_time_is_put_down_to_the_disk(legs, words):
-    assert words in said(*legs) and "the disk sets that pace" in said(*legs)
+def test_the_disks_time_is_put_down_to_the_disk(step_records, words):
+    assert words in said(*step_records) and "the disk sets that pace" in said(*step_records)
 
 
 def test_time_left_follows_the_disk_once_the_image_has_outgrown_memory():

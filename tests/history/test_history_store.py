@@ -83,7 +83,7 @@ def test_the_shipped_recordings_are_real_and_add_up(name):
         (lambda _: '{"name": "something else"}', "is not a recording"),
         (lambda text: text.replace('"version":1', '"version":2'), "Upgrade ckpttui"),
         (lambda text: text.replace('"at":', '"at":-1e30,"was":', 3), "impossible figures"),
-        (lambda text: text.ljust(recording.MAX_BYTES + 1), "larger than 32 MiB"),
+        (lambda text: text.ljust(recording.MAX_BYTES + 1), "limit of 32 MiB"),
     ],
 )
 def test_replay_refuses_a_bad_file_and_says_why(tmp_path, spoil, words):
@@ -93,7 +93,7 @@ def test_replay_refuses_a_bad_file_and_says_why(tmp_path, spoil, words):
 
 def test_replay_does_not_wait_on_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert "is not a file" in cli("replay", tmp_path / "pipe", code=1).stderr
+    assert "is not a regular file" in cli("replay", tmp_path / "pipe", code=1).stderr
 
 
 def test_the_last_is_the_last_saved_whatever_the_clock_said(rig, monkeypatch):

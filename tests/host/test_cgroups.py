@@ -3,6 +3,7 @@
 import pytest
 
 from ckpttui.host import cgroups, procfs
+from ckpttui.support.text import GIB, MIB
 
 
 @pytest.fixture
@@ -21,18 +22,18 @@ def test_every_v2_limit_above_a_process_counts_and_page_cache_is_room(tmp_path, 
     files = {
         "7/cgroup": "0::/pods/pod1/job\n",
         "mounts": f"35 24 0:30 /pods {tmp_path}/fs rw shared:9 - cgroup2 cgroup2 rw\n",
-        "fs/memory.max": "1000\n",
-        "fs/memory.current": "900\n",
-        "fs/memory.stat": "anon 600\ninactive_file 200\nactive_file 50\n",
+        "fs/memory.max": f"{1000 * MIB}\n",
+        "fs/memory.current": f"{900 * MIB}\n",
+        "fs/memory.stat": f"inactive_file {200 * MIB}\nactive_file {50 * MIB}\n",
         "fs/pod1/cpu.max": "250000 100000\n",
         "fs/pod1/job/cpu.max": "max 100000\n",
         "fs/pod1/job/memory.max": "max\n",
-        "fs/pod1/job/memory.high": "700\n",
-        "fs/pod1/job/memory.current": "100\n",
+        "fs/pod1/job/memory.high": f"{700 * MIB}\n",
+        "fs/pod1/job/memory.current": f"{100 * MIB}\n",
     }
     lay_out(files)
     rooms = {
-        each.name.removeprefix(f"{tmp_path}/fs/"): (each.room_bytes, each.soft)
+        each.name.removeprefix(f"{tmp_path}/fs/"): (each.room_bytes / MIB + 64, each.soft)
         for each in cgroups.memory_limits(7)
     }
     assert rooms == {"pod1/job/memory.high": (600, True), "memory.max": (350, False)}
@@ -57,9 +58,14 @@ def test_a_cgroup_namespace_never_hides_a_limit_in_silence(
             "7/cgroup": f"0::{path}\n",
             "mounts": f"35 24 0:30 {mount_root} {tmp_path}/fs rw - cgroup2 cgroup2 rw\n",
             "fs/cgroup.procs" if top_is_the_root else "fs/cgroup.type": "",
-            "fs/job/memory.max": "1000\n",
-            "fs/job/memory.current": "100\n",
+            "fs/job/memory.max": f"{1000 * MIB}\n",
+            "fs/job/memory.current": f"{100 * MIB}\n",
         }
     )
-    assert [limit.room_bytes for limit in cgroups.memory_limits(7)] == rooms
+    assert [limit.room_bytes / MIB + 64 for limit in cgroups.memory_limits(7)] == rooms
     assert cgroups.hides_limits(7) == hidden
+
+
+def test_an_image_leaves_a_reserve_under_a_limit():
+    reserves = [cgroups.reserve_under(limit) for limit in (256 * MIB, 10 * GIB, 512 * GIB)]
+    assert reserves == [64 * MIB, 512 * MIB, GIB]

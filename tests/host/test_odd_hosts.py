@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from faulty import monitor_with
+from faulty import graphics_program, monitor_with
 from helpers import by_another_tool, cli, cli_json, command, failing, state
 
 from ckpttui.control.plan import make_plan
@@ -19,12 +19,12 @@ from ckpttui.control.runner import run
 from ckpttui.demo.gpu import SimulatedNvml
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import holdings, nvml, pci, procfs
-from ckpttui.host.ledger import Ledger
 from ckpttui.host.visibility import visible_gpus
 from ckpttui.model import Chip, Goal, Record
 from ckpttui.model.events import Request
 from ckpttui.monitor import snapshots
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.ledger import Ledger
 from ckpttui.support import log
 from ckpttui.support.text import MIB
 
@@ -170,16 +170,7 @@ def test_a_device_map_beside_a_lost_gpu(make_rig):
 def test_a_refusal_names_a_graphics_program_and_memory_that_nobody_claims(rig):
     job = rig.start(64)
     cli("freeze", job.pid)
-    with open(f"{rig.host.device_prefix}0") as device:
-        game = rig.cleanup.enter_context(subprocess.Popen(["sleep", "600"], stdin=device))
-    rig.cleanup.callback(game.kill)
-    listed = [SimpleNamespace(pid=game.pid, usedGpuMemory=200 * MIB)]
-    memory = SimpleNamespace(total=256 * MIB, used=240 * MIB, free=16 * MIB)
-    monitor = monitor_with(
-        rig,
-        nvmlDeviceGetGraphicsRunningProcesses=lambda _: listed,
-        nvmlDeviceGetMemoryInfo=lambda *_: memory,
-    )
+    game, monitor = graphics_program(rig, mib=200, used_mib=240)
     refusal = plan(monitor, "thaw", job.pid).refusals[0].text
     assert f"{game.pid} (sleep 600) holds 200 MiB" in refusal and "no holder for 40 MiB" in refusal
     assert monitor.snapshot().process(game.pid) is None
@@ -294,3 +285,20 @@ def test_the_latest_record_is_the_one_written_last(tmp_path):
 
 def test_doctor_points_to_the_log(rig):
     assert any(str(log.path()) in each["message"] for each in cli_json("doctor")["findings"])
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"), [("580.178.04", "may still be starting"), ("550.54", "needs driver 570")]
+)
+def test_the_driver_is_blamed_for_a_missing_service_thread_only_if_it_is_old(rig, driver, words):
+    with open(f"{rig.host.device_prefix}0") as device:
+        starting = rig.cleanup.enter_context(subprocess.Popen(["sleep", "600"], stdin=device))
+    rig.cleanup.callback(starting.kill)
+    rig.host = replace(rig.host, pids=lambda: [starting.pid])
+    listed = [SimpleNamespace(pid=starting.pid, usedGpuMemory=MIB)]
+    monitor = monitor_with(
+        rig,
+        nvmlDeviceGetComputeRunningProcesses=lambda _: listed,
+        nvmlSystemGetDriverVersion=lambda: driver,
+    )
+    assert words in monitor.snapshot().process(starting.pid).problem

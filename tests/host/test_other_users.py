@@ -4,39 +4,25 @@ import ctypes
 import json
 import os
 import subprocess
-import sys
 import traceback
 import uuid
 from contextlib import suppress
 
 import msgspec
 import pytest
-from confinement import becoming
+from confinement import OWNER, STRANGER, start_as_owner
 from helpers import ROOT, boosted, cli, eventually, listed
 
-from ckpttui.control.locks import Locks
 from ckpttui.control.runner import run
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import cgroups
 from ckpttui.model import Goal
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.locks import Locks
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("root")
-OWNER, STRANGER = 54321, 54322  # neither has a name
-DROP_PRIVILEGES = f"""
-import os, pathlib
-from ckpttui.demo import context, gpu, standin
-loaded = context.Libcuda(gpu.Simulation(pathlib.Path(os.environ["CKPTTUI_SIMULATION"])))
-context.Libcuda = lambda _: loaded
-{becoming(OWNER)}
-standin.main()
-"""
-
-
-def start_as_owner(rig):
-    return rig.start(title="theirs", wrapper=[sys.executable, "-c", DROP_PRIVILEGES])
 
 
 def as_user(uid, function, before=lambda: None):
@@ -121,6 +107,7 @@ def test_under_hidepid_the_hidden_memory_is_accounted_for(rig, namespaces, level
             ["mount", "-t", "proc", "-o", f"hidepid={level}", "proc", "/proc"], check=True
         )
         rig.simulation.live_slots = lambda: slots  # NVML sees through hidepid
+        rig.simulation.holders = lambda _: slots
 
     snapshot = as_user(OWNER, lambda: look(rig), before=hide)
     assert [(each["id"]["pid"], each["state"]) for each in snapshot["processes"]] == [
@@ -156,7 +143,7 @@ def cgroup(rig):
 
     def enter(job, controller, v2_file):
         for name in (controller, ""):
-            for own in list(cgroups._lineage(os.getpid(), name))[:1]:
+            for own in list(cgroups._directories_upwards(os.getpid(), name))[:1]:
                 outer = own / f"ckpttui-test-{uuid.uuid4().hex[:8]}"
                 inner = outer / f"docker-{'ab12' * 16}.scope"
                 with suppress(OSError):

@@ -149,9 +149,12 @@ def test_a_written_value_comes_back_from_the_gpu_and_undo_goes_in_order(rig, fro
     assert "101 (65 00 00 00) -> 7" in cli("image", "write", pid, offset, "--u32", 7, code=3).stderr
     for value in (424242, 7):
         cli("image", "write", pid, hex(offset), "--u32", value, "--yes")
+    sound = edits.log_path(rig.host).read_text()
+    damaged = sound.splitlines()[-1].replace('"07000000"', '"0700000x"')
+    edits.log_path(rig.host).write_text(f'{sound}{damaged}\n{{"a":{"[" * 100_000}\n')
     cli("image", "undo", pid)
     assert cli_json("image", "read", pid, offset, 4)["hex"] == struct.pack("<I", 424242).hex()
-    assert len(edits.log_path(rig.host).read_text().splitlines()) == 3
+    assert len(edits.log_path(rig.host).read_text().splitlines()) == 5
     cli("thaw", pid)
     assert counter.ping(frozen_counter.greeting["port"]) == 424243
     cli("freeze", pid)
@@ -204,5 +207,5 @@ def test_an_image_is_told_from_neighbours_in_the_same_mapping():
 
 def test_the_tour_runs_on_a_labelled_stand_in(rig):
     output = cli("tour").stdout
-    assert "NVIDIA fds 0, NVIDIA VMAs 0" in output and output.count("[SIMULATED]") == 7
-    assert "     101\n" in output and output.split()[-1] == "424243"
+    assert "NVIDIA fds 0, NVIDIA VMAs 0" in output and output.count("[SIMULATED]") == 9
+    assert "     101\n" in output and "     424244\n" in output and "[RECORDED]" in output

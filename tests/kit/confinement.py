@@ -1,6 +1,7 @@
 """Python code that a target runs on itself, to be confined as it would be in a container."""
 
 import struct
+import sys
 
 ALLOW, KILL, ENOSYS = 0x7FFF0000, 0x80000000, 0x50026
 # As in Docker's default profile, clone3 is unknown and mount is forbidden.
@@ -30,3 +31,18 @@ def becoming(uid):
 import ctypes, os
 os.setgid({uid}); os.setuid({uid}); ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)
 """
+
+
+OWNER, STRANGER = 54321, 54322  # neither has a name
+DROP_PRIVILEGES = f"""
+import os, pathlib
+from ckpttui.demo import context, gpu, standin
+loaded = context.Libcuda(gpu.Simulation(pathlib.Path(os.environ["CKPTTUI_SIMULATION"])))
+context.Libcuda = lambda _: loaded
+{becoming(OWNER)}
+standin.main()
+"""
+
+
+def start_as_owner(rig):
+    return rig.start(title="theirs", wrapper=[sys.executable, "-c", DROP_PRIVILEGES])

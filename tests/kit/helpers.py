@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import pynvml
@@ -111,6 +113,24 @@ def eventually(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def in_background(function, *arguments, **options):
+    """Returns a future. Unlike an executor's, a call that never returns cannot hang the run."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def side_by_side(function, values):
+    return [each.result() for each in [in_background(function, value) for value in values]]
 
 
 def plotted(timeline, quantity, resolution=0.05):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 from helpers import ROOT, customised, lacking
 
-from ckpttui.control.saved_plan import LOADABLE_SIMULATION_VARIABLE
+from ckpttui.control.saving.plan import LOADABLE_SIMULATION_VARIABLE
 from ckpttui.saved import criu
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -30,7 +30,7 @@ for slot in simulation.slots():
 '
 """
 # It takes orders over TCP, since a load cuts its pipes.
-_LOADABLE = """
+LOADABLE = """
 import json, os, socket
 from ckpttui.demo import gpu, standin
 
@@ -42,7 +42,7 @@ def write_keeping_the_start(simulation, slot):
 
 gpu.Simulation.write = write_keeping_the_start
 listener = socket.create_server(("127.0.0.1", 0))
-obey = standin._obey
+obey = standin._carry_out
 
 def serve(*state):
     while True:
@@ -56,7 +56,7 @@ def leave_stdin(order, *state):
     print(listener.getsockname()[1], flush=True)
     serve(*state)
 
-standin._obey = leave_stdin
+standin._carry_out = leave_stdin
 """
 
 
@@ -98,7 +98,7 @@ class Loadable:
     """`code` runs in the stand-in before it starts."""
 
     def __init__(self, rig, code="", **options):
-        child = rig.start(wrapper=customised(_LOADABLE + code), **options)
+        child = rig.start(wrapper=customised(LOADABLE + code), **options)
         self.pid, self._port = child.pid, child.order("listen")
         rig.cleanup.callback(end, self.pid)
 

@@ -15,6 +15,7 @@ from ckpttui.model import (
     Traits,
     Usage,
 )
+from ckpttui.model.parking import Parking
 from ckpttui.support.text import GIB
 
 GROUPS = ("usage", "helper", "ledger", "image", "activity")
@@ -38,7 +39,7 @@ def process(pid, state=State.RUNNING, gib=1, index=0, **changes):
         usage=Usage(0 if frozen else 23, 0 if frozen else 31, GIB + int(gib * GIB) * frozen),
         helper=HelperState(guarded=frozen),
         image=ImagePlace(held if frozen else ()),
-        traits=Traits(),
+        traits=Traits(libcuda_branch=580),
     )
     return changed(usual, **changes)
 
@@ -73,3 +74,11 @@ def snapshot(*processes, gpus=None, **changes):
         processes=processes,
     )
     return replace(usual, **changes)
+
+
+def parkable(pid, gib, parked_gib=0, context_gib=0.5, copy_gib=0, **changes):
+    """It takes `gib` when it runs, of which it has given `parked_gib` back."""
+    sizes = (parked_gib, gib - context_gib - parked_gib, copy_gib)
+    parking = Parking(*(int(each * GIB) for each in sizes), is_proven=True)
+    state = State.PARKED if parked_gib else State.RUNNING
+    return process(pid, state, gib - parked_gib, **{"guarded": True, "parking": parking} | changes)

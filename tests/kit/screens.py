@@ -15,7 +15,7 @@ from ckpttui.model import Alarm, Freezer, Goal, Record, State
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB
 from ckpttui.tui.app import MonitorApp
-from ckpttui.tui.base import Look
+from ckpttui.tui.base import Appearance
 
 
 def headless(test):
@@ -40,12 +40,14 @@ class FixedMonitor:
 
 
 @asynccontextmanager
-async def showing(snapshot, size=(80, 24), look=None, config=None, readonly=False, past=()):
+async def showing(snapshot, size=(80, 24), appearance=None, config=None, readonly=False, past=()):
     with tempfile.TemporaryDirectory() as history:
         host = SimpleNamespace(
             simulated=snapshot.simulated, history_directory=Path(history), nvml=None
         )
-        app = MonitorApp(FixedMonitor(snapshot), host, config or Config(), look or Look(), readonly)
+        app = MonitorApp(
+            FixedMonitor(snapshot), host, config or Config(), appearance or Appearance(), readonly
+        )
 
         def start():
             for earlier in past:
@@ -61,7 +63,7 @@ async def showing(snapshot, size=(80, 24), look=None, config=None, readonly=Fals
 
 @asynccontextmanager
 async def watching(rig, *jobs, size=(120, 32), readonly=False):
-    app = MonitorApp(rig.monitor.sibling(), rig.host, Config(refresh=0.1), Look(), readonly)
+    app = MonitorApp(rig.monitor.sibling(), rig.host, Config(refresh=0.1), Appearance(), readonly)
     async with app.run_test(size=size) as pilot:
         await until(pilot, lambda: len(app.main.overview.table.rows) == len(jobs))
         yield pilot

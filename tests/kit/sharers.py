@@ -1,13 +1,18 @@
 """Runs `ckpttui share` for a test, and reads what it publishes."""
 
+import os
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from helpers import ROOT, command, eventually
 
-from ckpttui.host import rosters
+from ckpttui.control.runner import run
+from ckpttui.model import Goal, ProcessId
+from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.wiring import open_host
+from ckpttui.records import rosters
 
 
 class RunningSharer:
@@ -20,8 +25,11 @@ class RunningSharer:
 
     def of(self, pid):
         assert self.process.poll() is None, "the sharer has exited"
-        shared = rosters.shared_processes(self._ledger)
-        return next((each for process, each in shared.items() if process.pid == pid), None)
+        live = (each.content for each in rosters.live(self._ledger.store))
+        own = (
+            x for roster in live if roster.sharer.pid == self.process.pid for x in roster.members
+        )
+        return next((each for process, each in own if process.pid == pid), None)
 
     def await_status(self, status, *pids, timeout=60):
         def reached():
@@ -39,14 +47,55 @@ class RunningSharer:
 
 
 @contextmanager
-def sharing(*arguments):
+def sharing(*arguments, program=None, **options):
     """What it said is printed at the end, which pytest shows if the test fails."""
     with tempfile.NamedTemporaryFile("ab") as output:
-        line = command("share", *arguments)
-        process = subprocess.Popen(line, stdout=output, stderr=output, cwd=ROOT)
+        line = [*program, "share", *arguments] if program else command("share", *arguments)
+        process = subprocess.Popen(line, stdout=output, stderr=output, cwd=ROOT, **options)
         sharer = RunningSharer(process, output)
         try:
             yield sharer
         finally:
             sharer.kill()
             print(sharer.said(), flush=True)
+
+
+def asleep(job, **options):
+    """Leaves the job as a sharer that was killed leaves a sleeper."""
+    request = Request(Goal.FREEZE, (job.pid,), wake=True, sharer=ProcessId(1, 0), **options)
+    assert run(request, open_host(), lambda _: None).outcome is Outcome.DONE
+    return job
+
+
+def parkable(job):
+    """One freeze and thaw shows the helper every allocation."""
+    for goal in (Goal.FREEZE, Goal.THAW):
+        assert run(Request(goal, (job.pid,)), open_host(), lambda _: None).outcome is Outcome.DONE
+    return job
+
+
+def two_that_do_not_fit(rig):
+    """For a GPU of 64 MiB. The first is asleep."""
+    return asleep(rig.start(36, "server a")), rig.start(36, "server b")
+
+
+def claimed(rig, *jobs):
+    """Waits until a sharer would be asked for room by each."""
+
+    def is_claimed(job):
+        helper = rig.monitor.sibling().snapshot().process(job.pid).helper
+        return helper.guarded and helper.demand and helper.demand.is_claimed
+
+    eventually(lambda: all(map(is_claimed, jobs)))
+
+
+def newcomer(rig, title="newcomer", **options):
+    """It has called cuInit, and has no context yet."""
+    return rig.start(1, title, progress="init only", **options)
+
+
+def write_config(text):
+    path = Path(os.environ["XDG_CONFIG_HOME"]) / "ckpttui" / "config.toml"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return path

@@ -16,7 +16,7 @@ def crowded_out(make_rig):
     """A rig, a frozen job, and the job that has taken its room."""
     rig = make_rig(mib=64)
     (job,) = frozen_jobs(rig, 32)
-    return rig, job, rig.start(40, "hog")
+    return rig, job, rig.start(38, "hog")
 
 
 def queue(*arguments):

@@ -59,20 +59,20 @@ def test_a_real_steps_plot_adds_up_to_its_image_and_shows_its_phases(action, qua
     timeline = Timeline.of(captured_events(action))
     assert plotted(timeline, quantity) == pytest.approx(CAPTURE["image_bytes"], rel=0.15)
     assert [mark.label for mark in series.marks(timeline)] == phases
-    assert not series.gaps(timeline)
+    assert not series.unmeasured_moments(timeline)
 
 
 def test_staging_is_its_own_series_and_comes_before_any_transfer():
     timeline = Timeline.of(captured_events("checkpoint"))
     assert plotted(timeline, "staged") == pytest.approx(CAPTURE["image_bytes"], rel=0.02)
-    staging = [each for each in timeline.legs[0].samples if each.phase is Phase.STAGE]
+    staging = [each for each in timeline.step_records[0].samples if each.phase is Phase.STAGE]
     assert sum(each.to_host for each in staging) < 0.02 * CAPTURE["image_bytes"]
     assert diagnose(timeline).startswith("56% of 4.6 s went to zeroing the image; boost")
 
 
 def test_a_late_sample_is_a_gap_and_not_a_guess():
     timeline = Timeline.of(captured_events("restore", late=(6.0, 6.3)))
-    assert series.gaps(timeline) == [pytest.approx(6.15 - 5.4825, abs=0.02)]
+    assert series.unmeasured_moments(timeline) == [pytest.approx(6.15 - 5.4825, abs=0.02)]
     assert len(list(series.lines(timeline, "to_gpu", 0.05))) == 2
     assert plotted(timeline, "to_gpu") < 0.9 * CAPTURE["image_bytes"]
 
@@ -96,7 +96,7 @@ def test_a_counter_may_wrap(start, moved):
 @given(resolution=st.floats(0.001, 10))
 def test_no_resolution_loses_or_invents_a_byte(resolution):
     timeline = Timeline.of(captured_events("restore"))
-    sampled = sum(each.to_gpu for each in timeline.legs[0].samples)
+    sampled = sum(each.to_gpu for each in timeline.step_records[0].samples)
     assert plotted(timeline, "to_gpu", resolution) == pytest.approx(sampled)
 
 
@@ -120,9 +120,9 @@ def test_a_slow_lock_is_named_as_the_cause():
 @pytest.mark.parametrize(
     ("share", "how", "memcpy", "words"),
     [
-        (0.74, {"boosted": True}, 0.9, "only a faster link"),
-        (0.71, {"boosted": True}, 0.9, "about 74% of a link at best"),
-        (0.61, {"boosted": True}, 0.9, "about 74% of a link at best"),
+        (0.74, {"boosted": True}, 0.9, "85% of the link; only a faster link"),
+        (0.71, {"boosted": True}, 0.9, "boost can reach 84-90% of a link"),
+        (0.61, {"boosted": True}, 0.9, "boost can reach 84-90% of a link"),
         (0.30, {"boosted": True}, 0.2, "waiting for the driver or the link"),
         (0.10, {}, None, "boost copies on many threads"),
         (0.10, {}, 0.2, "waiting for the driver or the link"),

@@ -92,10 +92,31 @@ def test_a_new_monitor_builds_on_the_last_unless_the_process_ran_meanwhile(rig, 
     assert look(job, 3000).idle_seconds > 1000
     job.order("report")
     assert look(job, 4000).idle_seconds == pytest.approx(10)
-    busy = [SimpleNamespace(pid=job.pid, smUtil=40)]
+    busy = [SimpleNamespace(pid=job.pid, smUtil=40, encUtil=0, decUtil=0)]
     assert look(job, 4001, nvmlDeviceGetProcessUtilization=lambda *_: busy).idle_seconds == 0
     by_another_tool(job.pid, "lock", "checkpoint")
     assert look(job, 4002).idle_seconds is None
+
+
+@pytest.mark.parametrize("engine", ["encUtil", "decUtil"])
+def test_work_for_a_video_engine_is_work(rig, look, engine):
+    job = rig.start()
+    sample = SimpleNamespace(
+        **{"pid": job.pid, "smUtil": 0, "encUtil": 0, "decUtil": 0, engine: 60}
+    )
+    assert look(job, 1000, nvmlDeviceGetProcessUtilization=lambda *_: [sample]).idle_seconds == 0
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        {"nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=84)},
+        {"nvmlDeviceGetEncoderUtilization": lambda _: [84, 167000]},
+    ],
+)
+def test_no_samples_from_a_busy_gpu_make_nobody_idle(rig, look, busy):
+    none = {"nvmlDeviceGetProcessUtilization": failing(pynvml.NVML_ERROR_NOT_FOUND)}
+    assert look(rig.start(), 1000, **none, **busy).idle_seconds is None
 
 
 def test_it_is_unknown_where_nvml_cannot_say_whose_work_runs(rig, look):

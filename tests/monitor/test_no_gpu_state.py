@@ -47,3 +47,18 @@ def test_a_heap_is_never_taken_for_an_image(make_rig, freezer):
     assert (seen["frozen_bytes"], seen["frozen_bytes_estimated"]) == (0, False)
     assert "no image" in cli("image", "map", job.pid, code=3).stderr
     assert cli("thaw", job.pid).stdout == f"{job.pid} running\n" and state(job.pid) == "running"
+
+
+EVENT_THREAD = """
+import threading, time
+from ckpttui.host.system import name_this_thread
+threading.Thread(target=lambda: (name_this_thread("cuda-EvtHandlr"), time.sleep(600))).start()
+heap = b"x" * (64 << 20)
+"""
+
+
+def test_nor_where_only_the_record_shows_that_it_held_nothing(rig):
+    job = rig.start(progress="init only", wrapper=customised(EVENT_THREAD))
+    cli("freeze", job.pid)
+    seen = listed(job.pid)
+    assert (seen["frozen_bytes"], seen["image_ram_bytes"]) == (0, 0)

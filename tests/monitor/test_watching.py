@@ -7,14 +7,15 @@ import pytest
 from helpers import by_another_tool, cli, eventually
 
 from ckpttui.errors import DriverError
-from ckpttui.host import broadcast, procfs
-from ckpttui.host.broadcast import Broadcaster
-from ckpttui.host.ledger import Ledger
+from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Process, State
 from ckpttui.model.events import Finished, Outcome, Phase, Plan, Sample, StepStarted, Task
 from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.watcher import Watcher
+from ckpttui.records import broadcast
+from ckpttui.records.broadcast import Broadcaster
+from ckpttui.records.store import Store
 from ckpttui.support.text import MIB
 
 
@@ -46,9 +47,12 @@ def test_every_monitor_shows_another_ckpttuis_transfer_from_its_own_events(paced
     cli("freeze", job.pid)
     for timeline in (next_transition() for next_transition in monitors):
         assert [member.command for member in timeline.plan.members] == ["secret-name"]
-        assert [leg.step for leg in timeline.legs][-2:] == [Task.LOCK, Task.CHECKPOINT]
-        assert not any(leg.started.observed for leg in timeline.legs)
-        assert timeline.legs[-1].copied_bytes == pytest.approx(96 * MIB, rel=0.15)
+        assert [step_record.step for step_record in timeline.step_records][-2:] == [
+            Task.LOCK,
+            Task.CHECKPOINT,
+        ]
+        assert not any(step_record.started.observed for step_record in timeline.step_records)
+        assert timeline.step_records[-1].copied_bytes == pytest.approx(96 * MIB, rel=0.15)
         assert timeline.finished.standings[0].state is State.CHECKPOINTED
     (published,) = paced_rig.host.ledger.directory.glob(f"{broadcast.PREFIX}*")
     assert b"secret-name" not in published.read_bytes()
@@ -60,19 +64,19 @@ def test_another_tools_step_is_done_only_if_the_state_says_so(make_rig):
     next_transition = watching(rig)
     by_another_tool(job.pid, "lock", "checkpoint")
     seen = next_transition()
-    assert seen.legs[0].started.observed and seen.finished.outcome is Outcome.DONE
+    assert seen.step_records[0].started.observed and seen.finished.outcome is Outcome.DONE
 
     job = rig.start(160)
     next_transition = watching(rig, lambda _: os.kill(job.pid, signal.SIGKILL))
     with pytest.raises(DriverError):
         by_another_tool(job.pid, "lock", "checkpoint")
     seen = next_transition()
-    assert seen.finished.outcome is Outcome.FAILED and seen.legs[0].finished is None
+    assert seen.finished.outcome is Outcome.FAILED and seen.step_records[0].finished is None
 
 
 @pytest.fixture
 def ledger(tmp_path):
-    return Ledger(tmp_path)
+    return Store(tmp_path)
 
 
 def begun(ledger, client=1, pid=None):

@@ -9,7 +9,11 @@
 #define NOT_INITIALIZED 3
 #define OPERATING_SYSTEM 304
 
-typedef uint32_t message[516];
+#ifndef MESSAGE_WORDS
+#define MESSAGE_WORDS 516
+#endif
+
+typedef uint32_t message[MESSAGE_WORDS];
 
 static int reopen(int pid, unsigned long fd, int mode)
 {

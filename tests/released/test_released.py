@@ -11,8 +11,9 @@ from helpers import cli, cli_json, listed
 
 from ckpttui.history import recording
 from ckpttui.history.store import History
-from ckpttui.host import tally
 from ckpttui.image import edits
+from ckpttui.records import tally
+from ckpttui.records.store import Store
 from ckpttui.settings.config import load_config
 from ckpttui.settings.themes import load_palettes
 from ckpttui.support import paths
@@ -109,8 +110,8 @@ def test_the_history_is_listed_and_exports_the_same_csv(rig, tmp_path):
 
 def test_the_tally_is_counted_on(tmp_path):
     shutil.copy(FILES / "tally.json", tmp_path / "ckpttui-tally-00.json")
-    tally.add(tmp_path, tally.Goal.FREEZE, tally.Outcome.DONE, 1.0)
-    counts = {goal: count for _, goal, _, count in tally.read(tmp_path)}
+    tally.add(Store(tmp_path), tally.Goal.FREEZE, tally.Outcome.DONE, 1.0)
+    counts = {goal: count for _, goal, _, count in tally.read(Store(tmp_path))}
     assert {goal: count.transitions for goal, count in counts.items()} == {"freeze": 2, "thaw": 1}
     before = stored("tally.json")["counts"]["freeze"]["done"]["seconds"]
     assert counts["freeze"].seconds == before + 1

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import struct
 import subprocess
 import threading
 import uuid
@@ -12,16 +13,17 @@ from pathlib import Path
 import pytest
 from helpers import cli, cli_json, state
 from real_criu import Loadable, end, real_criu, tell_gpu_of_loads
+from sharers import parkable
 
 import ckpttui
 from ckpttui.control import runner
-from ckpttui.control.locks import Locks
-from ckpttui.control.saved_plan import LOADABLE_SIMULATION_VARIABLE
+from ckpttui.control.saving.plan import LOADABLE_SIMULATION_VARIABLE
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, State
 from ckpttui.model.events import Notice, Outcome, Phase, Request, StepFinished, StepStarted, Task
+from ckpttui.records.locks import Locks
 from ckpttui.saved.criu import saved_shared_files
 from ckpttui.saved.directory import is_in_memory
 from ckpttui.support.text import MIB
@@ -55,6 +57,23 @@ def refusal(rig, goal, place, pid=None, **options):
     finished, (plan,) = run(rig, goal, place, pid, **options)
     assert finished.outcome is Outcome.REFUSED
     return " | ".join(check.text for check in plan.refusals)
+
+
+def remove_checksums(place):
+    """Leaves the manifest as it was written before saves had checksums."""
+    manifest = json.loads((place / "manifest.json").read_text())
+    del manifest["checksums"]
+    assert manifest["version"] == 1 and "talks_to_itself" in manifest["surroundings"]
+    (place / "manifest.json").write_text(json.dumps(manifest))
+
+
+def flip_a_bit(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def open_to_others(place):
+    return [each.name for each in (place, *place.iterdir()) if each.stat().st_mode & 0o077]
 
 
 def is_at(event, kind, task):
@@ -91,6 +110,20 @@ def test_a_saved_process_runs_on_and_is_loaded_again_and_again(rig, place):
     assert max(each.fraction or 0 for each in progress if each.step == "load") > 0.9
 
 
+def test_a_parked_process_is_saved_whole_and_without_its_host_copy(rig, place):
+    child = parkable(Loadable(rig, mib=66))
+    own = procfs.status(child.pid).number("RssAnon")
+    cli("park", child.pid)
+    steps = [each["step"] for each in cli_json("save", child.pid, place)["steps"]]
+    assert steps == ["unpark", "lock", "checkpoint", "dump"]
+    assert sum(each.stat().st_size for each in place.glob("pages-*.img")) - own < 100 * MIB
+    end(child.pid)
+    cli("load", place)
+    assert child.order("verify") and cli_json("park", child.pid)["processes"][0]["parked"]
+    cli("thaw", child.pid)
+    assert child.order("verify")
+
+
 def test_zeros_are_not_written_even_after_they_were_read(rig, place):
     child = Loadable(rig, mib=128, zeros=0.75)
     own = procfs.status(child.pid).number("RssAnon")
@@ -120,7 +153,7 @@ def test_zeros_are_not_written_even_after_they_were_read(rig, place):
     assert (image.span, image.ram_bytes) == (before.image.span, before.image.ram_bytes)
     assert 32 * MIB <= image.ram_bytes <= 34 * MIB and status.number("RssAnon") < own + 36 * MIB
     assert child.order("verify")
-    assert {each.phase for each in Timeline.of(events).legs[0].samples} == {Phase.DISK}
+    assert {each.phase for each in Timeline.of(events).step_records[0].samples} == {Phase.DISK}
 
 
 def test_an_image_on_disk_is_refused_and_the_remedy_works(rig, place, tmp_path):
@@ -185,11 +218,124 @@ sleeper = subprocess.Popen(["sleep", "600"])
 
     # A load that fails takes CRIU's temporary links away again, or the next save would fail.
     end(child.pid), end(sleeper)
+    remove_checksums(place)
     inventory = place / "inventory.img"
     inventory.write_bytes(bytes(inventory.stat().st_size))
     links = [each for each in saved_shared_files(place) if "link_remap" in each.name]
     assert run(rig, Goal.LOAD, place)[0].outcome is Outcome.FAILED
     assert links and not any(each.exists() for each in links)
+
+
+def test_a_save_whose_contents_have_changed_is_refused_before_criu_runs(rig, place, tmp_path):
+    child = Loadable(rig, mib=48)
+    cli("save", child.pid, place, "--stop")
+    end(child.pid)
+    program = tmp_path / "criu"
+    program.write_text(program.read_text().replace("\n", f'\necho "$1" >>{tmp_path}/verbs\n', 1))
+    pages, files = place / "pages-1.img", place / "files.img"
+    for path, offset in ((pages, 0), (pages, pages.stat().st_size - 1), (files, 20)):
+        flip_a_bit(path, offset)
+        refused = cli("load", place, "--force", code=3)
+        assert f"{path.name} does not match its checksum" in refused.stderr
+        flip_a_bit(path, offset)
+    assert "restore" not in (tmp_path / "verbs").read_text() and not procfs.is_process(child.pid)
+    cli("load", place)
+    assert child.order("verify")
+
+
+def test_a_save_without_checksums_still_loads(rig, place):
+    child = Loadable(rig)
+    cli("save", child.pid, place, "--stop")
+    end(child.pid)
+    remove_checksums(place)
+    assert "has no checksums" in cli("load", place).stderr
+    assert child.order("verify")
+
+
+def test_connections_within_the_tree_are_kept_and_those_to_others_are_not(rig, place):
+    child = Loadable(
+        rig,
+        """
+both = socket.create_server(("::ffff:127.0.0.1", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+near = socket.create_connection(("127.0.0.1", both.getsockname()[1]))
+far = both.accept()[0]
+both.close()
+near.send(b"inner")
+
+def receive(connection):
+    try:
+        return connection.recv(16, socket.MSG_DONTWAIT).decode()
+    except OSError as error:
+        return error.strerror
+""",
+    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f"socket.create_connection({server.getsockname()})"
+        child.order("eval", code=f"globals().update(outer={connect})")
+        with server.accept()[0] as outsider:
+            outsider.send(b"stale")
+            cli("save", child.pid, place)
+            assert child.order("eval", code="receive(outer)") == "stale"
+            end(child.pid)
+            cli("load", place)
+            found = child.order("eval", code="[receive(far), receive(outer)]")
+    assert found == ["inner", ""]  # The outer connection is at its end, without the stale bytes.
+    assert child.order("eval", code="[far.send(b'back'), receive(near)]") == [4, "back"]
+
+
+def test_a_save_is_private_in_an_old_directory_and_again_after_a_careless_copy(rig, place):
+    child = Loadable(rig)
+    place.mkdir()
+    place.chmod(0o755)
+    # With this default ACL, which is u::rwx,g::r-x,o::r-x, new files ignore the umask.
+    entries = (struct.pack("<HHi", tag, rights, -1) for tag, rights in ((1, 7), (4, 5), (32, 5)))
+    os.setxattr(place, "system.posix_acl_default", struct.pack("<I", 2) + b"".join(entries))
+    during = []
+
+    def watch(event):
+        if is_at(event, StepStarted, Task.DUMP):
+            during.append(open_to_others(place))
+
+    assert run(rig, Goal.SAVE, place, child.pid, watch, stop=True)[0].outcome is Outcome.DONE
+    assert during == [[]] and open_to_others(place) == []
+
+    end(child.pid)
+    subprocess.run(["chmod", "-R", "go+rX", place], check=True)
+    cli("load", place)
+    assert open_to_others(place) == []
+
+
+def test_a_file_system_that_ignores_permissions_gets_no_save(rig, place, monkeypatch):
+    child = Loadable(rig)
+    place.mkdir()
+    place.chmod(0o755)
+    monkeypatch.setattr(Path, "chmod", lambda path, mode: None)  # FAT can be mounted to do this.
+    finished, _ = run(rig, Goal.SAVE, place, child.pid, stop=True)
+    assert finished.outcome is Outcome.FAILED and "ignores permissions" in finished.error
+    assert child.order("verify") and not any(place.iterdir())
+
+
+def test_a_save_whose_manifest_a_load_would_refuse_is_undone(rig, place, monkeypatch):
+    child = Loadable(rig)
+    monkeypatch.setattr("ckpttui.saved.manifest._MAX_BYTES", 1024)
+    finished, _ = run(rig, Goal.SAVE, place, child.pid, stop=True)
+    assert finished.outcome is Outcome.FAILED and "limit of 1 KiB" in finished.error
+    assert child.order("verify") and not place.exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        pytest.param(" " * (16 * MIB + 1), "limit of 16 MiB", id="size"),
+        pytest.param('{"a":' + "[" * 16 + "]" * 16 + "}", "limit of 16 levels", id="nesting"),
+        pytest.param('{"a":' + "[" * MIB, "limit of 16 levels", id="unclosed"),
+        pytest.param('{"' + "k" * 129 + '": 1}', "limit of 128 characters", id="key"),
+    ],
+)
+def test_a_manifest_past_a_limit_is_refused(place, content, words):
+    place.mkdir(mode=0o700)
+    (place / "manifest.json").write_text(content)
+    assert words in cli("load", place, code=3).stderr
 
 
 def test_a_service_is_saved_though_it_logs_to_a_socket_and_leads_no_session(rig, place):
@@ -293,6 +439,7 @@ def test_a_load_checks_the_directory_and_the_host(rig, place):
     assert "driver 575.1" in refused_with("580.178.04", "575.1")
     assert "Upgrade ckpttui" in refused_with('"version": 1', '"version": 2')
     assert "is damaged" in refused_with('"members"', "")
+    assert "files and checksums disagree" in refused_with('"pstree.img": "', '"other.img": "')
     assert "gone.img is missing" in refused_with("pstree.img", "gone.img")
     assert "would destroy" in refused_with(f'"bytes": {8 * MIB}', f'"bytes": {999 * MIB}')
     elsewhere = whole.replace(rig.simulation.gpus[0].uuid, f"GPU-{uuid.UUID(int=7)}")

@@ -1,8 +1,10 @@
+import os
 import re
 from dataclasses import dataclass
 
 import pytest
 from helpers import ROOT, cli
+from screens import headless, showing, small_host
 
 from ckpttui.errors import BadSettings
 from ckpttui.settings import columns, tomlfile
@@ -73,6 +75,76 @@ def test_a_config_as_people_save_it(data):
 def test_a_wrong_key_or_value_is_named_with_its_line(old, new, words):
     with pytest.raises(BadSettings, match=re.escape(words)):
         load_config(save("config.toml", SAMPLE.replace(old, new)))
+
+
+PAST_A_LIMIT = {
+    "dotted key": ("a." * 30_000 + "a = 1", "limit of 128 characters"),
+    "dotted table": ("[" + "a." * 100_000 + "a]", "limit of 128 characters"),
+    "long table": ("[" + "a" * 200_000 + "]", "limit of 128 characters"),
+    "quoted key": ('"' + "a" * 127 + '" = 1', "limit of 128 characters"),
+    "inline key": ("keys = {" + "a" * 129 + " = 1}", "limit of 128 characters"),
+    "deep key": ("a." * 16 + "a = 1", "limit of 16 levels"),
+    "deep list": ("columns = " + "[" * 17 + "]" * 17, "limit of 16 levels"),
+    "deep tables": ("keys = " + "{a = " * 5000, "limit of 16 levels"),
+    "long value": ('refresh = "1' + " " * 200_000 + 'x"', "limit of 4096 characters"),
+    "unclosed text": ('theme = "' + '\\"' * 100_000, "limit of 4096 characters"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_a_config_past_a_limit_is_refused_with_its_line(case):
+    line, words = PAST_A_LIMIT[case]
+    with pytest.raises(BadSettings, match=f"line 2: .*{words}"):
+        load_config(save("config.toml", f"# It's a comment.\n{line}"))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        pytest.param("#" * (256 * 1024 + 1), "limit of 256 KiB", id="size"),
+        pytest.param("version = 0x" + "f" * 4000, "reads version 1", id="huge version"),
+        pytest.param(f"guard = {[1] * 50_000}", "neither true nor false", id="long list"),
+        pytest.param(SAMPLE.encode("utf-32"), "Save it as UTF-8", id="UTF-32"),
+    ],
+)
+def test_an_outlandish_config_gets_a_short_message(content, words):
+    save("config.toml", content)
+    message = cli("freeze", 1, code=2).stderr
+    assert words in message and len(message) < 1000
+
+
+def test_the_limits_ignore_what_is_in_text_and_comments():
+    @dataclass
+    class Texts:
+        text: str
+        words: tuple[str, ...]
+
+    word = "[{a." * 200
+    content = f"""# {word}
+text = '''{word}
+{word} = TRUE'''
+words = [
+    "{word}\\"", # {word}
+    '{word}',
+]"""
+    assert tomlfile.read(save("any.toml", content), Texts) == {
+        "text": f"{word}\n{word} = TRUE",
+        "words": (f'{word}"', word),
+    }
+
+
+@headless
+async def test_no_unused_theme_stops_the_screen():
+    for case, (line, _) in PAST_A_LIMIT.items():
+        save(f"themes/{case}.toml", line)
+    themes = save("themes/deep colour.toml", "text" + ".a" * 2000 + " = 1").parent
+    os.mkfifo(themes / "pipe.toml")
+    (themes / "folder.toml").mkdir()
+    (themes / "endless.toml").symlink_to("/dev/zero")
+    (themes / "loop.toml").symlink_to("loop.toml")
+    async with showing(small_host()) as pilot:
+        assert set(pilot.app.palettes) == {"dark", "light", "colorblind", "projector"}
+        assert len(pilot.app.theme_problems) == len(list(themes.iterdir()))
 
 
 def test_the_spill_directory_is_absolute_and_keeps_its_letter_case(monkeypatch):

@@ -3,58 +3,95 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ckpttui.model import ProcessId
-from ckpttui.settings.config import ShareConfig
-from ckpttui.share.policy import Tenant, decide, seconds_to_next
+from ckpttui.share.policy import Holder, Waiter, decide
 
-RULES = ShareConfig(idle=20, turn=5, quiet=2)
+TURN, QUIET, IDLE = 5, 2, 20
 GPUS, CAPACITY = ("a", "b"), 10
 
 
-def tenant(pid, size, **facts):
-    return Tenant((ProcessId(pid, 0),), {"a": size}, **facts)
+def holder(pid, size, **facts):
+    memory = size if isinstance(size, dict) else {"a": size}
+    return replace(Holder(ProcessId(pid, 0), memory, TURN, QUIET, IDLE), **facts)
 
 
-def moved(tenants, free):
-    decision = decide(tenants, {"a": free}, RULES)
-    back = decision and decision.returning
-    return decision and ([each.name for each in decision.leaving], back and back.name)
+def waiter(pid, size, waited=0, **facts):
+    need = size if isinstance(size, dict) else {"a": size}
+    return Waiter((ProcessId(pid, 0),), need, waited, **facts)
+
+
+def decided(parties, free, coming=0):
+    holders = [each for each in parties if isinstance(each, Holder)]
+    waiters = [each for each in parties if isinstance(each, Waiter)]
+    return decide(holders, waiters, {"a": free, "b": CAPACITY}, {"a": coming})
+
+
+def granted(*arguments):
+    """For each waiter that gets room, those who leave for it."""
+    grants = decided(*arguments).grants
+    return {x.waiter.ids[0].pid: [each.id.pid for each in x.leaving] for x in grants}
 
 
 def test_the_least_recently_used_leave_and_no_more_than_needed():
-    holders = [tenant(1, 3, quiet=3), tenant(2, 3, quiet=9), tenant(3, 3, quiet=6)]
-    assert moved([*holders, tenant(4, 1, asleep=True, waited=0)], 1) == ([], "4")
-    assert moved([*holders, tenant(4, 4, asleep=True, waited=0)], 1) == (["2"], "4")
-    assert moved([*holders, tenant(4, 5, asleep=True, waited=0)], 1) == (["2", "3"], "4")
+    holders = [holder(1, 3, quiet=3), holder(2, 3, quiet=9), holder(3, 3, quiet=6)]
+    assert granted([*holders, waiter(4, 1)], 1) == {4: []}
+    assert granted([*holders, waiter(4, 4)], 1) == {4: [2]}
+    assert granted([*holders, waiter(4, 5)], 1) == {4: [2, 3]}
 
 
 def test_a_turn_ends_when_it_is_over_or_its_holder_is_quiet():
-    waiter = tenant(2, 6, asleep=True, waited=1)
-    in_a_gap = [tenant(1, 6, turn=3, quiet=1.5), waiter]
-    assert moved(in_a_gap, 4) is None
-    assert seconds_to_next(in_a_gap, RULES) == 0.5
-    assert moved([tenant(1, 6, turn=3, quiet=2), waiter], 4) == (["1"], "2")
-    assert moved([tenant(1, 6, turn=3, quiet=2, patience=3), waiter], 4) is None
-    assert moved([tenant(1, 6, turn=5), waiter], 4) == (["1"], "2")
-    assert moved([tenant(1, 6), replace(waiter, asked_for=True)], 4) == (["1"], "2")
+    next_one = waiter(2, 6, 1)
+    in_a_gap = decided([holder(1, 6, turn=3, quiet=1.5), next_one], 4)
+    assert not in_a_gap.grants and in_a_gap.seconds_valid == 0.5
+    assert granted([holder(1, 6, turn=3, quiet=2), next_one], 4) == {2: [1]}
+    assert not granted([holder(1, 6, turn=3, quiet=2, least_quiet=3), next_one], 4)
+    assert not granted([holder(1, 6, turn=3, quiet=3, asked_for=True), next_one], 4)
+    assert granted([holder(1, 6, turn=5), next_one], 4) == {2: [1]}
+    assert granted([holder(1, 6), replace(next_one, goes_first=True)], 4) == {2: [1]}
+    assert not granted([holder(1, 6, turn=9, pinned=True), next_one], 4)
+
+
+def test_nobody_leaves_for_room_that_is_coming_and_it_is_not_ready_until_it_is_free():
+    (grant,) = decided([holder(1, 3, quiet=9), waiter(2, 6)], 1, 6).grants
+    assert (grant.leaving, grant.ready) == ((), False)
+
+
+def test_waiters_that_do_not_depend_on_each_other_are_served_side_by_side():
+    parties = [holder(1, 6, quiet=9), waiter(2, 8, 3), waiter(3, {"b": 9}, 2), waiter(4, 2, 1)]
+    assert granted(parties, 4) == {2: [1], 3: [], 4: []}
+    assert [grant.ready for grant in decided(parties, 4).grants] == [False, True, True]
 
 
 def test_a_waiter_that_can_never_fit_moves_and_delays_nobody():
-    hopeless = [tenant(1, 3, turn=9), tenant(2, 9, asleep=True, waited=9)]
-    assert moved(hopeless, 2) is None
-    assert moved([*hopeless, tenant(3, 2, asleep=True, waited=1)], 2) == ([], "3")
+    hopeless = [holder(1, 3, turn=9), waiter(2, 9, 9)]
+    assert not granted(hopeless, 2)
+    assert granted([*hopeless, waiter(3, 2, 1)], 2) == {3: []}
 
 
 def test_a_later_waiter_passes_only_where_that_cannot_delay_an_earlier_one():
-    holder, small = tenant(1, 5, turn=4), tenant(3, 2, asleep=True, waited=1)
-    assert moved([holder, tenant(2, 8, asleep=True, waited=3), small], 5) == ([], "3")
-    assert moved([holder, tenant(2, 9, asleep=True, waited=3), small], 5) is None
-    passed = tenant(4, 2, turn=1)
-    assert moved([holder, passed, tenant(2, 8, asleep=True, waited=3), small], 3) is None
+    busy, small = holder(1, 5, turn=4), waiter(3, 2, 1)
+    assert granted([busy, waiter(2, 8, 3), small], 5) == {3: []}
+    blocked = decided([busy, waiter(2, 9, 3), small], 5)
+    assert not blocked.grants and blocked.delays[1].behind.ids[0].pid == 2
+    assert not granted([busy, holder(4, 2, turn=1), waiter(2, 8, 3), small], 3)
 
 
 def test_quiet_is_not_idle():
-    assert moved([tenant(1, 3, turn=99, quiet=99, idle=19)], 0) is None
-    assert moved([tenant(1, 3, idle=20)], 0) == (["1"], None)
+    assert not decided([holder(1, 3, turn=99, quiet=99, idle=19)], 0).idle
+    assert decided([holder(1, 3, idle=20)], 0).idle
+
+
+def test_a_higher_priority_waits_out_no_turn_and_a_lower_one_is_not_starved():
+    assert granted([holder(1, 6), waiter(2, 6, priority=1)], 4) == {2: [1]}
+    assert not granted([holder(1, 6, was_overdue=True), waiter(2, 6, priority=1)], 4)
+    important = holder(1, 6, turn=99, priority=1)
+    assert not granted([important, waiter(2, 6)], 4)
+    assert granted([replace(important, quiet=2), waiter(2, 6)], 4) == {2: [1]}
+    assert granted([important, waiter(3, 6, priority=5), waiter(2, 6, overdue=True)], 4) == {2: [1]}
+
+
+def test_of_two_that_grow_the_later_one_gives_way():
+    both = [holder(1, 5, quiet=9), holder(2, 5, quiet=9), waiter(1, 3, 2), waiter(2, 3, 1)]
+    assert granted(both, 0) == {1: [2]}
 
 
 memories = st.dictionaries(st.sampled_from(GPUS), st.integers(1, CAPACITY), min_size=1)
@@ -64,27 +101,28 @@ jobs = st.lists(st.tuples(memories, st.sampled_from([1, 1, 2, 3, 7, 30])), min_s
 
 @given(jobs)
 def test_memory_is_never_exceeded_turns_are_kept_and_every_waiter_is_served(jobs):
-    tenants = {n: Tenant((ProcessId(n, 0),), job[0], asleep=True) for n, job in enumerate(jobs)}
+    holders, waiters = {}, {}
 
     def free():
-        awake = [each for each in tenants.values() if not each.asleep]
-        return {gpu: CAPACITY - sum(each.memory.get(gpu, 0) for each in awake) for gpu in GPUS}
+        return {x: CAPACITY - sum(each.memory.get(x, 0) for each in holders.values()) for x in GPUS}
 
     for second in range(90):
-        for n, each in tenants.items():
-            works = (second + n) % jobs[n][1] == 0
-            if not each.asleep:
+        for n, (memory, period) in enumerate(jobs):
+            works = (second + n) % period == 0
+            if each := holders.get(n):
                 rest = 0 if works else each.quiet + 1
-                tenants[n] = replace(each, turn=each.turn + 1, quiet=rest, idle=rest)
-            elif each.waited is not None or works:
-                tenants[n] = replace(each, waited=(each.waited or 0) + 1)
-                assert tenants[n].waited <= len(jobs) * (RULES.turn + 1)
-        while decision := decide(list(tenants.values()), free(), RULES):
-            for each in decision.leaving:
-                assert each in tenants.values() and not each.asleep
-                assert each.turn >= RULES.turn or each.quiet >= RULES.quiet
-                tenants[each.members[0].pid] = Tenant(each.members, each.memory, asleep=True)
-            if back := decision.returning:
-                assert back in tenants.values() and back.waited is not None
-                tenants[back.members[0].pid] = Tenant(back.members, back.memory)
+                holders[n] = replace(each, turn=each.turn + 1, quiet=rest, idle=rest)
+            elif works or n in waiters:
+                waiters[n] = waiter(n, memory, waiters[n].waited + 1 if n in waiters else 1)
+                assert waiters[n].waited <= len(jobs) * (TURN + 1)
+        while True:
+            decision = decide(list(holders.values()), waiters.values(), free(), {})
+            if not (decision.grants or decision.idle):
+                break
+            for each in (*decision.idle, *(x for grant in decision.grants for x in grant.leaving)):
+                assert each.turn >= TURN or each.quiet >= QUIET
+                del holders[each.id.pid]
+            for grant in (each for each in decision.grants if each.ready):
+                n = grant.waiter.ids[0].pid
+                holders[n] = holder(n, waiters.pop(n).need)
             assert min(free().values()) >= 0

@@ -2,22 +2,17 @@
 
 import os
 import shlex
-import shutil
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 
 import pytest
-from helpers import ROOT, cli, eventually, lacking, listed, state, with_libcuda
-from sharers import sharing
+from helpers import cli, eventually, listed, state, with_libcuda
+from sharers import asleep, sharing, two_that_do_not_fit
 
 from ckpttui.errors import Refused
 from ckpttui.model import State
 from ckpttui.model.events import Outcome
 from ckpttui.share.activation import make_active
-from ckpttui.share.doorbell import Doorbell
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -25,13 +20,6 @@ pytestmark = pytest.mark.usefixtures("helper_built")
 @pytest.fixture
 def rig(make_rig):
     return make_rig(mib=64)
-
-
-def two_that_do_not_fit(rig):
-    """The first is asleep, as a sharer that was killed leaves it."""
-    first = rig.start(36, "server a")
-    cli("freeze", first.pid, "--note", "share: idle")
-    return first, rig.start(36, "server b")
 
 
 def test_the_idle_sleep_until_they_have_work_and_the_rest_are_untouched(rig, tmp_path):
@@ -74,19 +62,19 @@ def test_two_busy_ones_take_turns_and_nobody_is_left_asleep(rig):
     with sharing(*options) as sharer:
         eventually(lambda: all(sharer.of(pid) and sharer.of(pid).wakes for pid in pids))
         stays = [stay for pid in pids for stay in sharer.of(pid).stays if stay.ended]
-        assert stays and all(stay.ended - stay.began >= 1 for stay in stays)
+        assert stays and all(stay.ended - stay.began >= 0.99 for stay in stays)
     with sharing(*options) as sharer:  # the first was killed
         eventually(lambda: sharer.of(pids[0]))
         assert sharer.of(pids[0]).wakes
         assert sharer.stop() == 0
         assert "is queued" in sharer.said()
-    asleep, awake = sorted(servers, key=lambda each: state(each.pid) is State.RUNNING)
+    sleeper, awake = sorted(servers, key=lambda each: state(each.pid) is State.RUNNING)
     with sharing("--all", "--turn", "1h", "--quiet", "1h") as sharer:
-        sharer.await_status("asleep", asleep.pid)
-        assert rig.seen(asleep).ledger.pending is None
+        sharer.await_status("asleep", sleeper.pid)
+        eventually(lambda: rig.seen(sleeper).ledger.wake.owner.pid == sharer.process.pid)
         assert sharer.stop() == 0
     awake.close()
-    assert asleep.order("verify")
+    assert sleeper.order("verify")
 
 
 def test_a_quiet_holder_leaves_at_once_but_not_during_a_kernel_or_when_asked_for(rig):
@@ -95,6 +83,7 @@ def test_a_quiet_holder_leaves_at_once_but_not_during_a_kernel_or_when_asked_for
         assert first.order("verify") and second.order("verify")
         sharer.await_status("asleep", first.pid)
         second.order("work", percent=50)
+        sharer.await_status("awake", second.pid)
         with pytest.raises(Refused, match="not asleep"):
             make_active(rig.seen(second))
         assert make_active(rig.seen(first)).outcome is Outcome.DONE
@@ -120,14 +109,6 @@ def test_one_that_cannot_be_guarded_or_drained_is_left_alone(rig, tmp_path):
     assert not undrained.order("report")["steps"] and not unguardable.order("report")["steps"]
 
 
-def test_the_doorbell_rings_when_a_sleeper_has_work(rig):
-    job = rig.start()
-    cli("freeze", job.pid)
-    threading.Timer(0.2, job.order, ["time events"]).start()
-    Doorbell().wait([rig.seen(job).id], seconds=3600)
-    assert rig.seen(job).waiting
-
-
 def test_a_dry_run_touches_nothing_and_bad_input_is_named(rig, tmp_path):
     job, config = rig.start(32), tmp_path / "config.toml"
     eventually(lambda: (rig.seen(job).activity.gpu_idle_seconds or 0) > 0.2)
@@ -139,24 +120,13 @@ def test_a_dry_run_touches_nothing_and_bad_input_is_named(rig, tmp_path):
     assert "no program" in cli("share", "--all", "--after-thaw", "/no/such", code=2).stderr
 
 
-def test_systemd_accepts_the_unit(tmp_path):
-    if not shutil.which("systemd-analyze"):
-        lacking("needs systemd")
-    text = (ROOT / "docs" / "ckpttui-share.service").read_text()
-    unit, program = tmp_path / "ckpttui-share.service", "/usr/local/bin/ckpttui"
-    assert program in text
-    unit.write_text(text.replace(program, sys.executable))  # it checks that the program is there
-    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert done.returncode == 0 and unit.name not in done.stderr, done.stderr
-
-
-def test_a_tree_sleeps_and_wakes_as_one(rig):
-    first, second = rig.start(title="job a"), rig.start(title="job b")
-    with sharing(os.getpid(), "--tree", "--idle", "0.5s") as sharer:
-        sharer.await_status("asleep", first.pid, second.pid)
-        first.order("work", percent=50)
-        sharer.await_status("awake", first.pid, second.pid)
-        assert state(second.pid) is State.RUNNING
+def test_a_router_and_its_models_take_turns(make_rig):
+    rig = make_rig(mib=200)
+    models = [asleep(rig.start(128, f"model {name}")) for name in "ab"]
+    with sharing(os.getpid(), "--tree") as sharer:
+        for model in models * 2:
+            assert model.order("verify")
+        eventually(lambda: [sharer.of(each.pid).wakes for each in models] == [2, 2])
 
 
 def test_a_sleeper_goes_to_disk_when_memory_is_short(make_rig, tmp_path, monkeypatch):

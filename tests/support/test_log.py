@@ -1,6 +1,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 
 from helpers import state
 from waits import crowded_out, queue
@@ -41,6 +43,26 @@ def test_the_log_is_bounded_private_and_plain_text():
     os.truncate(log.path(), 5 << 20)  # as a worker's stderr could leave it
     os.close(log.open_for_output())
     assert log.path().stat().st_size < 1000
+
+
+def test_an_entry_goes_to_the_new_file_after_another_process_has_rotated_the_log():
+    assert log.write("first")
+    log.path().rename(log.path().with_suffix(".log.1"))
+    assert log.write("second")
+    (entry,) = log.path().read_text().splitlines()
+    assert entry.endswith(f"{os.getpid()} INFO second")
+
+
+def test_logging_and_templates_are_imported_only_when_they_are_used():
+    def imported(*arguments):
+        line = [sys.executable, "-X", "importtime", "-m", "ckpttui", *arguments]
+        report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+        return {each.rpartition("|")[2].strip() for each in report.splitlines()}
+
+    assert not {"logging", "jinja2"} & imported("export", "stock", "-o", "-")
+    assert "jinja2" in imported("export", "stock", "-o", "-", "--format", "html")
+    program = "import sys, ckpttui.support.log; sys.exit('logging' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_log_that_cannot_be_written_is_not_pointed_to(tmp_path):

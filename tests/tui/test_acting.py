@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 
 import pytest
+import samples
 from msgspec.structs import replace
 from pictures import screen_text, until
 from screens import crowded_host, headless, showing, small_host
@@ -10,16 +11,16 @@ from textual.events import Key
 
 from ckpttui.control.plan import make_plan
 from ckpttui.history import recording
-from ckpttui.model import Goal
+from ckpttui.model import Goal, State
 from ckpttui.model.events import Plan
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import rebound
-from ckpttui.tui import confirm
+from ckpttui.tui.screens import confirm
 
 
 @asynccontextmanager
-async def asking(**options):
-    async with showing(small_host(), (100, 30), **options) as pilot:
+async def asking(host=None, **options):
+    async with showing(host or small_host(), (100, 30), **options) as pilot:
         started = []
         pilot.app.start = started.append
         yield pilot, started
@@ -74,6 +75,43 @@ async def test_the_image_goes_to_the_configured_directory_or_a_typed_one(tmp_pat
 
 
 @headless
+async def test_a_swap_for_one_that_fits_proposes_a_plain_thaw_first():
+    frozen, beside = samples.process(1, State.CHECKPOINTED, 20), samples.process(2, gib=10)
+    elsewhere = samples.process(3, gib=70, index=1)
+    host = samples.snapshot(frozen, beside, elsewhere, gpus=[samples.gpu(0), samples.gpu(1)])
+    async with asking(host) as (pilot, started):
+        await pilot.press("s")
+        await accept(pilot, "Proposal 1 of 2: There is room for 1 already")
+        await pilot.press("s", "o")
+        await accept(pilot, "2 frees 10.0 GiB on GPU 0")
+    assert [(x.goal, x.pids) for x in started] == [(Goal.THAW, (1,)), (Goal.SWAP, (2, 1))]
+
+
+@headless
+async def test_htops_function_keys_work_unless_the_config_has_taken_them():
+    async with asking(config=Config(keys=rebound({"log": "f5"}))) as (pilot, _):
+        for key, title in (("f1", " Keys "), ("f9", "send SIGTERM"), ("f5", "Log,")):
+            await pilot.press(key)
+            await until(pilot, title)
+            await pilot.press("escape")
+        assert not pilot.app.main.overview.view.preferences.tree
+        await pilot.press("f10")
+        assert pilot.app.return_code == 0
+
+
+@headless
+async def test_the_help_explains_the_words_and_a_click_on_a_key_runs_it():
+    async with asking() as (pilot, _):
+        keys = screen_text(pilot.app).splitlines()[-1]
+        assert keys.endswith("? help  q quit")
+        await pilot.click("KeyBar", offset=(keys.index("help"), 0))
+        await until(pilot, "Freeze: move")
+        for words in ("guard  Holds a frozen", "SERVICE  The driver's service thread"):
+            await pilot.press("tab")
+            await until(pilot, words)
+
+
+@headless
 async def test_save_and_load_ask_for_a_directory(monkeypatch):
     members = small_host().processes[:1]
     monkeypatch.setattr(confirm, "plan_save_or_load", lambda *_: Plan(members, (), ()))
@@ -91,12 +129,12 @@ async def test_save_and_load_ask_for_a_directory(monkeypatch):
 async def test_keys_can_be_exchanged_and_be_any_character():
     keys = rebound({"freeze": "r", "thaw": "f", "log": ",", "help": "g"})
     async with asking(config=Config(keys=keys)) as (pilot, _):
-        await until(pilot, "r freeze  f thaw")
+        await until(pilot, "r freeze  z park  f thaw")
         for key, title in (("r", " Freeze "), ("f", " Thaw "), ("comma", "Log,"), ("g", " Keys ")):
             await pilot.press(key)
             await until(pilot, title)
             await pilot.press("escape")
-        assert not pilot.app.main.overview.view.by_gpu
+        assert pilot.app.main.overview.view.preferences.grouping == "none"
 
 
 @headless
@@ -107,9 +145,9 @@ async def test_a_result_stays_until_the_operator_moves_on():
         await until(pilot, "GPU→host")
         pilot.app.offer_snapshot(small_host())
         await pilot.pause()
-        assert "recent history" not in screen_text(pilot.app)
+        assert "and process" not in screen_text(pilot.app)
         await pilot.press("down")
-        await until(pilot, "GPU 0 and 5310, recent history")
+        await until(pilot, "GPU 0 and process 5310")
 
 
 @headless

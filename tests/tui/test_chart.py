@@ -8,7 +8,7 @@ import pytest
 from ckpttui.measure.series import Point
 from ckpttui.settings.themes import load_palettes
 from ckpttui.support.text import GIB
-from ckpttui.tui import chart
+from ckpttui.tui.plots import chart
 
 
 def drawn(width, height):

@@ -12,8 +12,8 @@ from ckpttui.history import recording
 from ckpttui.model import Freezer, Goal, Record, State
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import KEYS
-from ckpttui.tui.base import Look
-from ckpttui.tui.replay import ReplayApp
+from ckpttui.tui.base import Appearance
+from ckpttui.tui.screens.replay import ReplayApp
 from ckpttui.workloads import counter
 
 HOSTILE = "[/x] [rank0] [@click=app.quit]\x1b[2J\x1b]0;t\x07\u202e\n) end"
@@ -41,7 +41,8 @@ async def test_freeze_and_thaw_with_a_note_and_a_plot_that_stays(paced_rig):
         await until(pilot, "ago: lent")
         await settle(pilot)
         shown = screen_text(pilot.app)
-        assert all(x in shown for x in ("SIMULATED", "GPU→host", "█", "went to", "GiB/s)"))
+        assert all(x in shown for x in ("SIMULATED", "GPU→host", "█", "GiB/s)"))
+        assert "went to" not in shown  # nothing could be done about it
         assert ["NVIDIA", "fds", "23", "0"] in [x.split()[-5:-1] for x in shown.splitlines()]
         await confirm(pilot, "r", after=f"{job.pid} running: 64 MiB in")
         await until(pilot, "host→GPU")
@@ -79,7 +80,7 @@ async def test_keys_that_come_in_one_burst_mean_what_they_would_one_by_one():
 
 @headless
 async def test_a_refused_thaw_cannot_be_confirmed_but_a_swap_works(make_rig):
-    rig = make_rig(mib=48)
+    rig = make_rig(mib=60)
     waiting = rig.start(32)
     cli("freeze", waiting.pid)
     holder = rig.start(32)
@@ -109,9 +110,9 @@ async def test_another_tools_transfer_is_plotted(paced_rig):
     job = paced_rig.start(256)
     async with watching(paced_rig, job) as pilot:
         await asyncio.to_thread(by_another_tool, job.pid, "lock", "checkpoint")
-        await until(pilot, "checkpointed, by another tool")
+        await until(pilot, "was frozen by another tool")
         await until(pilot, "checkpoint, observed")
-        assert pilot.app.memory.timeline_for(job.pid).legs[0].copied_bytes > 0
+        assert pilot.app.memory.timeline_for(job.pid).step_records[0].copied_bytes > 0
 
 
 @headless
@@ -122,7 +123,7 @@ async def test_a_screen_opened_in_mid_transition_shows_it(rig):
     await asyncio.to_thread(eventually, lambda: rig.seen(job).step)
     async with watching(rig, job) as pilot:
         await until(pilot, "◐ locking")
-        await until(pilot, "freeze by ")
+        await until(pilot, "started a freeze")
         job.close()
         await until(pilot, "No CUDA process is running")
     await freeze
@@ -164,7 +165,7 @@ async def test_read_only_mode_has_no_action_anywhere(rig, may_ptrace):
     job = rig.start()
     cli("freeze", job.pid)
     async with watching(rig, job, readonly=True) as pilot:
-        await pilot.press(*"frsLCRUpPk")
+        await pilot.press(*"fzrsLCRUpPk")
         assert pilot.app.screen is pilot.app.main and "READ-ONLY" in screen_text(pilot.app)
         offered = " ".join(each.title for each in pilot.app.get_system_commands(pilot.app.main))
         assert "History" in offered and "Thaw" not in offered and "signal" not in offered
@@ -194,7 +195,7 @@ async def test_the_inspector_and_the_history_tell_what_the_steps_did(rig, helper
 @headless
 async def test_a_replay_pauses_seeks_and_changes_speed():
     stock = recording.load(recording.SHIPPED / "stock.json")
-    app = ReplayApp([stock], Look())
+    app = ReplayApp([stock], Appearance())
     async with app.run_test() as pilot:
         await pilot.press("end", "home", *["right"] * 5, "plus")
         await until(pilot, f"{stock.seconds / 4:.2f} of {stock.seconds:.2f} s at 2x  paused")
@@ -254,7 +255,7 @@ async def test_the_palette_a_rebound_key_themes_and_a_screenshot(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     config = Config(columns=("command", "pid"), keys=KEYS | {"freeze": "f5"})
     async with showing(small_host(), config=config) as pilot:
-        assert "RSSANON" not in screen_text(pilot.app) and "f5 freeze" in screen_text(pilot.app)
+        assert "RSSANON" not in screen_text(pilot.app) and "F5 freeze" in screen_text(pilot.app)
         await pilot.press("f", "T", "S")
         await until(pilot, "Saved ckpttui-")
         assert pilot.app.theme != "dark" and "vllm" in next(tmp_path.glob("*.svg")).read_text()
@@ -279,7 +280,7 @@ async def test_foreign_text_stays_text_on_every_screen():
         warnings=(HOSTILE,),
     )
     async with showing(host, (200, 40)) as pilot:
-        pilot.app.main.say(HOSTILE)
+        pilot.app.main.add_message(HOSTILE)
         for key, ready in (("t", "Tree"), ("r", "Refused"), ("k", "TERM"), ("e", "newest")):
             await pilot.press(key)
             await until(pilot, ready)

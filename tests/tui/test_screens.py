@@ -14,7 +14,7 @@ from screens import crowded_host, headless, minutes_before, showing, small_host
 
 from ckpttui.history import recording
 from ckpttui.history.store import History
-from ckpttui.tui.base import Look
+from ckpttui.tui.base import Appearance
 
 RECORDED = ROOT / "tests/captures/recording-v1.json"
 NO_DRIVER = "No NVIDIA driver found. Install the driver, or try `ckpttui --demo`."
@@ -29,6 +29,8 @@ SCREENS = {
     "freeze": (small_host(), "f", "The helper will be"),
     "refusal": (small_host(), "down down r", "Refused"),
     "signal": (small_host(), "k", "SIGTERM"),
+    "users": (crowded_host(), "u", "All users"),
+    "words": (small_host(), "? tab", "guard"),
     "help": (small_host(), "?", "Freeze"),
     "history": (small_host(), "h", "went to"),
     "ascii": (small_host(), "", "left"),
@@ -47,7 +49,7 @@ async def test_screen(name, size, tmp_path):
     host, keys, ready = SCREENS[name]
     recorded = recording.load(RECORDED)
     past = minutes_before(host) if name == "main" else ()
-    async with showing(host, size, Look(ascii=name == "ascii"), past=past) as pilot:
+    async with showing(host, size, Appearance(ascii=name == "ascii"), past=past) as pilot:
         History(pilot.app._host).save(recorded)
         for event in recorded.events[: len(recorded.events) * 5 // 6] if ready == "left" else ():
             pilot.app.offer_event("recorded", event)

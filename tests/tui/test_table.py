@@ -8,13 +8,16 @@ from screens import crowded_host, small_host
 from ckpttui.model import State
 from ckpttui.model.events import Finished, Notice, Outcome, Plan, StepFinished, StepStarted, Task
 from ckpttui.settings.keys import KEYS, NO_KEY, rebound
+from ckpttui.settings.preferences import Preferences
 from ckpttui.settings.themes import load_palettes
 from ckpttui.support.command_line import shorten
 from ckpttui.support.text import GIB
-from ckpttui.tui import advice, detail, filtering
+from ckpttui.tui import advice
 from ckpttui.tui.memory import ScreenMemory
-from ckpttui.tui.table_layout import TableLayout
-from ckpttui.tui.trends import KEPT_SECONDS, Reading, TimeAxis, Trends
+from ckpttui.tui.plots.trends import KEPT_SECONDS, Reading, TimeAxis, Trends
+from ckpttui.tui.table import filtering
+from ckpttui.tui.table.layout import TableLayout
+from ckpttui.tui.widgets import detail
 
 DARK = load_palettes()[0]["dark"]
 LONG = "/opt/env/bin/python3 -u /home/ml/train.py --data=/mnt/sets/c4 --shard 17"
@@ -37,11 +40,20 @@ def test_a_long_command_loses_its_least_useful_part(command, width, expected):
     assert shorten(command, width) == expected
 
 
-def test_80_columns_keep_the_figures_beside_long_pids_and_names():
+@pytest.mark.parametrize(
+    ("driver_columns", "expected", "least_for_command"),
+    [
+        (False, {"user", "gpu", "gpu_mem", "gpu_util", "idle"}, 20),
+        (True, {"gpu_mem", "rss_anon", "fds", "vmas", "service"}, 9),
+    ],
+)
+def test_80_columns_keep_the_figures_beside_long_pids_and_names(
+    driver_columns, expected, least_for_command
+):
     long = samples.process(4194303, user="research-team", index=7)
-    layout = TableLayout()
+    layout = TableLayout(preferences=Preferences(driver_columns=driver_columns))
     layout.lay_out(samples.snapshot(long, gpus=crowded_host().gpus), 77, DARK)
-    assert {"state", "gpu_mem", "idle", "rss_anon", "fds", "vmas", "service"} <= set(layout.widths)
+    assert expected <= set(layout.widths) and layout.widths["command"] >= least_for_command
     assert sum(layout.widths.values()) + len(layout.widths) - 1 <= 77
 
 
@@ -76,9 +88,11 @@ def test_a_swap_proposes_an_idle_partner_that_makes_enough_room():
         gpus=[samples.gpu(0), samples.gpu(1)],
     )
     pairings = advice.swap_pairings([frozen], host)
-    assert [each.leaving.pid for each in pairings] == [3, 2, 4, 5]
+    assert [each.leaving.pid for each in pairings] == [3, 2, 4]
     assert "leaves room for 1, it has been idle for 10 min" in pairings[0].why
-    assert "room" not in pairings[2].why and "frees nothing" in pairings[3].why
+    assert "room" not in pairings[2].why
+    (marked,) = advice.swap_pairings([frozen, host.process(5)], host)
+    assert "frees nothing" in marked.why and not advice.swap_pairings([host.process(5)], host)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +134,11 @@ def test_the_filter_takes_the_commands_selectors(query, expected, doubt):
 def test_the_detail_sets_an_images_footprint_against_what_it_holds():
     place = {"ram_bytes": GIB, "disk_bytes": 3 * GIB, "directory": "/scratch", "waiting": None}
     frozen = samples.process(1, State.CHECKPOINTED, 16, **place)
-    said = "\n".join(map(str, detail.describe(frozen, None, samples.snapshot(frozen), 99, DARK)))
-    assert "1.0 GiB of RAM and 3.0 GiB in /scratch, for 16.0 GiB" in said
-    assert "work waiting is unknown" in said and " guarded" in said
+    said = "\n".join(
+        map(str, detail.describe(frozen, None, samples.snapshot(frozen), (99, 20), DARK))
+    )
+    assert "holds 16.0 GiB, and takes 1.0 GiB of RAM and 3.0 GiB in /scratch" in said
+    assert "work waiting is unknown" in said and "The guard is on" in said
 
 
 def test_the_plot_leaves_blank_what_was_not_seen():
@@ -135,7 +151,7 @@ def test_trends_mark_each_change_once_and_forget_the_past():
     trends, states = Trends(), [State.RUNNING, None, State.CHECKPOINTED, None, State.CHECKPOINTED]
     for second, state in enumerate([*states, State.RUNNING]):
         trends.remember(samples.snapshot(samples.process(1, state), uptime=second + 1))
-    assert [(each.at, each.frozen) for each in trends.changes] == [(3, True), (6, False)]
+    assert [(x.at, x.state) for x in trends.changes] == [(3, "checkpointed"), (6, "running")]
     trends.remember(samples.snapshot(uptime=KEPT_SECONDS + 7))
     assert [len(each) for each in trends.readings.values()] == [1]
 

@@ -1,5 +1,6 @@
 """The real program, in a real terminal."""
 
+import os
 import re
 import shlex
 import sys
@@ -138,7 +139,7 @@ def test_the_screen_needs_no_stderr(tmux, rig, redirection):
 def test_an_unexpected_error_on_screen_goes_to_the_log(tmux, rig):
     rig.start()
     with_a_bug = (
-        "from ckpttui import cli; from ckpttui.tui.main_screen import MainScreen; "
+        "from ckpttui import cli; from ckpttui.tui.screens.main_screen import MainScreen; "
         "MainScreen.action_tree = lambda _: 1 / 0; cli.main()"
     )
     tmux.run(f"{shlex.join([sys.executable, '-c', with_a_bug])}; echo exit=$?; read _")
@@ -170,3 +171,45 @@ def test_a_lone_esc_acts_with_no_key_after_it(tmux, rig):
     tmux.press("?", until="Keys")
     tmux("send-keys", "Escape")
     eventually(lambda: "Keys" not in tmux("capture-pane", "-p"))
+
+
+def with_textual_held(gate, then=""):
+    """A command line whose import of Textual waits for a line from that named pipe."""
+    os.mkfifo(gate)
+    code = (
+        "import sys; from ckpttui import cli\n"
+        "class Gate:\n"
+        "    def find_spec(self, name, *_):\n"
+        f"        if name == 'textual': open({str(gate)!r}).read(); {then}\n"
+        "sys.meta_path.insert(0, Gate()); cli.main()"
+    )
+    return shlex.join([sys.executable, "-c", code])
+
+
+def test_the_first_list_comes_before_textual_and_no_early_key_is_lost(tmux, rig, tmp_path):
+    wanted, other = rig.start(title="wanted"), rig.start(title="other")
+    modes = f"stty -g >>{tmp_path}/modes"
+    tmux.run(f"{modes}; {with_textual_held(tmp_path / 'gate')}; {modes}; echo ended; read _")
+    tmux.wait_for(str(other.pid))
+    assert re.search(f"▸ +{min(wanted.pid, other.pid)} ", tmux("capture-pane", "-p"))
+    tmux("send-keys", "/wanted", "Enter")
+    assert "/wanted" not in tmux("capture-pane", "-p")
+    (tmp_path / "gate").write_text("")
+    tmux.wait_for("1 of 2 shown")
+    assert str(wanted.pid) in tmux("capture-pane", "-p")
+    tmux.press("q", until="ended")
+    before, after = (tmp_path / "modes").read_text().split()
+    assert before == after and "COMMAND" not in tmux("capture-pane", "-p")
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "__import__('signal').raise_signal(15)"])
+def test_an_end_before_textual_starts_gives_the_terminal_back(tmux, rig, tmp_path, ending):
+    job, modes = rig.start(), f"stty -g >>{tmp_path}/modes"
+    line = with_textual_held(tmp_path / "gate", ending)
+    tmux.run(f"{modes}; {line}; {modes}; echo ended; read _")
+    tmux.wait_for(str(job.pid))
+    (tmp_path / "gate").write_text("")
+    tmux.wait_for("ended")
+    before, after = (tmp_path / "modes").read_text().split()
+    assert before == after
+    assert tmux("display-message", "-p", "#{alternate_on} #{cursor_flag}").split() == ["0", "1"]

@@ -1,5 +1,6 @@
 """The campaign's card and jobs, on stand-ins."""
 
+import random
 import shutil
 
 from campaign import orders
@@ -7,9 +8,13 @@ from campaign.jobs import Job, Loss
 from ckpttui.demo.fleet import start_stand_in
 from ckpttui.demo.gpu import Slot
 from ckpttui.host import procfs
+from ckpttui.model.gpu import CHECKPOINT_ROOM
+from ckpttui.model.waits import GPU_MARGIN
 from ckpttui.support.text import MIB
 
-_JOB_BYTES = 2 * MIB
+# All but 2 MiB of each can be parked, and the first size is the least for that.
+_JOB_BYTES, _SHARED_JOB_BYTES = 10 * MIB, 42 * MIB
+_FIRST_PARK_ROOM = 36 * MIB
 _HOG_PID = 1  # a slot counts only while its process lives
 _CALL_INTERVAL = 0.02
 
@@ -23,11 +28,17 @@ def fill(simulation, leave):
 
 
 class StandIn(Job):
-    def __init__(self, simulation, busy):
-        super().__init__(start_stand_in(simulation, "stand-in", _JOB_BYTES), busy)
-        self._directory = simulation.directory
+    def __init__(self, simulation, tree, size, busy):
+        child = start_stand_in(simulation, "stand-in", size, zeros=0.5, wrapper=tree.wrapper)
+        super().__init__(child, busy)
+        self.has_large_allocation = True
+        self._directory, self._size, self._chance = simulation.directory, size, random.Random(0)
         for names in (["cuStreamQuery", "cuCtxSynchronize"], ["cuLaunchKernel"]) * busy:
             self.ask("keep calling", names=names, interval=_CALL_INTERVAL)
+
+    def change_data(self):
+        offset, data = self._chance.randrange(self._size - 4), self._chance.randbytes(4)
+        self.child.order("change", offset=offset, hex=data.hex())
 
     def work_done(self):
         """A figure that changes whenever a launch has gone through."""
@@ -38,25 +49,29 @@ class StandIn(Job):
 
     def close(self):
         super().close()
-        # Every look reads every slot, and every save lists the history: both would slow a long run.
+        # Snapshots read every slot and workers list the history, which would slow a long run.
         (self._directory / "slots" / str(self.pid)).unlink(missing_ok=True)
         shutil.rmtree(self._directory / "history", ignore_errors=True)
 
 
 class SimulatedCard:
     label = "simulated GPU"
-    lanes = 2
-    lanes_when_full = 2
+    trees = 2
+    trees_when_full = 2
     extra_faults = (orders.FAILING_STEP, orders.ROOM_TAKEN)
-    # Room for no restore, and room for one with ckpttui's margin.
-    leftovers = (0, _JOB_BYTES + 9 * MIB)
+    # Room for nothing, for one restore, for a checkpoint until a job returns, and for a first park.
+    leftovers = (0, _JOB_BYTES + GPU_MARGIN + 5 * MIB, CHECKPOINT_ROOM + MIB, _FIRST_PARK_ROOM)
+    leftover_when_shared = _SHARED_JOB_BYTES + GPU_MARGIN - 5 * MIB  # no room for another job
 
     def __init__(self, simulation):
         self._simulation = simulation
         self.host = simulation.host()
 
-    def start(self, busy):
-        return StandIn(self._simulation, busy)
+    def start(self, tree, busy):
+        return StandIn(self._simulation, tree, _JOB_BYTES, busy)
+
+    def start_shared(self, tree):
+        return StandIn(self._simulation, tree, _SHARED_JOB_BYTES, busy=False)
 
     def fill(self, leave):
         fill(self._simulation, leave)

@@ -1,0 +1,1 @@
+"""The commands that look into transitions, images and the host."""

@@ -1,0 +1,223 @@
+"""`ckpttui share`."""
+
+import dataclasses
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec.structs import replace
+
+from ckpttui.cli import common, selecting
+from ckpttui.errors import BadSelection, BadSettings
+from ckpttui.model import Selection
+from ckpttui.monitor.selecting import check_names
+from ckpttui.settings.config import ShareConfig, command_words, default_path, positive_seconds
+
+if TYPE_CHECKING:
+    from ckpttui.share.settings import Settings
+    from ckpttui.share.sharer import Sharer
+
+_MOST_UNPRINTED_LINES = 10_000
+_LONGEST_WAIT_FOR_MEMBERS = 3.0
+_seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_words)
+
+
+@click.command()
+@click.argument("pids", nargs=-1, type=common.PID)
+@selecting.selector_options
+@click.option("--tree", is_flag=True, help="Their descendants too.")
+@click.option(
+    "--turn",
+    metavar="TIME",
+    callback=_seconds,
+    help="How long a busy process keeps the GPU while another waits. 30s by default.",
+)
+@click.option(
+    "--quiet",
+    metavar="TIME",
+    callback=_seconds,
+    help="A pause in its work of this length ends its turn early. 0.25s by default.",
+)
+@click.option(
+    "--before-freeze", metavar="CMD", callback=_words, help="Run this before a freeze or a park."
+)
+@click.option("--after-thaw", metavar="CMD", callback=_words, help="Run this after a thaw.")
+@click.option(
+    "--on-wait",
+    metavar="CMD",
+    callback=_words,
+    help="Run this when a process has waited 5s.",
+)
+@click.option(
+    "--notice/--no-notice",
+    default=None,
+    help="Tell a process's owner of a long wait, on its stderr. On by default.",
+)
+@click.option(
+    "--keep-asleep", is_flag=True, default=None, help="Stop without thawing, for a restart."
+)
+@click.option(
+    "--park/--no-park",
+    default=None,
+    help="Make room by parking where possible, which is much faster. Off by default.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what it would do now, and exit.")
+@common.boost_option
+@common.driver_option
+@common.pass_globals
+def share(
+    options: common.Globals,
+    /,
+    pids: tuple[int, ...],
+    selection: Selection,
+    tree: bool,
+    dry_run: bool,
+    boost: bool | None,
+    **given: Any,
+) -> None:
+    """Move idle processes off the GPU, and thaw them on work.
+
+    It looks after the processes that the selectors name, those that start later included. When one
+    wakes, starts or grows, it makes room by freezing the least recently used. Here --idle selects
+    nothing: it says after how long a process is frozen, 10m by default.
+
+    \b
+    Examples:
+      ckpttui share --match ipykernel --idle 30m
+      ckpttui share --match 'transformers serve' --turn 10s
+      ckpttui --demo share --match llm- --idle 5s --turn 5s
+    """
+    from ckpttui.share.settings import SettingsSource
+
+    options.boost = options.boost if boost is None else boost
+    on_screen = options.demo and sys.stdin.isatty() and sys.stdout.isatty()
+    if on_screen:
+        given["notice"] = False  # a stand-in's stderr is the terminal that the screen is drawn on
+    given = {k: v for k, v in (given | {"idle": selection.idle}).items() if v is not None}
+    named = replace(selection, pids=pids, idle=None, tree=tree)
+    load = partial(_load_settings, options, named, given)
+    settings = SettingsSource(options.config_path or default_path(), load)
+    if options.host.simulated:
+        common.print_err(common.SIMULATED)
+    if dry_run:
+        return _forecast(options, settings.current.selection, settings.current.config.share)
+    options.require_writable()
+    from ckpttui.share.sharer import Sharer
+
+    if options.demo:
+        _add_rivals()
+    printer = _Printer()
+    print_out = (lambda _: None) if on_screen else printer.put
+    sharer = Sharer(settings, options.host, options.route, print_out)
+    if on_screen:
+        return _run_behind_the_screen(sharer, options)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, lambda *_: sharer.stop())
+    with closing(printer):
+        all_well = sharer.run()
+    raise click.exceptions.Exit(common.DONE if all_well else common.FAILED)
+
+
+def _load_settings(options: common.Globals, named: Selection, given: dict[str, Any]) -> "Settings":
+    """Reads the config, and puts the command line's selectors and options over it."""
+    from ckpttui.share.settings import Settings
+
+    config = options.read_config()
+    share = dataclasses.replace(config.share, **given)
+    selection = named
+    if not (named.pids or named.has_selectors):
+        selection = replace(share.selection, tree=named.tree or share.tree)
+    if not (selection.pids or selection.has_selectors):
+        raise BadSelection(
+            "Say which processes to share: pids, --match, --user, --gpu, --container, --job or "
+            "--all, here or in the config's [share]"
+        )
+    if not config.guard:
+        raise BadSettings("Only the guard can tell when a process has work. Switch it on")
+    for hook in filter(None, (share.before_freeze, share.after_thaw, share.on_wait)):
+        if not shutil.which(hook[0]):
+            raise BadSettings(f"There is no program {hook[0]!r} to run. Give its full path")
+    snapshot = options.monitor().snapshot(Selection())
+    check_names(selection, snapshot)
+    for number, rule in enumerate(share.rules, start=1):
+        try:
+            check_names(rule.selection, snapshot)
+        except BadSelection as error:
+            raise BadSettings(f"In rule {number} of the config: {error}") from None
+    options.config = config
+    return Settings(selection, dataclasses.replace(config, share=share))
+
+
+def _forecast(options: common.Globals, selection: Selection, rules: ShareConfig) -> None:
+    from ckpttui.share.forecast import forecast
+
+    monitor = options.monitor()
+    snapshot = monitor.snapshot()
+    found = selecting.find(selection, snapshot)
+    if not found.selected:
+        return common.print_out("No CUDA process matches now. It would wait for one.")
+    traits = {each.id: each.traits for each in monitor.snapshot(Selection(found.pids)).processes}
+    selected = tuple(replace(each, traits=traits.get(each.id)) for each in found.selected)
+    for line in forecast(selected, snapshot, rules):
+        common.print_out(line)
+    return None
+
+
+class _Printer:
+    """Prints on a thread of its own, so that a terminal which takes no output delays nobody."""
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[str | None] = queue.Queue(_MOST_UNPRINTED_LINES)
+        self._thread = threading.Thread(target=self._print, daemon=True)
+        self._thread.start()
+
+    def put(self, line: str) -> None:
+        with suppress(queue.Full):  # the log file has it all the same
+            self._lines.put_nowait(f"{time.strftime('%H:%M:%S')} {line}")
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._thread.join()
+
+    def _print(self) -> None:
+        for line in iter(self._lines.get, None):
+            with suppress(OSError):
+                common.print_err(line)
+
+
+def _add_rivals() -> None:
+    from ckpttui.demo.gpu import Simulation
+    from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+    from ckpttui.share.demo_servers import demo_servers
+
+    simulation = Simulation(Path(os.environ[SIMULATION_VARIABLE]))
+    click.get_current_context().with_resource(demo_servers(simulation))
+
+
+def _run_behind_the_screen(sharer: "Sharer", options: common.Globals) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from ckpttui.cli.screen import open_monitor
+
+    with ThreadPoolExecutor(1) as pool:
+        sharing = pool.submit(sharer.run)
+        try:
+            monitor, deadline = options.monitor(), time.monotonic() + _LONGEST_WAIT_FOR_MEMBERS
+            while time.monotonic() < deadline and not sharing.done():
+                if any(each.sharing for each in monitor.snapshot().processes):
+                    break  # the screen opens on a shared process
+                time.sleep(0.05)
+            open_monitor(options)
+        finally:
+            sharer.stop()
+        sharing.result()

@@ -1,0 +1,133 @@
+"""Decides whether each image goes to host memory or to a file.
+
+How much of an image is zero is known only after the freeze. So one is let into memory only if all
+of it would fit, or if a file has room set aside for whatever does not.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckpttui.control.checks import refuse, risky, room, warn
+from ckpttui.control.checks.guarding import stays_frozen
+from ckpttui.helper import image_file, library
+from ckpttui.model import Process, Snapshot, State, Step, Traits
+from ckpttui.model.events import Check, Move, Plan, Request, Verdict
+from ckpttui.support.text import size
+
+DISK = "disk"
+# The rest of the room stays free, so that an image does not squeeze everything else out.
+_SHARE_OF_ROOM = 0.75
+
+
+class Placement(NamedTuple):
+    directory: str
+    ram_budget: int  # this much of the image may stay in memory
+    ram_limit: int  # and this much, if the disk fails
+    most_bytes: int
+
+    @property
+    def start(self) -> int:
+        """The first offset that can reach the file, since memory is filled first."""
+        return max(0, self.ram_budget - room.IN_FLIGHT)
+
+
+def place(
+    request: Request, members: tuple[Process, ...], moves: tuple[Move, ...], snapshot: Snapshot
+) -> dict[int, Placement]:
+    """Returns a placement for each pid whose image gets a file. Pure."""
+    leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
+    directory = request.disk or request.spill
+    if request.disk:
+        chosen = leaving + [each for each in members if is_to_be_moved(each, request)]
+    elif any(each.verdict is Verdict.REFUSE for each in room.in_host_memory(leaving, snapshot)):
+        chosen = [each for each in leaving if not any(_obstacles(each, request, snapshot))]
+    else:
+        return {}
+    chosen = [each for each in chosen if each.image_bytes != 0]
+    if not (directory and chosen):
+        return {}
+    others = sum(each.gpu_bytes or 0 for each in leaving if each not in chosen)
+    placements = {}
+    for member in chosen:
+        limit = max(0, (room.host_room(member, snapshot) - others) // len(chosen) - room.IN_FLIGHT)
+        budget = 0 if request.disk else int(limit * _SHARE_OF_ROOM)
+        most = room.most_image_bytes(member, snapshot)
+        if member.state is State.CHECKPOINTED:
+            limit = most  # it is in memory already
+        placements[member.pid] = Placement(directory, min(budget, most), limit, most)
+    return placements
+
+
+def is_to_be_moved(member: Process, request: Request) -> bool:
+    """Whether the member is frozen already, and the request sends its image to disk."""
+    return bool(stays_frozen(member, request) and request.disk and member.image_ram_bytes != 0)
+
+
+def check(
+    request: Request, members: tuple[Process, ...], moves: tuple[Move, ...], snapshot: Snapshot
+) -> Iterator[Check]:
+    """Checks that each image has room where it is to go. Pure."""
+    placements = place(request, members, moves, snapshot)
+    leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
+    in_memory = list(room.in_host_memory(leaving, snapshot, set(placements)))
+    yield from in_memory
+    if request.spill and any(each.verdict is Verdict.REFUSE for each in in_memory):
+        # Say why the spill directory was no help.
+        for member in (each for each in leaving if each.pid not in placements):
+            for reason in _obstacles(member, request, snapshot):
+                yield warn(DISK, reason.message, reason.remedy, member.pid)
+    for member in (each for each in members if each.pid in placements):
+        where = placements[member.pid]
+        goes = f"The image of {member.pid} goes to a file in {where.directory}"
+        if where.ram_budget:
+            goes += f", beyond the {size(where.ram_budget)} that host memory can spare"
+        fine = [Check(DISK, Verdict.PASS, goes, pid=member.pid)]
+        yield from list(_obstacles(member, request, snapshot)) or fine
+
+
+def check_directory(request: Request, plan: Plan, snapshot: Snapshot) -> Iterator[Check]:
+    """Checks the images' directory. Unlike the other checks, this reads the file system."""
+    placements = place(request, plan.members, plan.moves, snapshot).values()
+    if not placements:
+        return
+    directory = next(iter(placements)).directory
+    need = sum(each.most_bytes - each.start for each in placements)
+    try:
+        found = os.statvfs(os.path.join(directory, "."))
+    except OSError as error:
+        yield refuse(DISK, f"Cannot use {directory}: {error.strerror}", "Name another directory")
+        return
+    free = found.f_bavail * found.f_frsize
+    if image_file.is_in_memory(directory):
+        in_ram = f"{directory} is on tmpfs or a RAM disk, which is host memory"
+        yield refuse(DISK, in_ram, "Name a directory on a disk")
+    elif not os.access(directory, os.W_OK | os.X_OK):
+        yield refuse(DISK, f"You cannot write to {directory}", "Name another directory")
+    elif free < need:
+        full = f"{directory} has {size(free)} free; the image may need {size(need)}"
+        yield refuse(DISK, full, "Free some space, or name another directory")
+
+
+def _obstacles(member: Process, request: Request, snapshot: Snapshot) -> Iterator[Check]:
+    pid, cannot = member.pid, f"The image of {member.pid} cannot go to disk"
+    traits, most = member.traits or Traits(), room.most_image_bytes(member, snapshot)
+    if traits.helper_obstacle:
+        yield refuse(DISK, f"{cannot}: {traits.helper_obstacle}", None, pid)
+    elif traits.file_size_limit is not None and traits.file_size_limit < most:
+        limit = size(traits.file_size_limit)
+        limited = f"its file size limit is {limit}, and the image may need {size(most)}"
+        remedy = f"Raise the limit: prlimit --pid {pid} --fsize=unlimited"
+        yield refuse(DISK, f"{cannot}: {limited}", remedy, pid)
+    elif not (request.boost or request.disk):
+        yield refuse(DISK, f"{cannot} with boost off", None, pid)
+    elif member.state is State.CHECKPOINTED and not member.image.span:
+        unseen = f"{cannot}: it was frozen without the helper"
+        yield refuse(DISK, unseen, "Thaw it, then freeze it with --disk", pid)
+    elif member.image_disk_bytes and member.image.directory != request.disk:
+        split = f"{cannot} there: part of it is in {member.image.directory}"
+        yield refuse(DISK, split, "Name that directory, or thaw it first", pid)
+    elif not library.can_use_disk(traits.libcuda_branch):
+        libcuda = f"libcuda {traits.libcuda_branch or 'of an unknown version'}"
+        untried = f"{pid} has {libcuda}, which may read an image in ways that bypass its file"
+        yield risky(DISK, untried, "Keep it in memory", pid)

@@ -1,0 +1,355 @@
+"""Checks for room on the GPU for a restore, and in host memory for an image. Pure."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from ckpttui.control.checks import refuse, risky, warn
+from ckpttui.control.checks.device_map import is_from_another_host
+from ckpttui.model import AWAY, Gpu, Process, Share, Snapshot, State, Step
+from ckpttui.model.events import Check, Verdict
+from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
+from ckpttui.model.waits import GPU_MARGIN, room_needed, taken_so_far
+from ckpttui.support.text import MIB, clip, size
+
+GPU_ROOM, HOST_ROOM = "gpu-room", "host-room"
+_RETURN, ROOM_TO_CHECKPOINT = "way-back", "checkpoint-room"
+# The image is 9 MiB larger than the footprint.
+IMAGE_OVERHEAD = 16 * MIB
+IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
+_PAGE_TABLE_SHARE = 1 / 512
+_HOST_RESERVE = 256 * MIB
+_HOST_MEMORY = "Host memory"
+_HOLDERS_NAMED = 3
+# A freeze leaves `_HOST_RESERVE` free. The thaw asks for less, so that it passes afterwards.
+_UNIFIED_RESERVE = _HOST_RESERVE // 2
+_WORTH_NAMING = 16 * MIB
+
+
+def gpus_filled_by(
+    members: Iterable[Process], snapshot: Snapshot, pairs: dict[str, str]
+) -> set[str]:
+    return {pairs.get(gpu.uuid, gpu.uuid) for each in members for gpu in snapshot.gpus_of(each)}
+
+
+def on_gpus(
+    returning: list[Process], leaving: list[Process], snapshot: Snapshot, pairs: dict[str, str]
+) -> Iterator[Check]:
+    """Counts the memory of those `leaving` as free, since they are checkpointed first."""
+    if returning and not snapshot.gpus:
+        # With no driver on the host there is no GPU that could be full.
+        verdict = risky if _may_have_gpus(snapshot) else warn
+        yield verdict(GPU_ROOM, "Without NVML, room on the GPU cannot be checked", "Repair NVML")
+        return
+    needs: Counter[str] = Counter()
+    arrivals: Counter[str] = Counter()
+    for process in returning:
+        if process.image_bytes and not process.parked:
+            arrivals.update(_possible_destinations(process, snapshot, pairs))
+        if process.image_bytes is None:
+            unknown = f"The size of {process.pid}'s image is unknown"
+            yield risky(GPU_ROOM, unknown, "Make sure that its GPU is empty", process.pid)
+        elif process.parked:
+            needs.update(room_needed([process], snapshot))
+        elif process.image_is_estimate:
+            # An image is larger than its footprint, so it needs no margin.
+            for uuid in _possible_destinations(process, snapshot, pairs):
+                needs[uuid] += process.image_bytes
+            if process.visible_gpus and not is_from_another_host(pairs, snapshot):
+                where = _indexes(snapshot.gpus_of(process))
+                guess = f"Going by its environment, {process.pid} was on GPU {where}"
+                caveat = "If it changed CUDA_VISIBLE_DEVICES itself, make sure of the room"
+                yield warn(GPU_ROOM, guess, caveat, process.pid)
+        else:
+            for share in process.image.footprint:
+                needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (share.bytes or 0) + GPU_MARGIN
+    for uuid, need in needs.items():
+        gpu = snapshot.gpu(uuid)
+        if (
+            gpu
+            and need
+            and (refusal := _no_context(gpu, arrivals[uuid], returning, leaving, snapshot))
+        ):
+            yield refusal
+        else:
+            yield _on_gpu(gpu, need, returning, leaving, snapshot)
+
+
+def _no_context(
+    gpu: Gpu, arrivals: int, returning: list[Process], leaving: list[Process], snapshot: Snapshot
+) -> Check | None:
+    """A restore also needs a context, and the compute mode may allow only one, or none."""
+    mode = f"GPU {gpu.index} is in {gpu.compute_mode} compute mode"
+    if gpu.compute_mode is ComputeMode.PROHIBITED:
+        return refuse(GPU_ROOM, f"{mode}, so it takes no process", "See `nvidia-smi -c`")
+    if gpu.compute_mode is not ComputeMode.EXCLUSIVE:
+        return None
+    if arrivals > 1:
+        return refuse("compute-mode", f"{mode}, so it takes one process", "Thaw only one of them")
+    if gpu.shares is None:
+        return risky(GPU_ROOM, f"{mode}, and NVML does not say who has it", "See `nvidia-smi`")
+    gone = {process.pid for process in leaving}
+    holders = [share.pid for share in gpu.shares if share.pid not in gone]
+    holders += [each.pid for each in _being_restored(gpu, returning, snapshot)]
+    if not holders:
+        return None
+    taken = f"{mode}, and {holders[0]} has it. A restore would destroy the process"
+    return refuse(GPU_ROOM, taken, f"Freeze {holders[0]}, swap, or use --wait")
+
+
+def _in_other_transitions(members: list[Process], snapshot: Snapshot) -> list[Process]:
+    """The processes that some other worker is moving, or was until it was killed."""
+    ours = {each.ledger.record.runner for each in members if each.ledger.record}
+    ids = {each.id for each in members}
+    return [
+        each
+        for each in snapshot.processes
+        if each.ledger.record and each.ledger.record.runner and each.id not in ids
+        if not (each.ledger.in_transition and each.ledger.record.runner in ours)
+    ]
+
+
+def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> list[Process]:
+    """Lists what other transitions are restoring.
+
+    NVML omits a process until that is over.
+    """
+    unread, found = {failure.pid for failure in snapshot.read_failures}, []
+    for each in _in_other_transitions(returning, snapshot):
+        record, service = each.ledger.record, each.service
+        assert record
+        coming = each.ledger.in_transition and record.destination is not State.CHECKPOINTED
+        unfinished = each.pid in unread or (service and (service.busy or service.stopped))
+        restoring = record.step is Step.RESTORE and (each.ledger.in_transition or unfinished)
+        if record.freezer and (coming or restoring) and not each.shares:
+            found.append(replace(each, state=State.CHECKPOINTED))
+    return [each for each in found if gpu in snapshot.gpus_of(each)]
+
+
+def _images_to_come(leaving: list[Process], snapshot: Snapshot) -> Counter[str]:
+    """The host memory that other transitions' checkpoints may still take, by each limit's name."""
+    taken: Counter[str] = Counter()
+    for each in _in_other_transitions(leaving, snapshot):
+        record = each.ledger.record
+        if record and record.destination in AWAY and each.ledger.in_transition:
+            rest = max(0, (each.gpu_bytes or 0) - (each.image.ram_bytes or each.host_copy_bytes))
+            taken.update(dict.fromkeys((_HOST_MEMORY, *record.memory_limits), rest))
+    return taken
+
+
+def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
+    """The driver allocates a little GPU memory for a checkpoint, and fails without it.
+
+    Parked memory comes back first, and so does not count as free.
+    """
+    used = {share.gpu_uuid for process in leaving for share in process.shares or ()}
+    for gpu in (each for each in snapshot.gpus if each.uuid in used):
+        parked = sum(each.parked_bytes for each in leaving if gpu.uuid in each.gpu_uuids)
+        # If the parked memory does not fit at all, `on_gpus` says so.
+        if gpu.free_bytes is not None and 0 <= (free := gpu.free_bytes - parked) < CHECKPOINT_ROOM:
+            has = "will have" if parked else "has"
+            once = " once the parked memory is back" if parked else ""
+            full = (
+                f"GPU {gpu.index} {has} {size(free)} free{once}, and the driver needs "
+                f"{size(CHECKPOINT_ROOM)} there to make a checkpoint"
+            )
+            yield risky(ROOM_TO_CHECKPOINT, full, "Have any process on that GPU free some memory")
+
+
+def for_return(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
+    """Refuses a freeze if `on_gpus` would always refuse the thaw."""
+    for process in leaving:
+        pid, gpus = process.pid, snapshot.gpus_of(process)
+        blind = [gpu for gpu in gpus if _free_bytes(gpu, snapshot) is None]
+        unified = [gpu for gpu in gpus if gpu.unified]
+        if blind or (not gpus and _may_have_gpus(snapshot)):
+            where = f"GPU {_indexes(blind)}" if blind else "the GPU"
+            unknown = f"NVML cannot tell how much is free on {where}, so a thaw would be refused"
+            yield risky(_RETURN, unknown, "See `nvidia-smi`", pid)
+        elif unified and process.gpu_bytes is None:
+            unknown = f"NVML does not say how much {pid} holds of the memory that its GPU shares"
+            remedy = "Make sure that the host has room for it twice"
+            yield risky(_RETURN, f"{unknown} with the host", remedy, pid)
+        elif unified:
+            shared = f"GPU {_indexes(unified)} uses the host's memory, so a freeze frees none"
+            yield warn(_RETURN, shared, f"A thaw will need {size(process.gpu_bytes)} of it", pid)
+        elif process.shares is None and len(gpus) > 1:
+            unplaced = f"NVML does not say which GPU {pid} is on"
+            yield warn(_RETURN, unplaced, f"A thaw will need room on GPU {_indexes(gpus)}", pid)
+        elif process.shares and (silent := [gpu for gpu in snapshot.gpus if gpu.shares is None]):
+            partial = f"NVML does not say whether {pid} also uses GPU {_indexes(silent)}"
+            yield warn(_RETURN, partial, "A thaw will not check for room there", pid)
+
+
+def _may_have_gpus(snapshot: Snapshot) -> bool:
+    return bool(snapshot.driver_version or snapshot.nvml_failed)
+
+
+def _indexes(gpus: Iterable[Gpu]) -> str:
+    return ", ".join(str(gpu.index) for gpu in gpus)
+
+
+def _possible_destinations(
+    process: Process, snapshot: Snapshot, pairs: dict[str, str]
+) -> list[str]:
+    if is_from_another_host(pairs, snapshot) and not process.gpu_uuids:
+        return list(pairs.values())  # the driver rejects a map that leaves one of its GPUs out
+    return [pairs.get(gpu.uuid, gpu.uuid) for gpu in snapshot.gpus_of(process)]
+
+
+def _free_bytes(gpu: Gpu, snapshot: Snapshot) -> int | None:
+    if gpu.unified and snapshot.memory_available_bytes is not None:
+        return max(0, snapshot.memory_available_bytes - _UNIFIED_RESERVE)
+    return gpu.free_bytes
+
+
+def _most_held(gpu: Gpu, unmatched: list[Process], snapshot: Snapshot) -> int:
+    """The most that processes whose pids NVML does not know can hold on this GPU."""
+    count = sum(gpu in snapshot.gpus_of(process) for process in unmatched)
+    matched = {process.pid for process in snapshot.processes if process.shares}
+    sizes = [share.bytes or 0 for share in gpu.shares or () if share.pid not in matched]
+    return sum(sorted(sizes)[-count:]) + gpu.unlisted_bytes if count else 0
+
+
+def _on_gpu(
+    gpu: Gpu | None, need: int, returning: list[Process], leaving: list[Process], snapshot: Snapshot
+) -> Check:
+    if gpu is None:
+        missing = "The GPU that it was on is not among those that NVML shows"
+        return risky(GPU_ROOM, missing, "See `nvidia-smi`, or name another with --device-map")
+    if (free := _free_bytes(gpu, snapshot)) is None:
+        unknown = f"NVML cannot tell how much is free on GPU {gpu.index}"
+        return risky(
+            GPU_ROOM, unknown + (f" ({gpu.problem})" if gpu.problem else ""), "See `nvidia-smi`"
+        )
+    gone = {process.pid for process in leaving if process.shares is not None}
+    others = _being_restored(gpu, returning, snapshot)
+    to_come = room_needed(others, snapshot).get(gpu.uuid, 0) - taken_so_far(others, gpu)
+    free -= min(free, max(0, to_come))
+    hoped_for = 0
+    if not gpu.unified:  # With unified memory, the image fills what a freeze frees.
+        free += sum(each.bytes or 0 for each in gpu.shares or () if each.pid in gone)
+        hoped_for = _most_held(gpu, [each for each in leaving if each.gpu_bytes is None], snapshot)
+    if free < need:
+        free += hoped_for
+    else:
+        hoped_for = 0
+    estimated = any(process.image_is_estimate for process in returning)
+    step = Step.UNPARK if all(each.parked for each in returning) else Step.RESTORE
+    figures = (
+        f"GPU {gpu.index} {'will have' if leaving else 'has'} {'at most ' if hoped_for else ''}"
+        f"{size(free)} {'of host memory ' if gpu.unified else ''}free; the {step} needs "
+        f"{size(need)}{' (an estimate from the image)' if estimated else ''}"
+    )
+    if free >= need and hoped_for:
+        unsure = f"{figures}. NVML does not say how much the freeze will free"
+        return warn(GPU_ROOM, unsure, "If it is too little, the swap is undone")
+    if free >= need:
+        return Check(GPU_ROOM, Verdict.PASS, figures)
+    holders = ", ".join(_holders(gpu, gone, others, snapshot))
+    danger = "" if step is Step.UNPARK else ", and would destroy the process"
+    message = figures + danger + (f". {holders}" if holders else "")
+    remedy = f"Free {size(need - free)} more, swap, or use --wait"
+    if any(len(snapshot.gpus_of(each)) > 1 and not each.gpu_uuids for each in returning):
+        remedy += ". Nothing records which GPU it was on, so each must have room"
+    return risky(GPU_ROOM, message, remedy)
+
+
+def _holders(
+    gpu: Gpu, gone: set[int], restoring: list[Process], snapshot: Snapshot
+) -> Iterator[str]:
+    def label(share: Share) -> str:
+        if (process := snapshot.process(share.pid)) and process.shares:
+            return process.label
+        name = snapshot.holder_names.get(share.pid)
+        return f"{share.pid} ({clip(name, 30)})" if name else str(share.pid)
+
+    staying = [share for share in (*(gpu.shares or ()), *gpu.other_shares) if share.pid not in gone]
+    staying.sort(key=lambda share: -(share.bytes or 0))
+    yield from (f"{label(share)} holds {size(share.bytes)}" for share in staying[:_HOLDERS_NAMED])
+    if rest := staying[_HOLDERS_NAMED:]:
+        yield f"{len(rest)} more hold {size(sum(share.bytes or 0 for share in rest))}"
+    yield from (f"{each.label} is being restored" for each in restoring)
+    if gpu.unlisted_bytes >= _WORTH_NAMING:
+        yield f"NVML names no holder for {size(gpu.unlisted_bytes)}"
+
+
+def most_image_bytes(process: Process, snapshot: Snapshot) -> int:
+    known = process.footprint_bytes
+    most = sum(_most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
+    return (most if known is None else known) + IMAGE_OVERHEAD
+
+
+def host_room(process: Process, snapshot: Snapshot) -> int:
+    """Returns the host memory that the process's tightest limit leaves for its image."""
+    rooms = {x.name: x.room_bytes for x in process.traits.limits} if process.traits else {}
+    rooms[_HOST_MEMORY] = (snapshot.memory_available_bytes or 0) - _HOST_RESERVE
+    taken = _images_to_come([process], snapshot)
+    return max(0, min(room - taken[name] for name, room in rooms.items()))
+
+
+def in_host_memory(
+    leaving: list[Process], snapshot: Snapshot, with_file: Collection[int] = ()
+) -> Iterator[Check]:
+    """Each image counts in full, zeros included, unless its pid is among those `with_file`."""
+    if not leaving:
+        return
+    total = 0
+    needs: Counter[str] = Counter()
+    rooms: dict[str, int] = {}
+    soft = set()
+    unmatched = [process for process in leaving if process.gpu_bytes is None]
+    unclaimed = sum(_most_held(gpu, unmatched, snapshot) for gpu in snapshot.gpus)
+    for process in leaving:
+        footprint = process.footprint_bytes if process.parked else process.gpu_bytes
+        if footprint is None:
+            most = sum(_most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
+            footprint = min(most, unclaimed)
+            unclaimed -= footprint
+            unknown = f"NVML does not say how much GPU memory {process.pid} holds"
+            assumed = f"Assuming the most that it can be, {size(footprint)}" if footprint else None
+            yield warn(HOST_ROOM, unknown, assumed, process.pid)
+        if process.traits and process.traits.limits_hidden:
+            hidden = f"Not all of {process.pid}'s cgroups can be seen, so a limit may be missed"
+            yield warn("cgroup", hidden, "In a container, use --cgroupns=host", process.pid)
+        image = int((footprint + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
+        # A host copy goes back at the lock. One that has outlasted the lock stays beside the image.
+        copy = 0 if process.state is State.LOCKED else process.host_copy_bytes
+        need = max(0, image - process.helper.spare_bytes - copy)
+        resident = min(need, IN_FLIGHT) if process.pid in with_file else need
+        total += resident
+        for limit in process.traits.limits if process.traits else ():
+            # An image takes its addresses wherever its bytes are.
+            needs[limit.name] += need if limit.name.startswith("RLIMIT_AS") else resident
+            rooms[limit.name] = limit.room_bytes
+            if limit.soft:
+                soft.add(limit.name)
+    if snapshot.memory_available_bytes is None:
+        yield risky(HOST_ROOM, "Could not read how much host memory is available", "Try again")
+    else:
+        needs[_HOST_MEMORY] = total
+        rooms[_HOST_MEMORY] = max(0, snapshot.memory_available_bytes - _HOST_RESERVE)
+    taken = _images_to_come(leaving, snapshot)
+    rooms = {name: max(0, room - taken[name]) for name, room in rooms.items()}
+    spare = sum(
+        process.helper.spare_bytes + (0 if process.parked else process.host_copy_bytes)
+        for process in snapshot.processes
+        if process not in leaving
+    )
+    remedy = "Free memory, raise the limit, or use --disk"
+    if spare:
+        remedy += f". `ckpttui release` can free {size(spare)} of prepared images"
+
+    def figures(name: str) -> str:
+        return f"{name} has room for {size(rooms[name])}; the image needs {size(needs[name])}"
+
+    short = [name for name in rooms if rooms[name] < needs[name]]
+    for name in short:
+        if name in soft:
+            yield warn(HOST_ROOM, figures(name), "Beyond it the kernel slows the process down")
+        else:
+            yield risky(HOST_ROOM, figures(name), remedy)
+    if rooms and not short:
+        tightest = min(rooms, key=lambda name: rooms[name] - needs[name])
+        yield Check(HOST_ROOM, Verdict.PASS, figures(tightest))

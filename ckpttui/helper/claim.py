@@ -1,0 +1,91 @@
+"""A sharer's side of a status page: its terms, and its answers to the helper's requests."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ckpttui.errors import HelperUnavailable
+from ckpttui.helper.futex import Mapping
+from ckpttui.helper.layout import MAX_GPUS, NOTICE_BYTES, GpuTerms, NoticeStatus, Status
+from ckpttui.helper.status import StatusPage
+from ckpttui.host import procfs
+from ckpttui.model import ProcessId
+from ckpttui.support import text
+
+
+class GpuOffer(NamedTuple):
+    uuid: str
+    keep_free: int
+    obtainable: int
+
+
+class Offer(NamedTuple):
+    timeout: float
+    max_memory: int | None
+    gpus: Sequence[GpuOffer]
+
+
+class Claim:
+    """While it is open, the process asks this sharer for room. It holds no file descriptor.
+
+    Its methods, like this module's functions, raise `OSError` and `HelperUnavailable`.
+    """
+
+    def __init__(self, process: ProcessId, offer: Offer) -> None:
+        self._process = process
+        self._offer: Offer | None = None
+        self.update(offer)
+        with _page_of(process) as page:
+            self._lock: Mapping = page.hold_lock()
+
+    def update(self, offer: Offer) -> None:
+        if offer == self._offer:
+            return
+        table = (GpuTerms * MAX_GPUS)()
+        for row, gpu in zip(table, offer.gpus, strict=False):
+            row.uuid[:] = uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes
+            row.keep_free, row.obtainable = gpu.keep_free, gpu.obtainable
+        with _page_of(self._process) as page:
+            page.write_bytes(Status.gpus.offset, bytes(table))
+            if not self._offer or offer.max_memory != self._offer.max_memory:
+                page.write(allowance=0, max_memory=offer.max_memory or 0)
+            page.write(timeout=int(offer.timeout * 1e9))
+        self._offer = offer
+
+    def answer(self, serial: int, granted: bool, allowance: int | None) -> None:
+        with _page_of(self._process) as page:
+            page.write(allowance=allowance or 0, answer=serial << 1 | granted)
+
+    def confirm_figures(self, question: int) -> None:
+        """Says that the last offer takes in all that the process had allocated when it asked."""
+        with _page_of(self._process) as page:
+            page.write(figures_answered=question)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def decline(process: ProcessId) -> None:
+    """Tells a process that waits for a sharer that none will take it."""
+    with _page_of(process) as page:
+        page.write(declined=1)
+
+
+def send_notice(process: ProcessId, line: str) -> None:
+    """A thread of the process that waits for the GPU prints the line on its stderr."""
+    plain = text.ascii_only(text.clip(text.printable(line), NOTICE_BYTES))[: NOTICE_BYTES - 2]
+    with _page_of(process) as page:
+        notice = NoticeStatus(f"{plain}\n".encode(), time.monotonic_ns())
+        page.write_bytes(Status.notice.offset, bytes(notice))
+
+
+@contextmanager
+def _page_of(process: ProcessId) -> Iterator[StatusPage]:
+    if not (page := StatusPage.find(process.pid)):
+        raise HelperUnavailable("it has no helper")
+    with page:
+        if not procfs.is_alive(process):  # then the page is another process's
+            raise ProcessLookupError(process.pid)
+        yield page

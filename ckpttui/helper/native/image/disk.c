@@ -1,0 +1,437 @@
+/* Keeps chunks of the images in one file, with direct I/O on several threads.
+ *
+ * The driver cannot be told that a memcpy has failed. So a chunk that cannot be written stays in
+ * memory if there is room, and otherwise, like one that cannot be read, is tried again for ever.
+ */
+#include "image.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <semaphore.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define WORKERS 8
+#define MOST_QUEUED 32 /* chunks */
+#define POLL_INTERVAL (MILLISECOND / 10)
+#define RETRY_INTERVAL (500 * MILLISECOND)
+
+#define FOR_EACH_CHUNK(store, index, stores, count)                         \
+    for (struct store *store = stores; store < stores + count; store++) \
+        for (size_t index = 0; index < store->chunk_count; index++)
+
+struct job {
+    struct store *store; /* NULL tells a worker to end */
+    size_t index;
+};
+
+static int file = -1;
+static struct timespec synced_at; /* the file's modification time when it was last synced */
+static _Atomic size_t kept_bytes; /* of the chunks that stay in memory */
+static _Atomic int write_error;   /* the reason why some chunk stayed in memory in this step */
+static bool is_verifying;
+
+static struct {
+    pthread_mutex_t mutex;
+    sem_t available;
+    struct job jobs[MOST_QUEUED + WORKERS];
+    size_t added, taken;
+    _Atomic size_t unfinished;
+    pthread_t workers[WORKERS];
+    size_t worker_count;
+} queue = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+
+/* Each round is reversible, so a change to any one word always changes the result. */
+static uint64_t checksum(const struct store *store, size_t index)
+{
+    const uint64_t *words = (const void *)chunk_start(store, index), odd = 0x9E3779B97F4A7C15;
+    uint64_t lanes[4] = {index, 1, 2, 3};
+    size_t count = chunk_bytes(store, index) / sizeof *words;
+    for (size_t at = 0; at < count; at += 4) {
+        for (size_t lane = 0; lane < 4; lane++) {
+            uint64_t mixed = (lanes[lane] ^ words[at + lane]) * odd;
+            lanes[lane] = mixed ^ mixed >> 32;
+        }
+    }
+    return ((lanes[0] * odd ^ lanes[1]) * odd ^ lanes[2]) * odd ^ lanes[3];
+}
+
+/* Returns 0, or an errno. */
+static int transfer(long call, const struct store *store, size_t index)
+{
+    size_t bytes = chunk_bytes(store, index), offset = store->file_offset + index * CHUNK;
+    /* The kernel would answer this write with SIGXFSZ, which kills the process. */
+    if (call == SYS_pwrite64 && offset + bytes > soft_limit(RLIMIT_FSIZE))
+        return EFBIG;
+    for (size_t done = 0; done < bytes;) {
+        long moved =
+            syscall(call, file, chunk_start(store, index) + done, bytes - done, offset + done);
+        if (moved <= 0)
+            return moved ? errno : EBADMSG;
+        done += (size_t)moved;
+    }
+    return 0;
+}
+
+static int read_and_check(const struct store *store, size_t index)
+{
+    int error = transfer(SYS_pread64, store, index);
+    return error ? error : checksum(store, index) == store->chunks[index].checksum ? 0 : EBADMSG;
+}
+
+static void wait_before_retry(int error)
+{
+    status->store.disk_error = (uint64_t)error;
+    status->store.stalled_threads++;
+    pause_for(RETRY_INTERVAL);
+    status->store.stalled_threads--;
+}
+
+static bool drop_memory(const struct store *store, size_t index)
+{
+    return madvise(chunk_start(store, index), chunk_bytes(store, index), MADV_DONTNEED) == 0;
+}
+
+static bool keep_within(size_t bytes, uint64_t limit)
+{
+    if (atomic_fetch_add(&kept_bytes, bytes) + bytes <= limit)
+        return true;
+    kept_bytes -= bytes;
+    return false;
+}
+
+static enum place write_out(struct store *store, size_t index)
+{
+    struct chunk *chunk = &store->chunks[index];
+    size_t bytes = chunk_bytes(store, index);
+    if (is_zero(chunk_start(store, index), bytes) && drop_memory(store, index)) {
+        chunk->marks = 0;
+        return UNDECIDED;
+    }
+    chunk->checksum = checksum(store, index);
+    int error;
+    while ((error = transfer(SYS_pwrite64, store, index))) {
+        if (keep_within(bytes, status->store.ram_limit)) {
+            write_error = error;
+            return IN_MEMORY;
+        }
+        wait_before_retry(error);
+    }
+    status->store.image_disk_bytes += bytes;
+    status->store.bytes_to_disk += bytes;
+    drop_memory(store, index);
+    return ON_DISK;
+}
+
+static enum place read_in(struct store *store, size_t index)
+{
+    int error;
+    while ((error = read_and_check(store, index)) && !is_verifying)
+        wait_before_retry(error);
+    if (!is_verifying)
+        return ON_DISK_AND_IN_MEMORY;
+    if (error)
+        status->store.disk_error = (uint64_t)error;
+    drop_memory(store, index);
+    return ON_DISK;
+}
+
+static void do_job(struct job job)
+{
+    struct chunk *chunk = &job.store->chunks[job.index];
+    chunk->place = (chunk->place == WRITING ? write_out : read_in)(job.store, job.index);
+    queue.unfinished--;
+}
+
+static void *run_worker(void *unused)
+{
+    become_helper_thread();
+    for (;;) {
+        while (sem_wait(&queue.available) != 0)
+            continue;
+        pthread_mutex_lock(&queue.mutex);
+        struct job job = queue.jobs[queue.taken++ % COUNT(queue.jobs)];
+        pthread_mutex_unlock(&queue.mutex);
+        if (!job.store)
+            return unused;
+        do_job(job);
+    }
+}
+
+static void post(struct job job)
+{
+    pthread_mutex_lock(&queue.mutex);
+    queue.jobs[queue.added++ % COUNT(queue.jobs)] = job;
+    pthread_mutex_unlock(&queue.mutex);
+    sem_post(&queue.available);
+}
+
+/* Waits while the queue is full, which bounds the memory that is on its way. */
+static void start_job(struct store *store, size_t index, enum place writing_or_reading)
+{
+    if (!queue.worker_count) {
+        sem_init(&queue.available, 0, 0);
+        while (queue.worker_count < WORKERS &&
+               start_thread(&queue.workers[queue.worker_count], run_worker, NULL))
+            queue.worker_count++;
+    }
+    while (queue.unfinished >= MOST_QUEUED)
+        pause_for(POLL_INTERVAL);
+    store->chunks[index].place = writing_or_reading;
+    queue.unfinished++;
+    (queue.worker_count ? post : do_job)((struct job){store, index});
+}
+
+static void stop_workers(void)
+{
+    for (size_t i = 0; i < queue.worker_count; i++)
+        post((struct job){NULL, 0});
+    while (queue.worker_count)
+        pthread_join(queue.workers[--queue.worker_count], NULL);
+}
+
+/* Frees the memory of a chunk that the copy has left, unless the budget has room for it. */
+static void evict(struct store *store, size_t index)
+{
+    struct chunk *chunk = &store->chunks[index];
+    if (chunk->place == ON_DISK_AND_IN_MEMORY) {
+        drop_memory(store, index);
+        chunk->place = ON_DISK;
+    } else if (chunk->place == UNDECIDED && has_memory(chunk)) {
+        if (keep_within(chunk_bytes(store, index), status->store.ram_budget))
+            chunk->place = IN_MEMORY;
+        else
+            start_job(store, index, WRITING);
+    }
+}
+
+static void set_chunks_in_use(struct store *store, const char *start, size_t bytes)
+{
+    size_t first = chunk_of(store, start), end = chunk_of(store, start + bytes - 1) + 1;
+    for (size_t index = store->first_in_use; index < store->end_in_use; index++)
+        if (index < first || index >= end)
+            evict(store, index);
+    store->first_in_use = first, store->end_in_use = end;
+}
+
+static void load(struct store *store, size_t index)
+{
+    for (;; pause_for(POLL_INTERVAL)) {
+        enum place place = store->chunks[index].place;
+        if (place == ON_DISK)
+            start_job(store, index, READING);
+        else if (place != WRITING && place != READING)
+            return;
+    }
+}
+
+/* Stops counting on the file's copy of a chunk, if it has one. No job may be under way on it. */
+static void discard_file_copy(struct store *store, size_t index, enum place place)
+{
+    if (store->chunks[index].place >= ON_DISK) {
+        store->chunks[index].place = place;
+        status->store.image_disk_bytes -= chunk_bytes(store, index);
+    }
+}
+
+/* The mapping of an image is the last point at which the driver accepts a failure. */
+bool disk_has_room(size_t end_offset)
+{
+    uint64_t in_file = soft_limit(RLIMIT_FSIZE) / CHUNK * CHUNK;
+    /* The budget is filled first, and the offsets of those chunks stay unused in the file. */
+    uint64_t budget = status->store.ram_budget, limit = status->store.ram_limit;
+    uint64_t placed = in_file > budget ? in_file : budget;
+    if (!disk_is_open() || end_offset <= placed || budget + (end_offset - placed) <= limit)
+        return true;
+    status->store.disk_error = EFBIG;
+    return false;
+}
+
+void disk_before_write(struct store *store, const char *start, size_t bytes)
+{
+    if (!disk_is_open())
+        return;
+    set_chunks_in_use(store, start, bytes);
+    for (size_t index = store->first_in_use; index < store->end_in_use; index++) {
+        load(store, index);
+        discard_file_copy(store, index, UNDECIDED);
+    }
+}
+
+void disk_before_read(struct store *store, const char *start, size_t bytes)
+{
+    if (!disk_is_open())
+        return;
+    set_chunks_in_use(store, start, bytes);
+    /* Zeros pass quickly, so the read-ahead counts chunks of the file, however far off they are. */
+    size_t waiting = 0, index = store->first_in_use;
+    for (; index < store->read_ahead_end; index++)
+        waiting += store->chunks[index].place >= READING;
+    for (; index < store->chunk_count && waiting < MOST_QUEUED; index++) {
+        if (store->chunks[index].place == ON_DISK) {
+            start_job(store, index, READING);
+            waiting++;
+        }
+    }
+    store->read_ahead_end = index;
+    for (index = store->first_in_use; index < store->end_in_use; index++)
+        load(store, index);
+}
+
+void disk_remove(struct store *store, const char *discarded, size_t bytes)
+{
+    if (!disk_is_open())
+        return;
+    stop_workers();
+    for (size_t index = 0; index < store->chunk_count; index++) {
+        const char *start = chunk_start(store, index);
+        if (start < discarded || start + chunk_bytes(store, index) > discarded + bytes)
+            load(store, index);
+        discard_file_copy(store, index, UNDECIDED);
+    }
+}
+
+static struct stat file_status(void)
+{
+    struct stat found = {0};
+    syscall(SYS_fstat, file, &found);
+    return found;
+}
+
+static void punch_hole(size_t start, size_t end)
+{
+    if (start < end)
+        syscall(SYS_fallocate, file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start,
+                end - start);
+}
+
+/* The file was given room for the worst case. It is only ever shortened here, because making it
+ * longer is subject to the process's file size limit. */
+static void free_unused_space(struct store *stores, size_t count)
+{
+    size_t used_end = 0, end = stores[count - 1].file_offset + stores[count - 1].bytes;
+    FOR_EACH_CHUNK(store, index, stores, count) {
+        if (store->chunks[index].place == ON_DISK) {
+            punch_hole(used_end, store->file_offset + index * CHUNK);
+            used_end = store->file_offset + (index + 1) * CHUNK;
+        }
+    }
+    punch_hole(used_end, round_up(end, CHUNK));
+    if (end < (size_t)file_status().st_size)
+        syscall(SYS_ftruncate, file, end);
+}
+
+/* Reads back what memory has room for, while the device may still have it in its cache. */
+static void recover_from_failed_sync(struct store *stores, size_t count)
+{
+    FOR_EACH_CHUNK(store, index, stores, count) {
+        if (store->chunks[index].place != ON_DISK ||
+            !keep_within(chunk_bytes(store, index), status->store.ram_limit))
+            continue;
+        if (read_and_check(store, index) == 0)
+            discard_file_copy(store, index, IN_MEMORY);
+        else
+            drop_memory(store, index);
+    }
+}
+
+/* A direct write can still sit in the device's cache, where its error would come too late. */
+static void sync_file(struct store *stores, size_t count)
+{
+    int error = syscall(SYS_fdatasync, file) == 0 ? 0 : errno;
+    if (error)
+        recover_from_failed_sync(stores, count);
+    synced_at = error ? (struct timespec){0} : file_status().st_mtim;
+    status->sync_failed = error != 0;
+    status->store.disk_error = (uint64_t)(error ? error : write_error);
+    write_error = 0;
+}
+
+void disk_finish(struct store *stores, size_t count, bool place_all)
+{
+    bool was_used = place_all;
+    for (size_t i = 0; i < count; i++) {
+        was_used |= stores[i].end_in_use > 0;
+        stores[i].first_in_use = stores[i].end_in_use = stores[i].read_ahead_end = 0;
+    }
+    if (!disk_is_open() || !count || !was_used)
+        return;
+    stop_workers();
+    kept_bytes = 0;
+    FOR_EACH_CHUNK(store, index, stores, count)
+        kept_bytes += store->chunks[index].place == IN_MEMORY ? chunk_bytes(store, index) : 0;
+    FOR_EACH_CHUNK(store, index, stores, count)
+        evict(store, index);
+    stop_workers();
+    if (!place_all)
+        return;
+    free_unused_space(stores, count);
+    sync_file(stores, count);
+    if (!status->store.image_disk_bytes)
+        disk_close();
+}
+
+/* Reading everything twice would halve the speed, so only a file that was changed, or could not be
+ * synced, is checked before the restore. Other damage shows when the restore gets to it. */
+void disk_verify(struct store *stores, size_t count)
+{
+    struct timespec modified = file_status().st_mtim;
+    status->store.disk_error = 0;
+    if (modified.tv_sec == synced_at.tv_sec && modified.tv_nsec == synced_at.tv_nsec)
+        return;
+    is_verifying = true;
+    FOR_EACH_CHUNK(store, index, stores, count)
+        if (store->chunks[index].place == ON_DISK)
+            start_job(store, index, READING);
+    stop_workers();
+    is_verifying = false;
+}
+
+bool disk_is_open(void)
+{
+    return file >= 0;
+}
+
+void disk_open(int fd)
+{
+    file = fd;
+    kept_bytes = write_error = 0;
+    status->store.file_fd = (uint64_t)fd;
+}
+
+static void *run_closer(void *fd)
+{
+    become_helper_thread();
+    close((int)(intptr_t)fd);
+    status->busy_threads--;
+    return NULL;
+}
+
+void disk_close(void)
+{
+    if (!disk_is_open())
+        return;
+    stop_workers();
+    /* Freeing a large file's blocks can take seconds, which the process need not wait for. */
+    pthread_t closer;
+    status->busy_threads++;
+    if (start_thread(&closer, run_closer, (void *)(intptr_t)file)) {
+        pthread_detach(closer);
+    } else {
+        status->busy_threads--;
+        close(file);
+    }
+    file = -1;
+    status->store.file_fd = status->store.image_disk_bytes = status->sync_failed = 0;
+}
+
+/* The child's copy of the fd would keep the file after the process has ended. */
+void disk_reset_in_child(void)
+{
+    if (disk_is_open())
+        close(file);
+    file = -1;
+    queue = (__typeof__(queue)){.mutex = PTHREAD_MUTEX_INITIALIZER};
+}

@@ -1,0 +1,283 @@
+/* The CUDA calls that a park makes, in the application's context and on a stream of its own. */
+#include "park.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define CUDA_ERROR_INVALID_VALUE 1
+#define STREAM_NON_BLOCKING 1
+#define REGISTER_DEVICE_MAP 2
+#define CAPTURE_MODE_RELAXED 2
+#define POINTER_CONTEXT 1
+#define MOST_PAGES_A_LAUNCH 32768
+
+#define FUNCTIONS(ROW)                     \
+    ROW(cuCtxGetId)                        \
+    ROW(cuCtxSetCurrent)                   \
+    ROW(cuDeviceGetCount)                  \
+    ROW(cuDeviceGetUuid_v2)                \
+    ROW(cuDevicePrimaryCtxGetState)        \
+    ROW(cuDevicePrimaryCtxRelease_v2)      \
+    ROW(cuDevicePrimaryCtxRetain)          \
+    ROW(cuLaunchKernel)                    \
+    ROW(cuMemAlloc_v2)                     \
+    ROW(cuMemFree_v2)                      \
+    ROW(cuMemGetAddressRange_v2)           \
+    ROW(cuMemGetInfo_v2)                   \
+    ROW(cuMemHostGetDevicePointer_v2)      \
+    ROW(cuMemHostRegister_v2)              \
+    ROW(cuMemHostUnregister)               \
+    ROW(cuMemcpyAsync)                     \
+    ROW(cuMemsetD8Async)                   \
+    ROW(cuModuleGetFunction)               \
+    ROW(cuModuleLoadData)                  \
+    ROW(cuPointerGetAttribute)             \
+    ROW(cuStreamCreate)                    \
+    ROW(cuStreamSynchronize)               \
+    ROW(cuThreadExchangeStreamCaptureMode)
+
+static struct {
+    FUNCTIONS(FUNCTION_FIELD)
+} cuda;
+
+#define TRY(name, first, ...) cuda.name((uint64_t)(first), ##__VA_ARGS__)
+#define CHECK(name, ...) succeeded(#name, TRY(name, __VA_ARGS__))
+
+/* One small allocation on the GPU holds this. */
+struct workspace {
+    char key[KEY_BYTES];
+    struct page_move list[MOST_PAGES_A_LAUNCH];
+    struct digest digests[MOST_PAGES_A_LAUNCH];
+};
+
+_Static_assert(sizeof(struct workspace) < SMALLEST_PARKED, "the workspace is never parked");
+
+static uint8_t gpu_uuid[16];
+static int device = -1;
+static uint64_t context;
+
+/* These last as long as the context does. */
+static struct {
+    uint64_t context_id;
+    void *stream, *module, *digest_pages, *move_pages;
+    struct workspace *workspace;
+    bool has_key;
+} own;
+
+/* Moves that wait for the kernel: zeros, and those that the copy engine refuses. */
+static struct page_move deferred[MOST_PAGES_A_LAUNCH];
+static size_t deferred_count;
+static bool has_deferred_copies;
+
+bool find_parking_functions(const struct libcuda *libcuda)
+{
+#define AND_FIND(name) &&(cuda.name = find_function(libcuda, #name))
+    return true FUNCTIONS(AND_FIND);
+}
+
+static bool succeeded(const char *name, int result)
+{
+    return result == CUDA_SUCCESS ||
+           fail(result == CUDA_ERROR_OUT_OF_MEMORY ? PARK_NOT_NOW : PARK_IMPOSSIBLE,
+                "%s failed with CUDA error %d", name, result);
+}
+
+static int find_device(void)
+{
+    int count = 0;
+    uint8_t found[sizeof gpu_uuid];
+    TRY(cuDeviceGetCount, &count);
+    while (count--)
+        if (!TRY(cuDeviceGetUuid_v2, found, count) && !memcmp(found, gpu_uuid, sizeof found))
+            break;
+    return count;
+}
+
+bool gpu_enter(const uint8_t *uuid, bool *is_new_context)
+{
+    int flags, is_active = false;
+    uint64_t id;
+    if (uuid && own.context_id && memcmp(uuid, gpu_uuid, sizeof gpu_uuid) && status->park.copy_bytes)
+        return fail(PARK_NOT_NOW, "its host copy is of another GPU");
+    if (uuid)
+        memmove(gpu_uuid, uuid, sizeof gpu_uuid);
+    if (!CHECK(cuThreadExchangeStreamCaptureMode, &(int){CAPTURE_MODE_RELAXED}))
+        return false;
+    int found = find_device();
+    if (found >= 0 && !CHECK(cuDevicePrimaryCtxGetState, found, &flags, &is_active))
+        return false;
+    if (!(*is_new_context = !is_active)) {
+        if (!CHECK(cuDevicePrimaryCtxRetain, &context, found))
+            return false;
+        device = found;
+        if (!CHECK(cuCtxSetCurrent, context) || !CHECK(cuCtxGetId, context, &id))
+            return false;
+        if ((*is_new_context = id + 1 != own.context_id))
+            own = (__typeof__(own)){.context_id = id + 1};
+        return true;
+    }
+    return fail(PARK_IMPOSSIBLE, "it does not use its GPU's primary context");
+}
+
+void gpu_leave(void)
+{
+    if (device < 0)
+        return;
+    if (own.stream)
+        TRY(cuStreamSynchronize, own.stream); /* after a failure, copies may be under way */
+    deferred_count = 0;
+    TRY(cuCtxSetCurrent, NULL);
+    TRY(cuDevicePrimaryCtxRelease_v2, device);
+    device = -1;
+}
+
+bool gpu_copy_now(uint64_t to, uint64_t from, size_t bytes)
+{
+    return CHECK(cuMemcpyAsync, to, from, bytes, own.stream) &&
+           CHECK(cuStreamSynchronize, own.stream);
+}
+
+static bool make_key(void)
+{
+    char *key = malloc(KEY_BYTES);
+    size_t made = 0;
+    for (long got = 0; key && got >= 0 && (made += (size_t)got) < KEY_BYTES;)
+        got = syscall(SYS_getrandom, key + made, KEY_BYTES - made, 0);
+    own.has_key = made == KEY_BYTES
+                      ? gpu_copy_now((uintptr_t)own.workspace, (uintptr_t)key, KEY_BYTES)
+                      : fail(PARK_IMPOSSIBLE, "it cannot get a random key from the kernel");
+    free(key);
+    return own.has_key;
+}
+
+bool gpu_load_kernels(void)
+{
+    if (!own.workspace && !gpu_has_free(LEAST_FREE + SMALLEST_PARKED))
+        return fail(PARK_NOT_NOW, "its GPU has too little free for a first park");
+    return (own.stream || CHECK(cuStreamCreate, &own.stream, STREAM_NON_BLOCKING)) &&
+           (own.module || CHECK(cuModuleLoadData, &own.module, parking_kernels)) &&
+           CHECK(cuModuleGetFunction, &own.digest_pages, own.module, "digest_pages") &&
+           CHECK(cuModuleGetFunction, &own.move_pages, own.module, "move_pages") &&
+           (own.workspace || CHECK(cuMemAlloc_v2, &own.workspace, sizeof *own.workspace)) &&
+           (own.has_key || make_key());
+}
+
+/* libcuda knows no range in the driver's own allocations, nor in the unused parts of a pool. */
+bool gpu_is_applications(const struct allocation *allocation)
+{
+    const struct mapping *mapping = &allocation->mapping;
+    for (uint64_t at = mapping->base; at < mapping->base + mapping->length; at += PAGE_BYTES) {
+        uint64_t base, size, owner = 0;
+        if (TRY(cuMemGetAddressRange_v2, &base, &size, at) == CUDA_SUCCESS)
+            return TRY(cuPointerGetAttribute, &owner, POINTER_CONTEXT, at) == CUDA_SUCCESS &&
+                   (!owner || owner == context);
+    }
+    return false;
+}
+
+bool gpu_has_free(uint64_t bytes)
+{
+    uint64_t free, total;
+    return TRY(cuMemGetInfo_v2, &free, &total) != CUDA_SUCCESS || free >= bytes;
+}
+
+/* The driver has read the list by the time that the copy returns, since it is not pinned. */
+static bool launch(void *kernel, const struct page_move *pages, size_t count)
+{
+    void *list = own.workspace->list, *key = own.workspace->key, *digests = own.workspace->digests;
+    void *parameters[] = {&list, &key, &digests};
+    return CHECK(cuMemcpyAsync, list, pages, count * sizeof *pages, own.stream) &&
+           CHECK(cuLaunchKernel, kernel, (unsigned)count, BLOCKS_PER_PAGE, 1, KERNEL_THREADS, 1, 1,
+                 0, own.stream, parameters, NULL);
+}
+
+bool gpu_digest(const struct page_move *pages, size_t count, struct digest *digests)
+{
+    for (size_t at = 0; at < count; at += MOST_PAGES_A_LAUNCH) {
+        size_t part = count - at < MOST_PAGES_A_LAUNCH ? count - at : MOST_PAGES_A_LAUNCH;
+        uint64_t on_gpu = (uintptr_t)own.workspace->digests, bytes = part * sizeof *digests;
+        if (!CHECK(cuMemsetD8Async, on_gpu, 0, bytes, own.stream) ||
+            !launch(own.digest_pages, pages + at, part) ||
+            !gpu_copy_now((uintptr_t)(digests + at), on_gpu, bytes))
+            return false;
+    }
+    return true;
+}
+
+bool gpu_finish(void)
+{
+    size_t count = deferred_count;
+    deferred_count = 0;
+    has_deferred_copies = false;
+    return (!count || launch(own.move_pages, deferred, count)) &&
+           CHECK(cuStreamSynchronize, own.stream);
+}
+
+bool gpu_await_copies(void)
+{
+    return has_deferred_copies ? gpu_finish() : CHECK(cuStreamSynchronize, own.stream);
+}
+
+static size_t length_of_run(const struct page_move *moves, size_t count)
+{
+    size_t length = 1;
+    while (length < count && moves[length].to == moves->to + length * PAGE_BYTES &&
+           moves[length].from == moves->from + length * PAGE_BYTES)
+        length++;
+    return length;
+}
+
+/* A copy cannot cover several of a pool's allocations, or the gaps between them. A kernel can. */
+bool gpu_start_moves(const struct page_move *moves, size_t count)
+{
+    for (size_t run; count; moves += run, count -= run) {
+        run = moves->from ? length_of_run(moves, count) : 1;
+        int result = moves->from
+                         ? TRY(cuMemcpyAsync, moves->to, moves->from, run * PAGE_BYTES, own.stream)
+                         : CUDA_ERROR_INVALID_VALUE;
+        if (result != CUDA_ERROR_INVALID_VALUE && !succeeded("cuMemcpyAsync", result))
+            return false;
+        for (size_t i = 0; result != CUDA_SUCCESS && i < run; i++) {
+            if (deferred_count == MOST_PAGES_A_LAUNCH && !gpu_finish())
+                return false;
+            deferred[deferred_count++] = moves[i];
+            has_deferred_copies |= moves[i].from != 0;
+        }
+    }
+    return true;
+}
+
+bool gpu_pin(void *memory, size_t bytes)
+{
+    void *for_kernels = NULL;
+    if (!CHECK(cuMemHostRegister_v2, memory, bytes, REGISTER_DEVICE_MAP))
+        return false;
+    if (CHECK(cuMemHostGetDevicePointer_v2, &for_kernels, memory, 0) && for_kernels == memory)
+        return true;
+    gpu_unpin(memory);
+    return fail(PARK_IMPOSSIBLE, "its GPU cannot reach host memory at the host's addresses");
+}
+
+bool gpu_unpin(void *memory)
+{
+    return CHECK(cuMemHostUnregister, memory);
+}
+
+bool gpu_allocate(uint64_t *address, size_t bytes)
+{
+    return CHECK(cuMemAlloc_v2, address, bytes);
+}
+
+bool gpu_free(uint64_t address)
+{
+    return CHECK(cuMemFree_v2, address);
+}
+
+void gpu_reset_in_child(void)
+{
+    memset(&own, 0, sizeof own);
+    device = -1;
+    deferred_count = 0;
+}

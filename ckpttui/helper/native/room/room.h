@@ -1,0 +1,87 @@
+/* Room on demand: under a sharer, a call that finds the card full waits until room has been made.
+ *
+ * calls.c lists the CUDA calls that are handled here. allocations.c has those that take memory,
+ * and figures.c those that only read. sharer.c talks to the sharer, and driver.c to libcuda.
+ */
+#ifndef CKPTTUI_ROOM_H
+#define CKPTTUI_ROOM_H
+
+#include "../guard/guard.h"
+
+/* driver.c */
+
+#define DRIVER_FUNCTIONS(ROW)       \
+    ROW(cuCtxGetDevice)             \
+    ROW(cuDeviceGetMemPool)         \
+    ROW(cuDeviceGetUuid_v2)         \
+    ROW(cuDevicePrimaryCtxGetState) \
+    ROW(cuDeviceTotalMem_v2)        \
+    ROW(cuMemFreeAsync)             \
+    ROW(cuMemFreeAsync_ptsz)        \
+    ROW(cuMemFree_v2)               \
+    ROW(cuMemGetInfo_v2)            \
+    ROW(cuMemPoolTrimTo)            \
+    ROW(cuMemRelease)               \
+    ROW(cuStreamSynchronize)        \
+    ROW(cuStreamSynchronize_ptsz)
+
+/* libcuda's own entry points. All but cuCtxGetDevice may be called only from inside the gate. */
+extern struct driver {
+    DRIVER_FUNCTIONS(FUNCTION_FIELD)
+} driver;
+
+struct device {
+    uint64_t uuid[2];
+    uint64_t total_bytes;
+};
+
+bool find_driver_functions(const struct libcuda *libcuda);
+/* The device of the calling thread's context, or -1. */
+int current_device(void);
+/* NULL if it is not known. It can be found out only from inside the gate. */
+const struct device *describe_device(int ordinal, bool is_inside_gate);
+/* These count the ioctls with which the application has taken memory, and taken or freed it. */
+extern _Atomic uint64_t memory_taken, memory_changes;
+
+/* sharer.c */
+
+/* Whether a running sharer looks after this process. */
+bool is_shared(void);
+/* In a process that started with the helper, waits until a running sharer has seen it. */
+void await_sharer(void);
+void expect_sharer(void);
+/* What the sharer says of that GPU, or NULL if it says nothing. */
+struct gpu_terms *terms_for(const struct device *device);
+/* Returns once the sharer's figures take in this process's latest allocations, or will not. */
+bool await_figures(void);
+void sharer_reset_in_child(void);
+
+struct request {
+    enum request_kind kind;
+    const struct device *device;
+    uint64_t bytes;
+    uint64_t began_at; /* 0 until it is first made */
+    uint64_t attempts;
+};
+
+enum answer { GRANTED, DENIED, NO_SHARER };
+
+/* Call this outside the gate. The room stays reserved until `end_request`. */
+enum answer request_room(struct request *request);
+void end_request(struct request *request);
+
+/* allocations.c */
+
+call_handler on_allocate, on_allocate_rows, on_create_memory, on_allocate_from_pool;
+call_handler on_retain_context, on_create_context;
+
+/* figures.c */
+
+call_handler on_get_memory_figures, on_get_attribute;
+call_handler on_get_device, on_get_name, on_get_bus_id, on_get_total_memory, on_get_uuid;
+
+/* calls.c */
+
+extern const struct named_handler room_handlers[];
+
+#endif

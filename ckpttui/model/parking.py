@@ -1,0 +1,12 @@
+"""What the helper says about parking its process."""
+
+from msgspec import Struct
+
+
+class Parking(Struct, frozen=True):
+    parked_bytes: int = 0  # GPU memory that it has given back, and needs again to run
+    parkable_bytes: int = 0  # the most that it could give back beyond that
+    copy_bytes: int = 0  # pinned host memory, which it may also keep while it runs
+    is_proven: bool = False  # a scratch allocation has made the round trip
+    is_pending: bool = False  # a park has been asked for, and begins at the next unlock
+    obstacle: str | None = None  # why no park can succeed

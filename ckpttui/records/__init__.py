@@ -1,0 +1,1 @@
+"""The files and locks that all ckpttui processes on a host share."""

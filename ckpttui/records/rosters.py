@@ -1,0 +1,62 @@
+"""Records the processes that each `ckpttui share` manages, in one file for each sharer."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ckpttui.host import procfs
+from ckpttui.model import Process, ProcessId, Reservation, Selection, Sharing
+from ckpttui.model.selection import REPEATABLE
+from ckpttui.model.usage import UserUsage
+from ckpttui.records.store import Document, Entry, Store
+
+
+class Roster(Document):
+    PREFIX = "ckpttui-share-"
+    VERSION = 2
+    MAX_BYTES = 4 << 20
+
+    sharer: ProcessId
+    selection: Selection
+    members: list[tuple[ProcessId, Sharing]]
+    reservations: tuple[Reservation, ...] = ()
+    usage: tuple[UserUsage, ...] = ()  # the sharer's totals for the last seven days
+
+    @classmethod
+    def upgrade(cls, stored: dict[str, Any]) -> None:
+        """In version 1 a selector had one value."""
+        selection = stored["selection"]
+        selection |= {x: [selection[x]] if selection.get(x) else [] for x in REPEATABLE}
+
+
+def live(store: Store) -> list[Entry[Roster]]:
+    """Lists the running sharers' rosters by precedence: root's first, and then the oldest."""
+    found = (x for x in store.read_all(Roster) if procfs.may_be_alive(x.content.sharer))
+    return sorted(found, key=lambda each: precedence(each.author, each.content.sharer))
+
+
+def precedence(author: int, sharer: ProcessId) -> tuple[bool, int, int]:
+    return author != 0, sharer.started, sharer.pid
+
+
+def sharing_of(
+    processes: Iterable[Process], rosters: list[Entry[Roster]]
+) -> dict[ProcessId, Sharing]:
+    """A roster counts for a process only if root or the process's owner wrote it."""
+    owners, found = {each.id: each.uid for each in processes}, {}
+    for roster in reversed(rosters):
+        for process, sharing in roster.content.members:
+            if process in owners and roster.author in (0, owners[process]):
+                found[process] = sharing
+    return found
+
+
+def reservations(rosters: list[Entry[Roster]]) -> list[Reservation]:
+    """Ignores other users' sharers, except root's, since they could hold up everybody's thaws."""
+    trusted = (each.content for each in rosters if each.author in (0, os.geteuid()))
+    return [each for roster in trusted for each in roster.reservations]
+
+
+def usage(rosters: list[Entry[Roster]]) -> tuple[UserUsage, ...]:
+    """That of root's sharer, or else of this user's own."""
+    return next((x.content.usage for x in rosters if x.author in (0, os.geteuid())), ())

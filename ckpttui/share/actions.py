@@ -1,0 +1,151 @@
+"""What a sharer does to processes. Each of these may block, so it runs on a thread of its own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ckpttui.control.checks import room, wake_rules
+from ckpttui.control.helper_session import HelperSession
+from ckpttui.control.plan import make_plan
+from ckpttui.driver import Driver
+from ckpttui.errors import HelperHindered, HelperUnavailable
+from ckpttui.host.system import Host
+from ckpttui.model import Goal, Process, ProcessId, Route, Step
+from ckpttui.model.events import Finished, Outcome, Plan, Request, StepFinished
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.locks import Locks
+from ckpttui.settings.config import Config
+from ckpttui.share.hooks import run_hook
+from ckpttui.worker.client import WorkerClient
+
+# A lock waits for running kernels, so a short one tests whether a quiet process is really at rest.
+_PROBING_LOCK_TIMEOUT = 0.5
+_ABOUT_ROOM = (room.GPU_ROOM, room.ROOM_TO_CHECKPOINT, wake_rules.LENT, wake_rules.RESERVED)
+
+
+class Failure(NamedTuple):
+    words: str
+    pids: frozenset[int] = frozenset()  # those that it is known to be about
+    took_steps: bool = False
+    at_lock: bool = False
+    permanent: bool = False
+    lacks_room: bool = False  # nothing else was in its way
+
+
+class Actions:
+    """Each method returns `None` if it succeeded. It may also raise `CkpttuiError` or `OSError`."""
+
+    def __init__(
+        self,
+        config: Config,
+        host: Host,
+        route: Route,
+        own_id: ProcessId,
+        log_line: Callable[[str], None],
+    ) -> None:
+        self.config, self._host, self._route = config, host, route
+        self._own_id, self._log = own_id, log_line
+
+    def guard(self, process: Process) -> Failure | None:
+        with Locks(self._host.ledger.directory) as locks:
+            if not (process.target and locks.take_process(process.pid)):
+                return Failure("another ckpttui is working on it")
+            try:
+                with closing(HelperSession(process.target, Driver(self._route))) as helper:
+                    obstacle = helper.switch_guard(on=True)
+            except HelperUnavailable as error:
+                return Failure(str(error), permanent=not isinstance(error, HelperHindered))
+        return Failure(obstacle, permanent=True) if obstacle else None
+
+    def check_thaw(self, processes: Sequence[Process]) -> Failure | None:
+        """Whether anything but room is known to stand in its way. Nobody is evicted if so."""
+        request = self._request(Goal.THAW, processes, None)
+        snapshot = Monitor(self._host, self._route).snapshot(request.selection)
+        plan = make_plan(request, snapshot)
+        for refusal in (each for each in plan.refusals if each.name not in _ABOUT_ROOM):
+            return Failure(refusal.text)
+        for member in plan.members:
+            if member.target and member.image_disk_bytes:
+                with Locks(self._host.ledger.directory) as locks:
+                    if not locks.take_process(member.pid):
+                        return Failure("another ckpttui is working on it")
+                    with closing(HelperSession(member.target, Driver(self._route))) as helper:
+                        helper.verify_file()
+        return None
+
+    def freeze(
+        self, processes: Sequence[Process], reason: str, probing: bool, park_bytes: int | None
+    ) -> Failure | None:
+        """With `park_bytes` it parks, and freezes only if that fails."""
+        for process in (each for each in processes if not each.parked):
+            if problem := run_hook(self.config.share.before_freeze, process, reason, self._log):
+                failed = f"the command before a freeze failed: {problem}"
+                return Failure(failed, frozenset([process.pid]), took_steps=True)
+        request = self._request(Goal.PARK if park_bytes else Goal.FREEZE, processes, reason)
+        request = replace(request, wake=True, park_bytes=park_bytes)
+        if probing:
+            request = replace(request, lock_timeout=_PROBING_LOCK_TIMEOUT)
+        return _perform(request)
+
+    def thaw(
+        self, processes: Sequence[Process], reason: str, keep_copy: bool = True, early: bool = False
+    ) -> Failure | None:
+        request = self._request(Goal.THAW, processes, reason)
+        return _perform(replace(request, keep_copy=keep_copy, room_is_coming=early))
+
+    def copy_ahead(self, process: Process) -> Failure | None:
+        request = self._request(Goal.PREPARE, [process], "copying ahead of need")
+        return _perform(replace(request, park=True, lock_timeout=_PROBING_LOCK_TIMEOUT))
+
+    def drop_copy(self, process: Process) -> Failure | None:
+        with Locks(self._host.ledger.directory) as locks:
+            if not (process.target and locks.take_process(process.pid)):
+                return Failure("another ckpttui is working on it")
+            with closing(HelperSession(process.target, Driver(self._route))) as helper:
+                helper.drop_copy()
+        return None
+
+    def hand_over(self, processes: Sequence[Process]) -> Failure | None:
+        """One worker stays behind, and thaws each of them as soon as it fits."""
+        return _perform(replace(self._request(Goal.THAW, processes, None), wait=True))
+
+    def after_thaw(self, process: Process, reason: str) -> None:
+        if problem := run_hook(self.config.share.after_thaw, process, reason, self._log):
+            self._log(f"The command after the thaw of {process.label} failed: {problem}")
+
+    def on_wait(self, process: Process, reason: str) -> None:
+        if problem := run_hook(self.config.share.on_wait, process, reason, self._log):
+            self._log(f"The command for the wait of {process.label} failed: {problem}")
+
+    def _request(self, goal: Goal, processes: Sequence[Process], reason: str | None) -> Request:
+        request = Request(
+            goal,
+            (),
+            boost=self.config.boost,
+            lock_timeout=self.config.lock_timeout,
+            note=reason and f"share: {reason}",
+            route=self._route,
+            spill=self.config.spill_directory,
+            sharer=self._own_id,
+            automatic=True,
+        )
+        return request.for_exactly(each.id for each in processes)
+
+
+def _perform(request: Request) -> Failure | None:
+    words, pids, at_lock, lacks_room = [], set(), False, False
+    for event in WorkerClient(request).events():
+        if isinstance(event, Plan):
+            words = [check.text for check in event.refusals]
+            pids = {check.pid for check in event.refusals if check.pid}
+            lacks_room = bool(words) and all(x.name in _ABOUT_ROOM for x in event.refusals)
+        elif isinstance(event, StepFinished) and event.error:
+            pids.add(event.pid)
+            at_lock |= event.step == Step.LOCK.value
+        elif isinstance(event, Finished) and event.outcome is not Outcome.DONE:
+            took_steps = event.outcome is Outcome.FAILED
+            reason = event.error or ". ".join(words)
+            return Failure(reason, frozenset(pids), took_steps, at_lock, lacks_room=lacks_room)
+    return None

@@ -1,0 +1,50 @@
+"""A sharer's settings, which are read again when the config file changes."""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpttui.errors import CkpttuiError
+from ckpttui.model import Selection
+from ckpttui.settings.config import Config
+
+# An editor may empty the file before it writes it, and an empty config has no exemptions.
+_SETTLING_SECONDS = 0.5
+
+
+class Settings(NamedTuple):
+    selection: Selection
+    config: Config
+
+
+class SettingsSource:
+    def __init__(self, path: Path | None, load: Callable[[], Settings]) -> None:
+        """`load` raises `CkpttuiError` for a bad config, and so does this."""
+        self._path, self._load = path, load
+        self._stamp = self._read_stamp()
+        self.current = load()
+
+    def reload(self) -> str | None:
+        """Returns a line for the log if the file has changed. A bad one changes nothing."""
+        stamp = self._read_stamp()
+        if stamp == self._stamp or (stamp and abs(time.time() - stamp[1]) < _SETTLING_SECONDS):
+            return None
+        self._stamp = stamp
+        if not stamp:
+            return f"Keeping the old settings: {self._path} has gone"
+        try:
+            self.current = self._load()
+        except CkpttuiError as error:
+            return f"Keeping the old settings. {error}"
+        return f"Read {self._path} again"
+
+    def _read_stamp(self) -> tuple[int, float] | None:
+        """A pipe can be read only once, so it never has one."""
+        try:
+            found = os.stat(self._path or "")
+        except OSError:
+            return None
+        return (found.st_ino, found.st_ctime) if stat.S_ISREG(found.st_mode) else None

@@ -1,0 +1,35 @@
+"""What the config's rules say of one process. Pure."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ckpttui.model import Process, Snapshot
+from ckpttui.model.resolution import meets
+from ckpttui.settings.config import ShareConfig
+
+
+class Terms(Struct, frozen=True):
+    idle: float
+    turn: float
+    quiet: float
+    priority: int = 0
+    max_memory: int | None = None
+    exemption: str | None = None  # why it is never frozen
+
+
+def terms_of(guises: Sequence[Process], config: ShareConfig, snapshot: Snapshot) -> Terms:
+    """`guises` is one process, with each command line that it is known by.
+
+    The first rule that matches counts. So does one that exempts, if it cannot be ruled out.
+    """
+    for number, rule in enumerate(config.rules, start=1):
+        answers = [meets(rule.selection, each, snapshot) for each in guises]
+        if True in answers:
+            exemption = f"rule {number} exempts it" if rule.exempt else None
+            idle, turn = rule.idle or config.idle, rule.turn or config.turn
+            return Terms(idle, turn, config.quiet, rule.priority, rule.max_memory, exemption)
+        if rule.exempt and False not in answers:
+            doubt = f"rule {number} may exempt it, since {answers[0]}"
+            return Terms(config.idle, config.turn, config.quiet, exemption=doubt)
+    return Terms(config.idle, config.turn, config.quiet)

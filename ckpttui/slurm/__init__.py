@@ -1,0 +1,1 @@
+"""Slurm's hooks: a job gives its GPU to one from a higher partition, and gets it back."""

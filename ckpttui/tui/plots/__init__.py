@@ -1,0 +1,1 @@
+"""The plots of a transfer, and of the last minutes."""

@@ -1,0 +1,1 @@
+"""What the process table holds and how it is laid out. Nothing here needs Textual."""

@@ -1,0 +1,1 @@
+"""The account of what sharing saved, and of who waited."""

@@ -1,0 +1,1 @@
+"""Finds the frozen processes that are due to come back, and thaws them."""

@@ -1,0 +1,51 @@
+"""Processes that call setproctitle, which overwrites their command line and their environment."""
+
+import os
+import sys
+
+import pytest
+from helpers import cli, cli_json, customised, listed, state
+
+from ckpttui.host import procfs
+from ckpttui.model import Selection
+
+RETITLE = """
+import ckpttui.demo.standin, setproctitle
+ckpttui.demo.standin._retitle = setproctitle.setproctitle
+"""
+# It uses no CUDA, and only its command line names the model.
+LAUNCHER = "import subprocess, sys; subprocess.run(sys.argv[3:])"
+
+
+@pytest.fixture
+def engine(rig):
+    launcher = [sys.executable, "-c", LAUNCHER, "serve", "model-a"]
+    environment = os.environ | {"SLURM_JOB_ID": "8812", "WORLD_SIZE": "8"}
+    wrapper = launcher + customised(RETITLE)
+    child = rig.start(title="VLLM::EngineCore", wrapper=wrapper, environment=environment)
+    assert procfs.environment(child.pid) is None
+    return child
+
+
+def test_tree_finds_it_by_its_launcher(rig, engine):
+    other = rig.start(title="serve model-b")
+    # The shell that runs ckpttui has the pattern in its command line too, and must not count.
+    cli("freeze", "--match", "serve model-a", "--tree", "--yes")
+    assert (state(engine.pid), state(other.pid)) == ("checkpointed", "running")
+
+
+def test_without_tree_it_is_named_as_left_out(engine):
+    said = cli("freeze", "--match", "serve model-a", "--yes", code=3).stderr
+    assert f"{engine.pid} (VLLM::EngineCore) is left out" in said and "Add --tree" in said
+    (doubt,) = [x for x in cli_json("list", "--match", "other")["warnings"] if "left out" in x]
+    assert "has overwritten the command line" in doubt
+
+
+def test_its_job_and_title_come_from_its_launcher(engine):
+    assert (listed(engine.pid)["job"], listed(engine.pid)["title"]) == ("8812", "job 8812")
+    assert not cli_json("list", "--exclude", "model-a")["processes"]
+
+
+def test_its_world_size_is_unknown_rather_than_absent(rig, engine):
+    traits = rig.monitor.snapshot(Selection((engine.pid,))).process(engine.pid).traits
+    assert traits.environment_lost and traits.world_size is None

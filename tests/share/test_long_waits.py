@@ -1,0 +1,74 @@
+"""An owner is told of a long wait, on the process's own stderr and through `--on-wait`."""
+
+import contextlib
+import os
+import select
+
+import pytest
+from helpers import customised, eventually, in_background, listed
+from sharers import asleep, claimed, sharing, write_config
+
+pytestmark = pytest.mark.usefixtures("helper_built")
+
+LONG_TURNS = ("--all", "--turn", "1h", "--quiet", "1h")
+
+
+@pytest.fixture(autouse=True)
+def short_waits_are_long():
+    write_config('[share]\nlong_wait = "0.3s"')
+
+
+def with_stderr(path):
+    """Python ignores SIGPIPE, which other programs die of."""
+    return customised(
+        "import os, signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL)\n"
+        f"os.dup2(os.open('{path}', os.O_WRONLY | os.O_CREAT), 2)"
+    )
+
+
+def hog(rig):
+    job = rig.start(200, "trainer", zeros=1)
+    job.order("work", percent=90)
+    return job
+
+
+@pytest.mark.parametrize("waits_for", ["room", "a wake"])
+def test_one_line_names_who_is_in_the_way(rig, tmp_path, waits_for):
+    job = rig.start(50, wrapper=with_stderr(tmp_path / "stderr"))
+    if waits_for == "a wake":
+        asleep(job)
+    holder = hog(rig)
+    with sharing(*LONG_TURNS):
+        claimed(rig, holder, job)
+        order = {"do": "allocate", "mib": 50} if waits_for == "room" else {"do": "verify"}
+        done = in_background(job.order, **order)
+        eventually((tmp_path / "stderr").read_text)
+        holder.close()
+        assert done.result() == (0 if waits_for == "room" else True)
+    (line,) = (tmp_path / "stderr").read_text().splitlines()
+    assert line.startswith("ckpttui: this process has waited") and f"{holder.pid} (trainer)" in line
+
+
+@pytest.mark.parametrize("stderr", ["a closed pipe", "a full pipe", "switched off"])
+def test_the_hook_runs_and_the_notice_does_no_harm(rig, tmp_path, stderr):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)
+    job, holder = rig.start(10, "notebook", wrapper=with_stderr(pipe)), hog(rig)
+    with contextlib.suppress(BlockingIOError):
+        while stderr == "a full pipe":
+            os.write(reader, bytes(4096))
+    if stderr == "a closed pipe":
+        os.close(reader)
+    hook = 'sh -c "echo told $CKPTTUI_USER $CKPTTUI_PID $CKPTTUI_WANTED_BYTES $CKPTTUI_GPUS"'
+    notice = "--no-notice" if stderr == "switched off" else "--notice"
+    with sharing(*LONG_TURNS, "--on-wait", hook, notice) as sharer:
+        claimed(rig, holder, job)
+        done = in_background(job.order, "allocate", mib=50)
+        told = f"told {listed(job.pid)['user']} {job.pid} {50 << 20} GPU-"
+        eventually(lambda: told in sharer.said() and listed(job.pid)["waiting_seconds"] > 1)
+        holder.close()
+        assert done.result() == 0 and job.order("verify") and sharer.said().count("told") == 1
+    if stderr == "switched off":
+        assert not select.select([reader], [], [], 0)[0]
+    if stderr != "a closed pipe":
+        os.close(reader)
