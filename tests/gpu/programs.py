@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -18,6 +17,7 @@ from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
 HERE = Path(__file__).parent
+OURS = ("--match", r"growing\.py")  # the selector for what `growing` starts
 
 
 def workload(gib, wrapper=()):
@@ -42,13 +42,17 @@ def calling(**spec):
     return Child([sys.executable, HERE / "calls.py"], spec)
 
 
-def stepping(program, **spec):
-    return Child([sys.executable, HERE / "stepping.py"], {"program": program, **spec})
+def stepping(program, wrapper=(), **spec):
+    return Child([*wrapper, sys.executable, HERE / "stepping.py"], {"program": program, **spec})
 
 
-def assert_same_steps_as_untouched(job, program):
+def growing(framework="torch", variables=()):
+    return Child([sys.executable, HERE / "growing.py"], framework, os.environ | dict(variables))
+
+
+def assert_same_steps_as_untouched(job, program, **spec):
     result = job.order("finish")
-    with stepping(program, steps=result["steps"]) as untouched:
+    with stepping(program, steps=result["steps"], **spec) as untouched:
         assert untouched.order("finish") == result
 
 
@@ -65,12 +69,6 @@ def assert_holds_little_more_than_its_data(pid, name):
     print(f"{name}: image {scan['image_bytes'] // MIB}, data {data // MIB}, held {held // MIB} MiB")
     assert data <= held <= data * 1.05 + 64 * MIB
     assert abs(shown - held) < 16 * MIB
-
-
-def in_parallel(work, items):
-    """The results in order. The first failure is raised."""
-    with ThreadPoolExecutor(len(items)) as pool:
-        return list(pool.map(work, items))
 
 
 def make_model(directory, gib=0):

@@ -16,7 +16,7 @@ def jax_program():
     import jax
 
     assert jax.default_backend() == "gpu"
-    state = [jax.numpy.arange(1 << 20, dtype="uint32")]
+    state = [jax.numpy.arange(WORDS, dtype="uint32")]
     advance = jax.jit(lambda x: x * 1664525 + jax.numpy.roll(x, 1) + 1)
 
     def step():
@@ -28,7 +28,7 @@ def jax_program():
 def cupy_program():
     import cupy
 
-    state = cupy.arange(1 << 20, dtype="uint32")
+    state = cupy.arange(WORDS, dtype="uint32")
 
     def step():
         state[:] = state * 1664525 + cupy.roll(state, 1) + 1
@@ -37,22 +37,26 @@ def cupy_program():
     return step, state.get
 
 
-def torch_program(as_graph=False):
+def torch_program(as_graph=False, capturing=False):
     import torch
 
-    state = torch.arange(1 << 20, device="cuda")
+    state = torch.arange(WORDS, device="cuda")
 
     def advance():
         state.copy_(state * 1664525 + state.roll(1) + 1)
 
     advance()
-    if as_graph:
+
+    def capture():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             advance()
+        return graph
+
+    graph = capture() if as_graph else None
 
     def step():
-        graph.replay() if as_graph else advance()
+        capture().replay() if capturing else graph.replay() if as_graph else advance()
         (done := torch.cuda.Event()).record()
         while not done.query():
             pass
@@ -66,8 +70,11 @@ PROGRAMS = {
     "cupy": cupy_program,
     "torch": torch_program,
     "graph": lambda: torch_program(as_graph=True),
+    "capturing": lambda: torch_program(capturing=True),
 }
 spec = json.loads(sys.stdin.readline())
+WORDS = spec.get("words", 1 << 20)
+os.environ.update(spec.get("variables", {}))
 advance, result = PROGRAMS[spec["program"]]()
 steps, stop, profilers = 0, threading.Event(), []
 

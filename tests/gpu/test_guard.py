@@ -10,7 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from helpers import boosted, by_another_tool, cli, cli_json, eventually, listed, state, toggle
+from helpers import (
+    boosted,
+    by_another_tool,
+    cli,
+    cli_json,
+    eventually,
+    listed,
+    side_by_side,
+    state,
+    toggle,
+)
 
 from ckpttui.control.runner import run
 from ckpttui.helper.attach import attach
@@ -27,7 +37,6 @@ from .programs import (
     assert_same_as_untouched,
     assert_same_steps_as_untouched,
     calling,
-    in_parallel,
     serving,
     stepping,
     training,
@@ -113,7 +122,7 @@ def test_ten_jax_processes_outlive_long_freezes():
             job.order("step") if not busy else time.sleep(0.5)
             assert_same_steps_as_untouched(job, "jax")
 
-    in_parallel(try_one, range(10))
+    side_by_side(try_one, range(10))
 
 
 def test_a_thousand_cycles_under_tight_loops():
@@ -264,4 +273,4 @@ def test_programs_that_are_just_starting(pytorch):
             finally:
                 job.kill()
 
-    print(in_parallel(try_one, [0, 0, 0.05, 0.1, 0.2, 0.4]))
+    print(side_by_side(try_one, [0, 0, 0.05, 0.1, 0.2, 0.4]))

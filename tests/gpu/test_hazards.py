@@ -139,5 +139,8 @@ def test_a_stranded_process_is_flagged(nvml, empty_card):
     with workload(2) as job:
         by_another_tool(job.pid, "lock", "checkpoint")
         with fill_card(nvml, leaving=GIB):
-            assert "out of memory" in cli("thaw", job.pid, "--force", "--no-boost", code=1).stderr
+            assert (
+                "out of memory"
+                in cli("thaw", job.pid, "--force", "--no-guard", "--no-boost", code=1).stderr
+            )
         assert listed(job.pid)["alarm"] == "stranded"

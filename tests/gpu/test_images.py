@@ -60,7 +60,11 @@ def test_a_groups_members_move_at_the_same_time():
             events = []
             finished = run(Request(goal, (one.pid, other.pid)), open_host(), events.append)
             assert finished.outcome is Outcome.DONE
-            first, second = (leg for leg in Timeline.of(events).legs if leg.copies)
+            first, second = (
+                step_record
+                for step_record in Timeline.of(events).step_records
+                if step_record.copies
+            )
             print(goal, first, second)
             assert second.started.at < first.ended_at
         assert one.order("verify") and other.order("verify")

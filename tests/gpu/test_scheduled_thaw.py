@@ -10,7 +10,7 @@ from helpers import cli, cli_json, command, eventually, state
 
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
-from ckpttui.host.ledger import Ledger, default_directory
+from ckpttui.monitor.wiring import open_host
 
 from .programs import calling, stepping
 
@@ -40,13 +40,13 @@ def result_of_two_steps(program):
 @pytest.mark.parametrize(("program", "rest"), [("jax", JAX_HEARTBEAT + 1.5), ("torch", 1)])
 def test_an_idle_program_sleeps_until_its_next_step(program, rest, capsys):
     pytest.importorskip(program)
-    ledger = Ledger(default_directory())
+    ledger = open_host().ledger
     with ThreadPoolExecutor() as pool, ExitStack() as cleanup:
         untouched = pool.submit(result_of_two_steps, program)
         job = cleanup.enter_context(stepping(program))
         expected = untouched.result()
         cli("freeze", job.pid, "--wake")
-        sleeper = ledger.records_of([job.pid])[job.pid].pending.runner
+        sleeper = ledger.records_of([job.pid])[job.pid].wake.owner
         ticks = procfs.stat(sleeper.pid).work.cpu_ticks
         time.sleep(rest)
         spent = (procfs.stat(sleeper.pid).work.cpu_ticks - ticks) / procfs.TICKS_PER_SECOND

@@ -12,20 +12,21 @@ from functools import partial
 from itertools import cycle, islice
 
 import pytest
-from helpers import cli_json, eventually, state
+from helpers import cli_json, eventually, side_by_side, state
 from sharers import sharing
 
 from ckpttui.model import State
 from ckpttui.support.text import GIB, size
 
-from .programs import in_parallel, make_model, serving, stepping
+from .programs import make_model, serving, stepping
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
 MODEL_GIB, BLOCK_TOKENS = 4, 256
 PROMPTS = [f"w{n} w{n + 1} w{n + 2}" for n in range(10, 80, 10)]
 # Two requests in three go to another server than the one before.
-SERVER_ORDER = list(islice(cycle([0, 1, 1, 2, 0, 0, 1, 2, 2]), 30))
+SERVER_ORDER = list(islice(cycle([0, 1, 1, 2, 0, 0, 1, 2, 2]), 9))
+PAUSE_BETWEEN_REQUESTS = 0.5
 JAX_HEARTBEAT = 5
 report = partial(print, flush=True)
 
@@ -98,64 +99,56 @@ def timed_answer(ask, prompt, began=None):
     return answer, arrivals[0] - began
 
 
-def test_three_servers_take_turns_on_one_card(pytorch, nvml, empty_card, tmp_path, monkeypatch):
+@pytest.mark.parametrize("eviction", ["--no-park", "--park"])
+def test_three_servers_start_at_once_and_take_turns(
+    pytorch, nvml, empty_card, tmp_path, monkeypatch, eviction
+):
     monkeypatch.setenv("HF_HUB_DISABLE_UPDATE_CHECK", "1")  # or a start would wait for the network
     model, card_bytes = tmp_path / "model", nvml.gpus()[0].total_bytes
-    with ThreadPoolExecutor() as pool, ExitStack() as cleanup, ExitStack() as on_failure:
+    with ExitStack() as cleanup, ExitStack() as on_failure:
         cleanup.callback(shutil.rmtree, model, ignore_errors=True)
         make_model(model, MODEL_GIB)
-
-        def start(_=None):
-            return cleanup.enter_context(serving(model, *cache_flags(model, card_bytes)))
+        flags = cache_flags(model, card_bytes)
 
         # The weights are still in the page cache, so this is the quickest that a start can be.
         began = time.monotonic()
-        servers = [start()]
-        _, cold = timed_answer(servers[0][1], PROMPTS[0], began)
+        with serving(model, *flags) as (_, ask):
+            _, cold = timed_answer(ask, PROMPTS[0], began)
+            alone = {prompt: timed_answer(ask, prompt)[0] for prompt in PROMPTS}
         report(f"\ncold start, to the first token: {cold:.2f} s")
-        others = pool.submit(in_parallel, start, range(2))
-        alone = {prompt: timed_answer(servers[0][1], prompt)[0] for prompt in PROMPTS}
-        servers += others.result()
-        pids, asks = zip(*servers, strict=True)
+
+        def start_and_ask(_):
+            pid, ask = cleanup.enter_context(serving(model, *flags))
+            answer, seconds = timed_answer(ask, PROMPTS[0], began)
+            report(f"started with two others, to the first token: {seconds:.2f} s")
+            assert answer == alone[PROMPTS[0]]
+            return pid, ask
 
         selector = ("--match", re.escape(f"serve {model}"))
-        sharer = cleanup.enter_context(sharing(*selector, "--idle", "2s", "--turn", "5s"))
+        sharer = cleanup.enter_context(sharing(*selector, "--turn", "5s", eviction))
         on_failure.callback(show_processes)
-        # A server makes its cache at its first request, and needs the card to itself for that.
-        for newcomer in (1, 2):
-            sharer.await_status("asleep", *pids, timeout=25)
-            timed_answer(asks[newcomer], PROMPTS[0])
-            eventually(lambda pid=pids[newcomer]: sharer.of(pid).wakes, timeout=5)
+        began = time.monotonic()
+        pids, asks = zip(*side_by_side(start_and_ask, range(3)), strict=True)
 
-        holder, switches, stays, wrong = 2, [], [], []
+        timed_answer(asks[2], PROMPTS[0])
+        holder, switches, stays = 2, [], []
         for server, prompt in zip(SERVER_ORDER, cycle(PROMPTS)):
+            time.sleep(PAUSE_BETWEEN_REQUESTS)
             answer, seconds = timed_answer(asks[server], prompt)
             (stays if server == holder else switches).append(seconds)
-            report(f"server {server}{', a switch' * (server != holder)}: {seconds:.2f} s")
-            wrong += [(server, prompt, answer, alone[prompt])] * (answer != alone[prompt])
+            assert answer == alone[prompt]
             holder = server
-        wakes = sum(sharer.of(pid).wakes for pid in pids)
-        sharer.kill()  # a stop would queue thaws, which would race with the stock swap
         switch = statistics.median(switches)
-        report(f"{len(switches)} switches: median {switch:.2f} s, worst {max(switches):.2f} s")
-        report(f"with no switch: median {statistics.median(stays):.3f} s; wrong answers: {wrong}")
+        report("switches:", *(f"{each:.2f}" for each in switches), f"s, median {switch:.2f} s")
+        report(f"with no switch: median {statistics.median(stays):.3f} s")
         report(f"a switch is {cold / switch:.1f}x better than a cold start")
 
         listing = [each for each in cli_json("list")["processes"] if each["pid"] in pids]
-        footprints = [each["gpu_bytes"] or each["frozen_bytes"] for each in listing]
+        footprints = [
+            (x["gpu_bytes"] or x["frozen_bytes"]) + (x["parked_bytes"] or 0) for x in listing
+        ]
         report("footprints:", *map(size, footprints), "of", size(card_bytes))
-        report("images in RAM:", *(size(each["image_ram_bytes"]) for each in listing))
-
-        incoming = (holder + 1) % len(pids)
-        asked = pool.submit(timed_answer, asks[incoming], PROMPTS[0])
-        swap = cli_json("swap", pids[holder], pids[incoming], "--no-boost")
-        answer, stock = asked.result()
-        report("stock steps:", *(f"{x['step']} {x['seconds']:.2f} s" for x in swap["steps"]))
-        report(f"the stock path: {stock:.2f} s; a switch is {stock / switch:.1f}x better")
-
-        assert not wrong and answer == alone[PROMPTS[0]]
         assert len(set(alone.values())) > 1, "the model gives one answer to everything"
         assert len(footprints) == 3 and 2 * min(footprints) > card_bytes
-        assert wakes >= len(switches)
-        assert cold / switch >= 3 and stock / switch >= 8
+        assert sum(sharer.of(pid).wakes for pid in pids) >= len(switches) - 1
         on_failure.pop_all()

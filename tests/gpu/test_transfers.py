@@ -27,7 +27,7 @@ from ckpttui.monitor.wiring import open_host
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB, MIB
 from ckpttui.tui.app import MonitorApp
-from ckpttui.tui.base import Look
+from ckpttui.tui.base import Appearance
 
 from .programs import assert_same_as_untouched, training, workload
 
@@ -35,15 +35,17 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
 
 def plotted_share(timeline):
-    (leg,) = (leg for leg in timeline.legs if leg.copies)
-    direction = "to_gpu" if leg.step == "restore" else "to_host"
-    return plotted(timeline, direction, 0.02) / leg.started.image_bytes
+    (step_record,) = (step_record for step_record in timeline.step_records if step_record.copies)
+    direction = "to_gpu" if step_record.step == "restore" else "to_host"
+    return plotted(timeline, direction, 0.02) / step_record.started.image_bytes
 
 
 @asynccontextmanager
 async def selecting(pid, config):
     host = open_host()
-    async with MonitorApp(Monitor(host), host, config, Look()).run_test(size=(120, 32)) as pilot:
+    async with MonitorApp(Monitor(host), host, config, Appearance()).run_test(
+        size=(120, 32)
+    ) as pilot:
         await until(pilot, str(pid))
         await pilot.press("slash", *str(pid), "enter")
         await until(pilot, lambda: pilot.app.main.overview.selected.pid == pid)
@@ -59,7 +61,7 @@ async def test_the_tui_freezes_and_thaws_a_training_loop_stock_and_boosted(pytor
         await pilot.press(key, *["b"] * (not boost))
         await confirm(pilot, after=arrived)
         timeline = memory.timeline_for(trainer.pid)
-        print(wanted, boost, *timeline.legs, f"plotted {plotted_share(timeline):.3f}")
+        print(wanted, boost, *timeline.step_records, f"plotted {plotted_share(timeline):.3f}")
         assert timeline.boosted == boost
         assert 0.85 < plotted_share(timeline) < 1.15
 
@@ -88,15 +90,15 @@ async def test_another_tools_transfers_are_plotted_and_idle_processes_left_alone
             await asyncio.sleep(1.5)
             assert procfs.status(job.pid, tid).number("voluntary_ctxt_switches") == woken
             for steps, wanted in (
-                (("lock", "checkpoint"), "checkpointed"),
-                (("restore", "unlock"), "running"),
+                (("lock", "checkpoint"), "frozen"),
+                (("restore", "unlock"), "thawed"),
             ):
                 await asyncio.to_thread(by_another_tool, job.pid, *steps)
-                await until(pilot, f"{wanted}, by another tool")
+                await until(pilot, f"was {wanted} by another tool")
                 await until(pilot, lambda: not app.memory.running)
                 timeline = app.memory.timeline_for(job.pid)
-                print(*timeline.legs, f"plotted {plotted_share(timeline):.3f}")
-                assert timeline.legs[0].step in steps
+                print(*timeline.step_records, f"plotted {plotted_share(timeline):.3f}")
+                assert timeline.step_records[0].step in steps
                 assert 0.7 < plotted_share(timeline) < 1.15
         assert job.order("verify")
 
@@ -215,4 +217,5 @@ def test_the_tour():
     output = cli("tour", "--no-pause").stdout
     print(output)
     assert "SIMULATED" not in output and "NVIDIA fds 0, NVIDIA VMAs 0" in output
-    assert output.split()[-1] == "424243"
+    assert "The counter holds 424243" in output and "The ping woke it" in output
+    assert "Nothing has changed, so the second copies" in output

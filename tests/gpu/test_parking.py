@@ -1,0 +1,180 @@
+"""Real programs are parked again and again. CKPTTUI_TEST_PARKS sets how often, in all."""
+
+import json
+import os
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+import pytest
+from helpers import (
+    by_another_tool,
+    cli,
+    cli_json,
+    command,
+    eventually,
+    in_background,
+    listed,
+    side_by_side,
+    start_cli,
+)
+from sharers import sharing
+
+from ckpttui.errors import DriverError
+from ckpttui.helper.status import StatusPage
+from ckpttui.host import cgroups
+from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.child import Child
+
+from .programs import (
+    HERE,
+    OURS,
+    assert_same_as_untouched,
+    assert_same_steps_as_untouched,
+    growing,
+    serving,
+    stepping,
+    training,
+    workload,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(500)]
+
+ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+STEPPERS = {
+    "graphs": ("graph", True, {}),
+    "idle graphs": ("graph", False, {}),
+    "expandable segments": ("torch", True, {ALLOCATOR: "expandable_segments:True"}),
+    "cudaMallocAsync": ("torch", True, {ALLOCATOR: "backend:cudaMallocAsync"}),
+    "JAX": ("jax", True, {}),
+    "idle JAX": ("jax", False, {}),
+    "CuPy": ("cupy", True, {}),
+}
+PARKS_BETWEEN_FULL_CARDS = 12
+
+
+@contextmanager
+def running(name, directory):
+    """Yields its pid and a function that gives it work. At the end, its results are checked."""
+    if name == "training":
+        with training(ballast_gib=1) as trainer:
+            yield trainer.pid, lambda: None
+            assert_same_as_untouched(trainer, ballast_gib=1)
+    elif name == "transformers serve":
+        with serving(directory / "model") as (pid, ask):
+            untouched = ask("w5 w6 w7", tokens=4)
+
+            def ask_again():
+                assert ask("w5 w6 w7", tokens=4) == untouched
+
+            yield pid, ask_again
+    else:
+        program, busy, variables = STEPPERS[name]
+        spec = {"words": 1 << 24, "variables": variables}
+        with stepping(program, busy=busy, **spec) as job:
+            yield job.pid, (lambda: None) if busy else (lambda: job.order("step"))
+            assert_same_steps_as_untouched(job, program, **spec)
+
+
+def parked_bytes(pid):
+    with StatusPage.find(pid) as page:
+        return page.read().park.parked_bytes
+
+
+def kill_part_way(chance, *arguments):
+    """Kills the command, and half of the time its worker too."""
+    with start_cli(*arguments) as client:
+        time.sleep(chance.uniform(0.1, 0.5))
+        with suppress(psutil.NoSuchProcess):
+            for worker in psutil.Process(client.pid).children() if chance.random() < 0.5 else ():
+                worker.kill()
+        client.kill()
+
+
+def test_parks_change_no_result(pytorch, empty_card, tmp_path):
+    pytest.importorskip("jax"), pytest.importorskip("cupy"), pytest.importorskip("uvicorn")
+    names = [*STEPPERS, "training", "transformers serve"]
+    each = -(-int(os.environ.get("CKPTTUI_TEST_PARKS", 1000)) // len(names))
+    hog = Child([sys.executable, HERE / "hog.py"], None)
+
+    def fill_for_a_moment():
+        hog.order("fill", leave=8 * MIB)
+        threading.Timer(0.8, hog.order, ["fill"], {"leave": None}).start()
+
+    all_parked = threading.Barrier(len(names), fill_for_a_moment, timeout=120)
+
+    def park_often(name):
+        chance, counts = random.Random(name), Counter()
+        with running(name, tmp_path) as (pid, work), ExitStack() as on_failure:
+            on_failure.callback(all_parked.abort)
+            cli("freeze", pid)
+            cli("thaw", pid)
+            while counts["parks"] < each:
+                if chance.random() < 0.08:
+                    counts["kills"] += 1
+                    kill_part_way(chance, "park", pid)
+                    eventually(lambda: listed(pid)["step"] is None and listed(pid)["state"])
+                    cli("thaw", pid, "--wait")
+                done = cli("park", pid)
+                assert parked_bytes(pid), f"{name}: {done.stderr}"
+                counts["parks"] += 1
+                held = in_background(work)
+                if counts["parks"] % PARKS_BETWEEN_FULL_CARDS == 0:
+                    all_parked.wait()
+                    counts["full cards"] += 1
+                elif chance.random() < 0.08:
+                    counts["kills"] += 1
+                    kill_part_way(chance, "thaw", pid)
+                cli("thaw", pid, "--wait", *chance.choice([[], ["--keep-image"], ["--keep-image"]]))
+                held.result(60)
+            on_failure.pop_all()
+        print(name, dict(counts), flush=True)
+
+    with hog:
+        side_by_side(park_often, names)
+
+
+def test_captures_are_not_spoilt(pytorch):
+    spec = {"words": 1 << 24}
+    with stepping("capturing", wrapper=command("run", "--"), busy=True, **spec) as job:
+        outcomes = Counter()
+        for _ in range(8):
+            outcomes[cli_json("park", job.pid)["processes"][0]["parked"]] += 1
+            cli("thaw", job.pid)
+        print("parked:", outcomes)
+        assert_same_steps_as_untouched(job, "capturing", **spec)
+
+
+def test_another_tool_cannot_lock_it_and_can_after_the_thaw(nvml):
+    with workload(2, wrapper=command("run", "--")) as job:
+        assert listed(job.pid)["gpu_bytes"] > 2 * GIB
+        print(cli("park", job.pid).stdout, cli("doctor", job.pid).stdout)
+        assert listed(job.pid)["parked"] and listed(job.pid)["gpu_bytes"] < GIB
+        with pytest.raises(DriverError):
+            by_another_tool(job.pid, "lock")
+        cli("thaw", job.pid, "--keep-image")
+        if not list(cgroups.memory_limits(job.pid)):  # under a limit, no copy is kept
+            assert listed(job.pid)["host_copy_bytes"] >= 2 * GIB
+        by_another_tool(job.pid, "lock", "checkpoint", "restore", "unlock")
+        assert listed(job.pid)["host_copy_bytes"] == 0 and job.order("verify")
+
+
+def test_one_that_polls_nvml_is_parked_once_a_freeze_has_blocked_it(pytorch):
+    with sharing(*OURS, "--idle", "1s", "--park") as sharer, growing() as job:
+        assert job.order("first block")
+        job.order("keep polling", nvml=True)
+        eventually(lambda: listed(job.pid)["parked"], timeout=30)
+        before, wakes = len(job.order("polls")), sharer.of(job.pid).wakes
+        time.sleep(4)
+        assert len(job.order("polls")) >= before + 3 and sharer.of(job.pid).wakes == wakes
+
+
+def test_the_benchmark_of_switches(empty_card):
+    report = cli_json("bench", "--variants", "switch")
+    print(*map(json.dumps, report["switches"]), sep="\n")
+    assert len(report["switches"]) == 3
+    assert report["switches"][0]["copied_in_bytes"] >= report["switches"][0]["data_bytes"]
