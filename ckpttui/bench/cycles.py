@@ -188,9 +188,9 @@ class _Cycling:
         to_disk = ["--disk", str(self._directory)] if variant == DISK else []
         if variant == "prepared":
             self._command("prepare")
-        for goal in ("freeze", "thaw"):
+        for goal, options in (("freeze", to_disk), ("thaw", [])):
             began = time.monotonic()
-            report = self._command(goal, *flags, *to_disk * (goal == "freeze"))
+            report = self._command(goal, *flags, *options)
             self._cycle.commands += time.monotonic() - began
             self._note(report)
         if variant not in STOCK:

@@ -26,7 +26,8 @@ def list_command(options: common.Globals, selection: Selection, as_json: bool) -
     """
     monitor = options.monitor()
     snapshot = monitor.snapshot()
-    warnings = [common.SIMULATED] * snapshot.simulated + list(snapshot.warnings)
+    warnings = [common.SIMULATED] if snapshot.simulated else []
+    warnings += snapshot.warnings
     warnings += [f"{death.message}." for death in monitor.deaths()]
     processes = snapshot.processes
     if selection.has_selectors:

@@ -61,13 +61,14 @@ class ApiDriver:
     def state(self, target: Target, deadline: float) -> State:
         """A child process makes the call, since a call into libcuda cannot be interrupted."""
         with self._lock:
-            starting = self._asker is None
+            if self._asker is None:
+                deadline += _START_ALLOWANCE
             asker = self._asker = self._asker or _start_asker()
             assert asker.stdin and asker.stdout
             line = b""
             with suppress(BrokenPipeError):
                 asker.stdin.write(msgspec.json.encode(target) + b"\n")
-                if select.select([asker.stdout], [], [], deadline + starting * _START_ALLOWANCE)[0]:
+                if select.select([asker.stdout], [], [], deadline)[0]:
                     line = asker.stdout.read(_MAX_ANSWER_BYTES)
             if not line:
                 asker.stdin.close()

@@ -35,6 +35,7 @@ def row(summary: Summary) -> tuple[str, ...]:
     members = (
         f"{each.pid} {text.clip(each.command or '', 40)}".strip() for each in summary.members
     )
+    boosted = "yes" if summary.boosted else "no"
     return (
         summary.id,
         when(summary),
@@ -42,7 +43,7 @@ def row(summary: Summary) -> tuple[str, ...]:
         summary.outcome,
         "-" if summary.bytes == 0 else text.size(summary.bytes),
         text.duration(summary.seconds),
-        ("yes" if summary.boosted else "no") + ", SIMULATED" * summary.simulated,
+        f"{boosted}, SIMULATED" if summary.simulated else boosted,
         ", ".join(members),
     )
 

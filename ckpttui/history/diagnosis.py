@@ -155,7 +155,7 @@ class _Copying:
         ]
         self._at_once = max((len(x) for x in timeline.batches() if x[0].copies), default=1)
         self._streamed = any(Phase.DISK in step_record.phases() for step_record in step_records)
-        seconds = spent.get(Phase.COPY, 0) + spent.get(Phase.DISK, 0) * self._streamed
+        seconds = spent.get(Phase.COPY, 0) + (spent.get(Phase.DISK, 0) if self._streamed else 0)
         self._speed = sum(step_record.copied_bytes for step_record in step_records) / max(
             seconds, 1e-6
         )

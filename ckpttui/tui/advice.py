@@ -73,7 +73,8 @@ def _ranked(
     reasons = [f"{leaving.pid} frees nothing that {returning.pid} needs"]
     if shared:
         reasons = [f"{leaving.pid} frees {text.size(leaving.gpu_bytes)} on GPU {shared[0].index}"]
-        reasons += [f"which leaves room for {returning.pid}"] * fits
+    if fits:
+        reasons.append(f"which leaves room for {returning.pid}")
     if idle := idle_seconds(leaving):
         reasons.append(f"it has been idle for {text.age(idle)}")
     if returning.waiting:

@@ -82,7 +82,7 @@ def _lines(
     yield paint.line(" " * GUTTER, *titles), palette.panel
     details = view.preferences.details
     with_panes = parts.panes_fit(len(rows)) if details is None else details
-    room = parts.lines_left - with_panes * parts.pane_lines(len(rows))
+    room = parts.lines_left - (parts.pane_lines(len(rows)) if with_panes else 0)
     # An early key acts on the selected row, so that must be the one that the screen will select.
     shared = sharing.first_selected(snapshot)
     selected = shared.id if shared else next((x.key for x in rows if x.key is not None), None)
@@ -98,7 +98,11 @@ def _escaped(line: Text, width: int, base: Style, colours: ColorSystem | None) -
     line.truncate(max(1, width), overflow="ellipsis", pad=True)
     pieces = []
     for words, style in paint.pieces(line, base):
-        codes = ["0", *["1"] * bool(style.bold), *["7"] * bool(style.reverse)]
+        codes = ["0"]
+        if style.bold:
+            codes.append("1")
+        if style.reverse:
+            codes.append("7")
         for colour, is_foreground in ((style.color, True), (style.bgcolor, False)):
             if colour and colours:
                 codes += colour.downgrade(colours).get_ansi_codes(is_foreground)

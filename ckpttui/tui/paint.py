@@ -86,6 +86,10 @@ def hints(pairs: Iterable[tuple[str, str]], palette: Palette) -> Text:
     return line(*(line((key, f"bold {palette.accent}"), f" {does}  ") for key, does in pairs))
 
 
+def simulated_badge(simulated: bool, palette: Palette) -> Part:
+    return badge("SIMULATED", palette.locked) if simulated else ""
+
+
 def badge(word: str, colour: str) -> Text:
     return line((f" {word} ", f"bold reverse {colour}"), " ")
 

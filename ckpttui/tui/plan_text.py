@@ -55,7 +55,7 @@ def describe(
         Verdict.REFUSE: ("✗ Refused: ", f"bold {palette.danger}"),
     }
     checks = [paint.line(signs[check.verdict], check.text) for check in plan.checks]
-    return [*lines, *[Text()] * bool(checks), *checks]
+    return [*lines, Text(), *checks] if checks else lines
 
 
 def _member(member: Process, plan: Plan, on_screen: Snapshot, palette: Palette) -> list[Text]:

@@ -79,7 +79,7 @@ def _show(event: Event, request: Request, timeline: Timeline, line: StatusLine) 
         line.show(
             f"{step_record.started.pid} {step_record.step}",
             progress.fraction,
-            str(progress) * bool(step_record.samples),
+            str(progress) if step_record.samples else "",
         )
     if step_record and step_record.samples and step_record.samples[-1].phase is Phase.WAIT:
         earlier = step_record.samples[-2:-1]

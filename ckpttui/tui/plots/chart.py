@@ -127,7 +127,8 @@ def _column(height: float, marker: str) -> Iterator[tuple[int, str]]:
     full, eighths = divmod(round(height * 8), 8)
     if marker == AREA:
         yield from ((y, AREA) for y in range(full))
-        yield from [(full, paint.EIGHTHS[eighths])] * bool(eighths)
+        if eighths:
+            yield full, paint.EIGHTHS[eighths]
     elif full or eighths:
         yield int(height), marker
 

@@ -64,9 +64,9 @@ class TransferPlot(Lines):
     def _draw(self) -> None:
         self._stale, self._drawn_at = False, time.monotonic()
         palette = palette_of(self)
-        badge = [paint.badge("SIMULATED", palette.locked)] * self._simulated
+        badge = paint.simulated_badge(self._simulated, palette)
         self.entitle(
-            paint.line(*badge, " vs ".join(self._names) or "transfer", (", GiB/s", palette.muted))
+            paint.line(badge, " vs ".join(self._names) or "transfer", (", GiB/s", palette.muted))
         )
         timelines = [timeline.frozen_copy() for timeline in self.timelines if timeline.step_records]
         if not timelines:

@@ -246,15 +246,15 @@ class ActionDialog(ModalScreen[Request | None]):
         palette, request, plan = palette_of(self), self.request, self.plan
         refused = bool(plan and plan.refusals and not may_wait(request, plan))
         box = self.query_one(VerticalScroll)
-        badge = [paint.badge("SIMULATED", palette.locked)] * self._on_screen.simulated
-        box.border_title = paint.line(*badge, request.goal.capitalize())
+        badge = paint.simulated_badge(self._on_screen.simulated, palette)
+        box.border_title = paint.line(badge, request.goal.capitalize())
         box.set_class(refused, "refused")
         lines = [Text("Checking…")]
         if plan and self._snapshot:
             lines = plan_text.describe(request, plan, self._snapshot, self._on_screen, palette)
         if why := self._proposals[self._proposed].why:
-            count = f"Proposal {self._proposed + 1} of {len(self._proposals)}: "
-            count *= len(self._proposals) > 1
+            total = len(self._proposals)
+            count = f"Proposal {self._proposed + 1} of {total}: " if total > 1 else ""
             lines[:0] = [paint.line((count, palette.accent), f"{why}."), Text()]
         self.query_one("#plan", Painted).show(paint.block([*lines, ""]))
 
@@ -267,10 +267,14 @@ class ActionDialog(ModalScreen[Request | None]):
             options.append(("a", f"thaw after: {after}"))
         if self._may_go_to_disk():
             options.append(("d", f"to disk: {'ON' if request.disk else 'off'}"))
-            options += [("D", "another directory")] * bool(request.disk)
-        options += [("n", "note")] * (request.goal in _TAKE_A_NOTE)
-        options += [("g", "another GPU")] * bool(self._gpu_choices())
-        options += [("o", "next proposal")] * (len(self._proposals) > 1)
+            if request.disk:
+                options.append(("D", "another directory"))
+        if request.goal in _TAKE_A_NOTE:
+            options.append(("n", "note"))
+        if self._gpu_choices():
+            options.append(("g", "another GPU"))
+        if len(self._proposals) > 1:
+            options.append(("o", "next proposal"))
         final = [("Esc", "cancel")]
         if not refused:
             final.insert(0, ("Enter", request.goal.value))
@@ -278,7 +282,8 @@ class ActionDialog(ModalScreen[Request | None]):
             final.insert(0, ("u", "go without the guard"))
         rows = [Text()]
         for hint in (paint.hints([option], palette) for option in options):
-            rows += [Text()] * (rows[-1].cell_len + hint.cell_len > _DIALOG_ROOM)
+            if rows[-1].cell_len + hint.cell_len > _DIALOG_ROOM:
+                rows.append(Text())
             rows[-1].append_text(hint)
         if self._mistake:
             rows.insert(0, paint.line((self._mistake, f"bold {palette.danger}")))

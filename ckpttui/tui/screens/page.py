@@ -38,6 +38,5 @@ class Page(Screen[None]):
             self.app.exit()
 
     def frame(self, title: str, simulated: bool) -> None:
-        palette = palette_of(self)
-        badge = [paint.badge("SIMULATED", palette.locked)] * simulated
-        self.query_one("#title", Painted).show(paint.line(*badge, (title, "bold")))
+        badge = paint.simulated_badge(simulated, palette_of(self))
+        self.query_one("#title", Painted).show(paint.line(badge, (title, "bold")))

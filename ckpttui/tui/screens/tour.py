@@ -162,9 +162,9 @@ class TourApp(BaseApp):
             lines.append((f"The tour cannot go on: {self.failure}", f"bold {palette.danger}"))
         self._show("lines", paint.block(lines))
         self._plot()
-        keys = [("Space", "next")] * (self._can_go_on or not latest) + [("←", "back")] * (
-            self._at > 0
-        )
+        keys = [("Space", "next")] if self._can_go_on or not latest else []
+        if self._at > 0:
+            keys.append(("←", "back"))
         hints = paint.hints([*keys, ("T", "theme"), ("q", "quit")], palette)
         self._show("keys", paint.line(("working…  " if self.visiting else ""), hints))
 

@@ -70,7 +70,7 @@ class UsersDialog(ModalScreen[str | None]):
             rows.append(Row(user, partial(cells, user, figures)))
         self._list.styles.height = min(len(rows) + 1, max(3, self.app.size.height - 10))
         self._list.show(cells("USER", list(titles), palette.muted), rows)
-        legend = [*_LEGEND, *[_SHARING_LEGEND] * bool(snapshot.usage)]
+        legend = (*_LEGEND, _SHARING_LEGEND) if snapshot.usage else _LEGEND
         keys = paint.hints([("Enter", "show only this user"), ("Esc", "close")], palette)
         self._below.show(paint.block(["", *((each, palette.muted) for each in legend), keys]))
 

@@ -81,10 +81,13 @@ def _has(word: str, process: Process, snapshot: Snapshot) -> bool:
         if isinstance(process, OtherOwner):
             return process.kind.lower().startswith(wanted)
         names = [state_words(process, snapshot), process.state or ""]
-        names += ["frozen"] * (process.state is State.CHECKPOINTED)
-        names += ["queued"] * bool(process.ledger.pending or process.ledger.wake)
-        names += ["waiting"] * bool(process.waiting)
-        names += ["stopped"] * bool(process.service and process.service.stopped)
+        conditions = {
+            "frozen": process.state is State.CHECKPOINTED,
+            "queued": process.ledger.pending or process.ledger.wake,
+            "waiting": process.waiting,
+            "stopped": process.service and process.service.stopped,
+        }
+        names += [name for name, applies in conditions.items() if applies]
         names += ["shared", process.sharing.status] if process.sharing else []
         return any(name.startswith(wanted) for name in names)
     note = process.freezer.note if process.freezer else None

@@ -114,7 +114,9 @@ class TableLayout:
         return min(self._longest[name], 7 if self._narrow and name == "user" else column.widest)
 
     def _fit(self, snapshot: Snapshot, room: int) -> dict[str, int]:
-        unwanted = (*_WITH_THE_COMMAND, "frozen", *["gpu"] * (len(snapshot.gpus) == 1))
+        unwanted = [*_WITH_THE_COMMAND, "frozen"]
+        if len(snapshot.gpus) == 1:
+            unwanted.append("gpu")
         names = self._configured or [name for name in COLUMNS if name not in unwanted]
         widths = {name: self._width(name, snapshot) for name in names}
 
@@ -229,8 +231,9 @@ def _group_of(process: Process, grouping: Grouping, snapshot: Snapshot) -> _Grou
 
 def _caption(name: str, members: list[Process], palette: Palette) -> Cells:
     added = totals.add_up(members)
-    facts = [totals.census(members)] * bool(added.processes)
-    facts += [f"{text.size(added.gpu_bytes)} of GPU memory"] * (added.gpu_bytes != 0)
+    facts = [totals.census(members)] if added.processes else []
+    if added.gpu_bytes != 0:
+        facts.append(f"{text.size(added.gpu_bytes)} of GPU memory")
     return (
         (text.printable(name), f"bold {palette.accent}"),
         (f"  {', '.join(facts)}", palette.muted),

@@ -218,7 +218,7 @@ class Overview(Vertical):
 
     def _status_line(self, snapshot: Snapshot) -> Text:
         palette = palette_of(self)
-        parts = [(census(snapshot.processes), palette.muted)] * bool(snapshot.processes)
+        parts = [(census(snapshot.processes), palette.muted)] if snapshot.processes else []
         if self.view.others and not snapshot.processes:
             parts = [(" ".join(snapshot.warnings) or _NO_PROCESS, palette.locked)]
         elif self.view.query:

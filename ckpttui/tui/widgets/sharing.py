@@ -77,7 +77,8 @@ def _holders(shared: list[Process], width: int, palette: Palette) -> Text:
         def names(processes: list[Process]) -> str:
             if len(processes) > most:
                 return text.counted(len(processes), "process")
-            return ", ".join(f"{x.pid}{' (parked)' * x.parked}" for x in processes) or "nobody"
+            pids = (f"{x.pid} (parked)" if x.parked else str(x.pid) for x in processes)
+            return ", ".join(pids) or "nobody"
 
         return paint.line(
             ("on the GPU: ", palette.muted),

@@ -47,8 +47,8 @@ def host_line(snapshot: Snapshot, readonly: bool, width: int, palette: Palette) 
     facts = {"driver": driver, "THP": snapshot.thp or "?"}
     line = paint.line(
         (("ckpttui " if width > 100 else ""), f"bold {palette.accent}"),
-        *[paint.badge("SIMULATED", palette.locked)] * snapshot.simulated,
-        *[paint.badge("READ-ONLY", palette.frozen)] * readonly,
+        paint.simulated_badge(snapshot.simulated, palette),
+        paint.badge("READ-ONLY", palette.frozen) if readonly else "",
         (text.clip(snapshot.hostname, 20 if width > 100 else 12), "bold"),
         load,
         memory,
