@@ -80,7 +80,8 @@ static bool keep_applications(struct allocation_list *list)
     size_t kept = 0;
     for (size_t i = 0; i < list->count; i++) {
         struct allocation *each = list->items[i];
-        each->is_left_alone |= !gpu_is_applications(each);
+        if (!gpu_is_applications(each))
+            each->is_left_alone = true;
         if (is_parkable(each))
             list->items[kept++] = each;
     }

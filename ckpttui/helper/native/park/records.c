@@ -34,12 +34,13 @@ bool is_parkable(const struct allocation *allocation)
            allocation->mapping.length && !allocation->second_mapping.length;
 }
 
-/* This also deletes the records that are no longer needed. */
+/* This also deletes the records that are no longer needed. During a listing it must not read
+ * `pages`, which the listing's holder changes without the mutex. */
 static void publish(void)
 {
     uint64_t parkable = 0, parked = 0;
     for (struct allocation **link = &allocations, *each; (each = *link);) {
-        if (each->is_freed && !each->pages && !listings) {
+        if (!listings && each->is_freed && !each->pages) {
             *link = each->next;
             free(each);
             continue;
