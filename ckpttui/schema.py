@@ -181,7 +181,7 @@ def result(timeline: Timeline, finished: Finished) -> Result:
             step_record.started.pid,
             step_record.step.value,
             step_record.seconds,
-            step_record.started.image_bytes,
+            step_record.size_bytes,
             step_record.started.boosted,
             {phase.value: seconds for phase, seconds in step_record.phases().items()},
             step_record.finished.error if step_record.finished else None,

@@ -237,6 +237,7 @@ class HelperSession:
                 munmap_seconds=growth("unmapping_time") * _NANOSECOND,
                 copied_bytes=growth("bytes_to_host") + growth("bytes_to_gpu"),
                 ioctls=histogram(before.traced_calls, after.traced_calls),
+                parked_bytes=max(0, after.park.parked_bytes - before.park.parked_bytes),
             )
 
     def _command(

@@ -110,7 +110,7 @@ def _size(timeline: Timeline) -> int | None:
         if step_record.file_bytes is not None:
             return step_record.file_bytes
     sizes = {
-        step_record.started.pid: step_record.started.image_bytes
+        step_record.started.pid: step_record.size_bytes
         for step_record in timeline.step_records[::-1]
         if step_record.copies
     }

@@ -64,6 +64,12 @@ class StepRecord:
         return self.step.copies_out or self.step.copies_in
 
     @property
+    def size_bytes(self) -> int | None:
+        """Only at its end does a park know which allocations it could give back."""
+        inside = self.finished.inside if self.finished else None
+        return inside.parked_bytes if inside and inside.parked_bytes else self.started.image_bytes
+
+    @property
     def file_bytes(self) -> int | None:
         """What a dump wrote, or what a load read."""
         return {Task.DUMP: self.staged_bytes, Task.LOAD: self.started.image_bytes}.get(self.step)
@@ -269,7 +275,7 @@ class Timeline:
             ]:
                 took = text.duration(sum(x.seconds for x in step_records))
                 if standing.state is State.PARKED or parks[0].step is Task.UNPARK:
-                    line += f": {text.size(parks[0].started.image_bytes)} in {took}"
+                    line += f": {text.size(parks[0].size_bytes)} in {took}"
                     line += f", of which {text.size(parks[0].copied_in_all)} had to be copied"
                 else:
                     line += f": {text.size(parks[0].copied_in_all)} copied ahead in {took}"

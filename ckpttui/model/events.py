@@ -251,6 +251,7 @@ class Inside(Struct, frozen=True):
     munmap_seconds: float
     copied_bytes: int
     ioctls: tuple[Ioctl, ...] = ()
+    parked_bytes: int = 0  # the GPU memory that the step gave back
 
 
 class Figures(Struct, frozen=True):

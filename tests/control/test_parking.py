@@ -19,7 +19,7 @@ from helpers import (
     state,
     toggle,
 )
-from sharers import parkable
+from sharers import newcomer, parkable
 
 import ckpttui
 from ckpttui.control import helper_session
@@ -98,6 +98,18 @@ def test_what_it_allocates_and_frees_under_the_helper_is_followed(rig, way):
         assert listed(job.pid)["parked_bytes"] == parked * MIB
         cli("thaw", job.pid, "--keep-image")
         assert job.order("verify") and job.order("free") == 0
+
+
+def test_its_size_is_what_was_given_back_without_the_drivers_own_allocations(rig):
+    for way in ("text", "json"):
+        job = newcomer(rig, wrapper=command("run", "--"))
+        assert job.order("make context") == 0 and job.order("allocate", mib=20) == 0
+        assert status(job).park.parkable_bytes == 30 * MIB
+        if way == "text":
+            assert f"{job.pid} parked: 20 MiB in" in cli("park", job.pid).stdout
+        else:
+            assert cli_json("park", job.pid)["steps"][-1]["bytes"] == 20 * MIB
+    assert cli("history").stdout.count("20 MiB") == 2
 
 
 @pytest.mark.parametrize("use", ["export", "map again"])
