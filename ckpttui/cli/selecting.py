@@ -15,6 +15,7 @@ from ckpttui.model.events import Request
 from ckpttui.model.selection import SELECTORS
 from ckpttui.monitor.selecting import select
 from ckpttui.support import text
+from ckpttui.support.command_line import shorten
 
 _repeatable = functools.partial(click.option, multiple=True)
 _OPTIONS = (
@@ -142,4 +143,4 @@ def _describe(process: Process) -> str:
         idle = f"idle {at_least}{text.age(activity.gpu_idle_seconds)}"
     state = process.state or "state unknown"
     facts = (process.user, state, text.size(process.image_bytes), idle, process.title)
-    return f"{process.pid:>8}  {', '.join(filter(None, facts))}: {text.clip(process.command, 80)}"
+    return f"{process.pid:>8}  {', '.join(filter(None, facts))}: {shorten(process.command, 80)}"

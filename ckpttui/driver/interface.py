@@ -35,6 +35,14 @@ _MEANINGS: dict[tuple[Step | None, int], str] = {
         "the driver lacked memory. It needs 26 MiB free on the GPU, and room for the image in "
         "host memory and within the process's limits"
     ),
+    (Step.CHECKPOINT, 801): (
+        "the process uses a feature that the driver cannot checkpoint, such as a CUDA graph that "
+        "allocates with cudaMallocAsync"
+    ),
+    (Step.CHECKPOINT, 999): (
+        "the driver gave no reason. If an earlier checkpoint of this process failed, it may have "
+        "to be restarted before it can be frozen. Otherwise look for Xid errors in `dmesg`"
+    ),
     (Step.RESTORE, OUT_OF_MEMORY): "the GPU ran out of memory, and the driver cannot try again",
     (Step.RESTORE, 1): (
         "the driver rejected the restore: a device map names a GPU that does not fit, or the "

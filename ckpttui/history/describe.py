@@ -7,6 +7,7 @@ from ckpttui.history.recording import Summary
 from ckpttui.measure.timeline import StepRecord, Timeline
 from ckpttui.model.events import Figures
 from ckpttui.support import text
+from ckpttui.support.command_line import shorten
 
 TITLES = ("ID", "WHEN", "WHAT", "OUTCOME", "SIZE", "TIME", "BOOST", "PROCESSES")
 FIGURE_NAMES = ("NVIDIA fds", "VMAs", "RssAnon")
@@ -32,9 +33,7 @@ def when(summary: Summary, zone: bool = False) -> str:
 
 
 def row(summary: Summary) -> tuple[str, ...]:
-    members = (
-        f"{each.pid} {text.clip(each.command or '', 40)}".strip() for each in summary.members
-    )
+    members = (f"{each.pid} {shorten(each.command or '', 40)}".strip() for each in summary.members)
     boosted = "yes" if summary.boosted else "no"
     return (
         summary.id,

@@ -11,7 +11,7 @@ from ckpttui.model.records import Freezer, Pending, Record, Span
 from ckpttui.model.sharing import Sharing
 from ckpttui.model.states import AWAY, Alarm, State, Step
 from ckpttui.model.wake import WakeRule
-from ckpttui.support.text import clip
+from ckpttui.support.command_line import shorten
 
 
 class Limit(Struct, frozen=True):
@@ -145,7 +145,7 @@ class Process(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{self.pid} ({clip(self.command, 30)})"
+        return f"{self.pid} ({shorten(self.command, 30)})"
 
     @property
     def target(self) -> Target | None:

@@ -304,6 +304,13 @@ def test_a_dead_context_is_called_what_it_is(rig):
     assert "context is dead. Only restarting it frees" in said and "Xid" not in said
 
 
+@pytest.mark.parametrize(("code", "cause"), [(801, "CUDA graph"), (999, "an earlier checkpoint")])
+def test_a_failed_checkpoint_names_its_known_cause(rig, code, cause):
+    job = rig.start()
+    job.order("fail", step="checkpoint", code=code)
+    assert cause in cli("freeze", job.pid, code=1).stderr and job.order("verify")
+
+
 def test_a_swap_moves_the_image_of_one_that_is_frozen_already_to_disk(rig, helper_built, disk):
     leaving, coming = rig.start(), rig.start()
     cli("freeze", leaving.pid, coming.pid)
@@ -312,3 +319,9 @@ def test_a_swap_moves_the_image_of_one_that_is_frozen_already_to_disk(rig, helpe
     assert coming.order("verify")
     cli("thaw", leaving.pid)
     assert leaving.order("verify")
+
+
+def test_messages_name_the_script_and_not_the_path_of_its_python(rig):
+    job = rig.start(8, "/opt/conda/envs/research-2026/bin/python3 /home/ml/train.py")
+    said = cli("lend", job.pid, "--", "kill", "-KILL", job.pid, code=1).stderr
+    assert f"{job.pid} (python3 /home/ml/train.py)" in said

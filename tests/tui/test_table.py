@@ -34,6 +34,8 @@ LONG = "/opt/env/bin/python3 -u /home/ml/train.py --data=/mnt/sets/c4 --shard 17
         ("python -m vllm.serve", 12, "vllm.serve"),
         ("python -c import a\n  a.b()", 40, "python -c import a a.b()"),
         (LONG, 0, ""),
+        ("python ~/a/run.py ../b/c.yaml", 13, "run.py c.yaml"),
+        pytest.param("a " + "." * 1_000_000, 7, "a .…...", id="a million dots"),
     ],
 )
 def test_a_long_command_loses_its_least_useful_part(command, width, expected):

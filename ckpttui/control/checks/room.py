@@ -11,7 +11,8 @@ from ckpttui.model import AWAY, Gpu, Process, Share, Snapshot, State, Step
 from ckpttui.model.events import Check, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.model.waits import GPU_MARGIN, room_needed, taken_so_far
-from ckpttui.support.text import MIB, clip, size
+from ckpttui.support.command_line import shorten
+from ckpttui.support.text import MIB, size
 
 GPU_ROOM, HOST_ROOM = "gpu-room", "host-room"
 _RETURN, ROOM_TO_CHECKPOINT = "way-back", "checkpoint-room"
@@ -263,7 +264,7 @@ def _holders(
         if (process := snapshot.process(share.pid)) and process.shares:
             return process.label
         name = snapshot.holder_names.get(share.pid)
-        return f"{share.pid} ({clip(name, 30)})" if name else str(share.pid)
+        return f"{share.pid} ({shorten(name, 30)})" if name else str(share.pid)
 
     staying = [share for share in (*(gpu.shares or ()), *gpu.other_shares) if share.pid not in gone]
     staying.sort(key=lambda share: -(share.bytes or 0))
