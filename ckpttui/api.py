@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from ckpttui.control.checks.wake_rules import to_thaw_later
 from ckpttui.errors import CkpttuiError, Failed, Refused
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, Process, ProcessId, Selection, Snapshot
+from ckpttui.model import Goal, Process, Selection, Snapshot
 from ckpttui.model.events import (
     DEFAULT_LOCK_TIMEOUT,
     Finished,
@@ -238,23 +239,16 @@ def _with_pids(request: Request, selectors: arguments.Selectors) -> Request:
 
 
 def _thaw_survivors(request: Request, on_progress: OnProgress | None) -> None:
-    alive = tuple(filter(_may_be_alive, request.seen))
+    alive = tuple(filterfalse(procfs.is_known_to_have_exited, request.seen))
     while alive:
         try:
             _run(request.for_exactly(alive), on_progress)
             return
         except (Refused, Failed):
             # A member that exits during the wait ends the request, but the others still need it.
-            asked, alive = alive, tuple(filter(_may_be_alive, alive))
+            asked, alive = alive, tuple(filterfalse(procfs.is_known_to_have_exited, alive))
             if alive == asked:
                 raise
-
-
-def _may_be_alive(process: ProcessId) -> bool:
-    try:
-        return procfs.is_alive(process)
-    except OSError:
-        return True  # the runner will find out
 
 
 def _run(request: Request, on_progress: OnProgress | None) -> Result:

@@ -17,11 +17,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone
 from ckpttui.host import procfs
-from ckpttui.model import ProcessId, Target
+from ckpttui.model import Target
 
 NO_PERMISSION = "no permission: it belongs to another user. Run ckpttui with sudo"
 LIVENESS_INTERVAL = 0.05
 _REPLACED = "its service thread has gone, as when a process starts another program with exec"
+_NO_MAIN_THREAD = "its main thread has ended, so /proc no longer shows its pipes"
 _POLL_INTERVAL = 0.002
 _UNCLAIMED_AFTER = 0.02  # A live client has read its answer after this many seconds.
 
@@ -92,8 +93,10 @@ class Peer:
             name = None
         except OSError:
             return  # A failed read of /proc is no reason to abandon a step.
-        if name != self.target.service.name or has_exited(self.process):
-            raise ProcessGone() if has_exited(self.process) else ProcessGone(_REPLACED)
+        if procfs.is_known_to_have_exited(self.process):
+            raise ProcessGone
+        if name != self.target.service.name:
+            raise ProcessGone(_REPLACED)
 
     def _holds_both_ends(self, name: str, number: int) -> bool:
         def access_modes(numbers: Iterator[int]) -> set[int | None]:
@@ -142,24 +145,23 @@ def plain_errors(target: Target) -> Iterator[None]:
     """Turns a system error into a `DriverError` that says what it means for the target."""
     try:
         yield
-    except PermissionError:
-        raise DriverError(NO_PERMISSION) from None
     except (OSError, DriverError) as error:
-        if has_exited(target.id):
+        if procfs.is_known_to_have_exited(target.id):
             raise ProcessGone from None
+        if _has_lost_its_main_thread(target.id.pid):
+            raise DriverError(_NO_MAIN_THREAD) from None
+        if isinstance(error, PermissionError):
+            raise DriverError(NO_PERMISSION) from None
         if isinstance(error, DriverError):
             raise
         reason = error.strerror or "it closed the pipe"
         raise DriverError(f"its service thread cannot be reached: {reason}") from None
 
 
-def has_exited(process: ProcessId) -> bool:
-    """Whether it is known to be gone or going: its fds close well before it becomes a zombie."""
-    try:
-        now = procfs.stat(process.pid)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | ProcessLookupError)
-    return now.started != process.started or now.dead or now.virtual_bytes == 0
+def _has_lost_its_main_thread(pid: int) -> bool:
+    with suppress(OSError):
+        return procfs.stat(pid).state == "Z"
+    return False
 
 
 def claim(answers: int, until: float) -> None:

@@ -44,6 +44,8 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         mappings = procfs.mappings(pid)
     except PermissionError:
         return Holdings()
+    if not mappings:  # its main thread has ended, and /proc shows both only through that one
+        return Holdings()
     nvidia = [each.path for each in mappings if each.path.startswith(device_prefix)]
     return Holdings(
         nvidia_fds=sum(path.startswith(device_prefix) for path in files.values()),

@@ -8,6 +8,7 @@ read. Any other `OSError`, such as a lack of fds, says nothing about the process
 
 import os
 import re
+import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,6 +23,8 @@ EVENT_THREAD_NAME = "cuda-EvtHandlr"
 MAX_COMMAND_BYTES = 4096
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 GONE = (FileNotFoundError, ProcessLookupError)
+_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+_KILL_BIT = 1 << (signal.SIGKILL - 1)
 
 
 def read(pid: int, name: str, limit: int = 1 << 16) -> str:
@@ -41,6 +44,7 @@ class Stat(NamedTuple):
     threads: int
     started: int
     virtual_bytes: int
+    exiting: bool  # this one thread has ended, is ending, or has been told to
 
     @property
     def dead(self) -> bool:
@@ -52,8 +56,9 @@ def stat(pid: int, tid: int | None = None) -> Stat:
     # The name may hold ") ", so the last one ends it.
     head, _, tail = read(pid, f"task/{tid}/stat" if tid else "stat").rpartition(") ")
     fields = tail.split()
-    if len(fields) < 21:
+    if len(fields) < 29:
         raise ProcessLookupError(pid)
+    flags, pending_signals = int(fields[6]), int(fields[28])
     return Stat(
         name=head.partition("(")[2],
         state=fields[0],
@@ -62,6 +67,7 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         threads=int(fields[17]),
         started=int(fields[19]),
         virtual_bytes=int(fields[20]),
+        exiting=bool(flags & (_PF_EXITING | _PF_SIGNALED) or pending_signals & _KILL_BIT),
     )
 
 
@@ -89,10 +95,38 @@ def may_be_alive(process: ProcessId) -> bool:
         return True
 
 
+def has_exited(process: ProcessId) -> bool:
+    """Whether it has gone or is going. Raises `OSError` if it cannot tell.
+
+    A large process stays alive for seconds after its exit, while the kernel frees its memory.
+    """
+    try:
+        now = stat(process.pid)
+        return now.started != process.started or (now.exiting and _all_threads_exit(process.pid))
+    except GONE:
+        return True
+
+
+def _all_threads_exit(pid: int) -> bool:
+    """The main thread alone also ends in pthread_exit, and when another thread calls exec."""
+    for tid in os.listdir(f"{ROOT}/{pid}/task"):
+        with suppress(*GONE):
+            if not stat(pid, int(tid)).exiting:
+                return False
+    return True
+
+
+def is_known_to_have_exited(process: ProcessId) -> bool:
+    try:
+        return has_exited(process)
+    except OSError:
+        return False
+
+
 def is_process(pid: int) -> bool:
     """Whether the pid is a live process, and not just a thread. Raises `OSError`."""
     try:
-        return status(pid).number("Tgid") == pid and not stat(pid).dead
+        return status(pid).number("Tgid") == pid and not has_exited(identify(pid))
     except GONE:
         return False
 
@@ -136,9 +170,13 @@ def command(pid: int) -> str:
 def environment(pid: int) -> dict[str, str] | None:
     """Returns the variables that it started with. Of two entries with one name, the first counts.
 
-    `None` if the process has overwritten it, as setproctitle does to make room for a title.
+    `None` if the process has overwritten it, as setproctitle does to make room for a title, or if
+    its main thread has ended.
     """
-    text = read(pid, "environ", 1 << 20)
+    try:
+        text = read(pid, "environ", 1 << 20)
+    except ProcessLookupError:
+        return None
     if text.endswith("\0\0"):
         return None
     entries = text.split("\0")

@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
-UNREACHABLE = "it is alive, but could not be asked. Try again, and look at `ulimit -n`"
 NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
 NO_SERVICE_THREAD_YET = "it has no service thread. It may still be starting, or be ending"
 
@@ -79,11 +78,11 @@ class Tracker:
             try:
                 self._state = self._driver.state(target, _ASK_DEADLINE)
                 self._problem, self._failed = None, False
-            except ProcessGone:
+            except ProcessGone as error:
                 # Dropping a living process would split its group, so /proc has the last word.
-                if not procfs.is_alive(process.id) or not procfs.stat(process.pid).virtual_bytes:
+                if procfs.has_exited(process.id):
                     raise
-                self._state, self._problem, self._signs_when_asked = None, UNREACHABLE, None
+                self._state, self._problem, self._signs_when_asked = None, str(error), None
             except DriverError as error:
                 self._state, self._problem = None, str(error)
                 self._failed = True

@@ -94,7 +94,7 @@ class Ledger:
         index, found = self.index(pids), []
         for process in sorted(some_of(list(index)), key=lambda each: each.pid):
             with suppress(PermissionError):
-                if process.pid and not procfs.is_alive(process):
+                if process.pid and procfs.has_exited(process):
                     record = self._latest(process, os.geteuid(), index[process])
                     if record and record.freezer and not record.step:
                         found.append(Death(process.pid, record.guarded))

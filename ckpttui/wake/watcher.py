@@ -190,7 +190,7 @@ class WakeWatcher:
     def _ending(self, owned: _Owned, process: Process | None, snapshot: Snapshot) -> Cause | None:
         identity = owned.process.id
         if process is None:
-            if not procfs.is_alive(identity):
+            if procfs.has_exited(identity):
                 return Cause.DIED
             unread = any(failure.pid in (None, identity.pid) for failure in snapshot.read_failures)
             return None if unread else Cause.LEFT_CUDA

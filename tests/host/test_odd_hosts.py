@@ -48,8 +48,10 @@ def test_a_failed_read_is_not_a_death(monkeypatch, code):
     for ask in (procfs.is_process, procfs.ancestors, procfs.thread_names):
         with pytest.raises(OSError, match=os.strerror(code)):
             ask(me.pid)
-    with pytest.raises(OSError, match=os.strerror(code)):
-        procfs.is_alive(me)
+    for ask in (procfs.is_alive, procfs.has_exited):
+        with pytest.raises(OSError, match=os.strerror(code)):
+            ask(me)
+    assert not procfs.is_known_to_have_exited(me)
 
 
 def test_whichever_read_fails_a_tree_is_whole_or_refused_for_that_reason(rig, monkeypatch):

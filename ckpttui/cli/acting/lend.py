@@ -90,7 +90,7 @@ def _thaw(worker: WorkerClient, freeze: Request, lent: list[Process]) -> bool:
         timeline = follow(request.for_exactly(alive))
     _print_outcome(timeline)
     # The worker tells of a death, but may have died itself.
-    survived = all(map(procfs.may_be_alive, request.seen))
+    survived = not any(map(procfs.is_known_to_have_exited, request.seen))
     if worker.died and not survived:
         common.print_err("failed: A process died during the loan. See `ckpttui list`")
     return bool(survived and timeline.finished and timeline.finished.outcome is Outcome.DONE)

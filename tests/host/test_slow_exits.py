@@ -1,0 +1,74 @@
+"""A large process takes seconds to exit. Meanwhile it must not pass for one that lives on."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from helpers import cli, command, customised, eventually, lacking, listed
+from sharers import asleep, sharing
+
+from ckpttui.host import procfs
+from ckpttui.host.discovery import read_threads
+
+pytestmark = pytest.mark.usefixtures("helper_built")
+
+PTRACE_SEIZE, WAIT_FOR_THREADS_TOO = 0x4206, 0x40000000
+END_THE_MAIN_THREAD = """
+import ctypes, signal
+signal.signal(signal.SIGUSR1, lambda *_: ctypes.CDLL(None).pthread_exit(None))
+"""
+
+
+@contextmanager
+def exiting(job):
+    """Kills the job. Its exit lasts for the block, since a traced thread waits for its tracer."""
+    identity, tid = procfs.identify(job.pid), read_threads(job.pid).event_tid
+    if ctypes.CDLL(None).ptrace(PTRACE_SEIZE, tid, None, None):
+        lacking("needs ptrace")
+    os.kill(job.pid, signal.SIGKILL)
+    try:
+        eventually(lambda: procfs.stat(job.pid).threads == 2)
+        assert procfs.is_alive(identity)
+        yield
+    finally:
+        os.waitpid(tid, WAIT_FOR_THREADS_TOO)
+
+
+def test_a_sharer_tells_of_the_death_and_its_record_stays(rig):
+    job = asleep(rig.start())
+    with sharing("--all") as sharer:
+        sharer.await_status("asleep", job.pid)
+        with exiting(job):
+            eventually(lambda: f"{job.pid} (stand-in) died while frozen" in sharer.said())
+            assert f"{job.pid} died" in cli("list").stderr
+
+
+def test_a_loan_fails(rig):
+    job, pipe = rig.start(), subprocess.PIPE
+    lending = command("lend", job.pid, "--", "sh", "-c", "echo lent; cat")
+    with subprocess.Popen(lending, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as lend:
+        assert lend.stdout.readline() == "lent\n"
+        with exiting(job):
+            said = lend.communicate()[1]
+    assert lend.returncode == 1 and "died while frozen" in said
+
+
+def test_a_thaw_names_the_death(rig):
+    job = rig.start()
+    cli("freeze", job.pid)
+    with exiting(job):
+        assert "died while frozen" in cli("thaw", job.pid, code=3).stderr
+
+
+def test_a_process_lives_on_without_its_main_thread(rig):
+    job = rig.start(wrapper=customised(END_THE_MAIN_THREAD))
+    os.kill(job.pid, signal.SIGUSR1)
+    eventually(lambda: procfs.stat(job.pid).state == "Z")
+    assert not procfs.has_exited(procfs.identify(job.pid))
+    seen = listed(job.pid)
+    assert seen["gpu_bytes"] and seen["nvidia_fds"] is None
+    assert "its main thread has ended" in seen["problem"]
+    assert "its main thread has ended" in cli("freeze", job.pid, code=3).stderr
