@@ -6,9 +6,9 @@ import re
 from ckpttui.support.text import clip, printable
 
 _SHORTEST_END = 3  # Fewer characters of the end are not worth showing.
-_DIRECTORY_OF_PROGRAM = re.compile(r"^\S*/(?=\S)")
+_DIRECTORY_OF_PROGRAM = re.compile(r"^[\w.~+@/-]*/(?=\S)")
 _PYTHON_AND_ITS_FLAGS = re.compile(r"^python[0-9.]*( -[uBOsEIP]+)*( -m)? (?!-)")
-_DIRECTORIES = re.compile(r"(?<![^\s=])/?(?:[^\s/=:]+/)+(?=[^\s/])")
+_DIRECTORIES = re.compile(r"(?<![^\s=])/?(?:[\w.~+@-]+/)+(?=[^\s/])")
 
 
 def one_line(command: str) -> str:

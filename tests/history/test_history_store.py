@@ -62,6 +62,8 @@ def test_version_1_opens_whole():
     expected = json.loads(VERSION_1.read_text())
     for standing in expected["events"][-1]["standings"]:
         standing.update(image_ram_bytes=None, image_disk_bytes=None)  # it did not have these
+    for inside in filter(None, (event.get("inside") for event in expected["events"])):
+        inside.update(parked_bytes=0)  # nor this
     assert json.loads(recording.encode(recording.load(VERSION_1))) == expected
 
 
