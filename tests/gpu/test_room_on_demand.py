@@ -57,8 +57,10 @@ def test_five_that_grow_free_and_work_at_random_never_run_out(pytorch, empty_car
 def test_one_that_polls_sleeps_as_much_as_one_that_does_not(pytorch, nvml):
     with sharing(*OURS, "--idle", "2s") as sharer, ExitStack() as cleanup:
         polling, quiet = map(cleanup.enter_context, side_by_side(growing, ["torch"] * 2))
-        assert polling.order("first block") and quiet.order("first block")
+        assert polling.order("first block")
+        # A new thread's first call may count as work, so it must come before the process sleeps.
         polling.order("keep polling")
+        assert quiet.order("first block")
         sharer.await_status("asleep", polling.pid, quiet.pid, timeout=20)
         before = len(polling.order("polls"))
         time.sleep(8)
