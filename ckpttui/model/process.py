@@ -50,6 +50,10 @@ class Usage(Struct, frozen=True):
     uses_nccl: bool = False
     dies_unguarded: bool = False  # it is known to query the GPU even while idle
 
+    @property
+    def may_have_peers(self) -> bool:
+        return bool(self.ipc_files or self.uses_nccl)
+
 
 class HelperState(Struct, frozen=True):
     """From the helper's status page."""
@@ -76,6 +80,11 @@ class LedgerEntry(Struct, frozen=True):
     wake: WakeRule | None = None  # only while its owner lives
     loans: tuple[ProcessId, ...] = ()  # only the borrowers that are still alive
     outdated: bool = False  # there was a record, but another tool has made a transfer since
+
+    @property
+    def recorded_wake(self) -> WakeRule | None:
+        """The rule in the record, whether or not its owner lives."""
+        return self.record.wake if self.record else None
 
 
 class ImagePlace(Struct, frozen=True):
@@ -159,6 +168,11 @@ class Process(Struct, frozen=True):
     def gpu_uuids(self) -> tuple[str, ...]:
         """The GPUs that it uses or, when frozen, used."""
         return tuple(share.gpu_uuid for share in self.shares or self.image.footprint)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Its service thread is stopped, so it takes no step or command."""
+        return bool(self.service and self.service.stopped)
 
     @property
     def parked(self) -> bool:

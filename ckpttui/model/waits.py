@@ -133,7 +133,7 @@ def reservation_against(
 def in_the_way(members: Sequence[Process], snapshot: Snapshot, free: Room) -> str | None:
     """What keeps these processes from coming back now. It holds no figure that goes out of date."""
     for member in members:
-        if member.service and member.service.stopped:
+        if member.is_stopped:
             return f"{member.pid} is stopped"
     need = room_needed(members, snapshot)
     if reservation := reservation_against(members, need, snapshot):

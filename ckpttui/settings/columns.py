@@ -35,7 +35,7 @@ def state_words(process: Process, snapshot: Snapshot) -> str:
         return "copying ahead"
     if process.step:
         return text.ongoing(process.step)
-    if process.service and process.service.stopped:
+    if process.is_stopped:
         return f"{process.state}, stopped" if process.state else "stopped"
     if process.service and process.service.busy:
         return "busy"

@@ -1,7 +1,7 @@
 """What a sharer does to processes. Each of these may block, so it runs on a thread of its own."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from ckpttui.control.checks import room, wake_rules
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.plan import make_plan
 from ckpttui.driver import Driver
-from ckpttui.errors import HelperHindered, HelperUnavailable
+from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
 from ckpttui.host.system import Host
 from ckpttui.model import Goal, Process, ProcessId, Route, Step
 from ckpttui.model.events import Finished, Outcome, Plan, Request, StepFinished
@@ -49,14 +49,11 @@ class Actions:
         self._own_id, self._log = own_id, log_line
 
     def guard(self, process: Process) -> Failure | None:
-        with Locks(self._host.ledger.directory) as locks:
-            if not (process.target and locks.take_process(process.pid)):
-                return Failure("another ckpttui is working on it")
-            try:
-                with closing(HelperSession(process.target, Driver(self._route))) as helper:
-                    obstacle = helper.switch_guard(on=True)
-            except HelperUnavailable as error:
-                return Failure(str(error), permanent=not isinstance(error, HelperHindered))
+        try:
+            with self._helper_of(process) as helper:
+                obstacle = helper.switch_guard(on=True)
+        except HelperUnavailable as error:
+            return Failure(str(error), permanent=not isinstance(error, HelperHindered))
         return Failure(obstacle, permanent=True) if obstacle else None
 
     def check_thaw(self, processes: Sequence[Process]) -> Failure | None:
@@ -68,11 +65,8 @@ class Actions:
             return Failure(refusal.text)
         for member in plan.members:
             if member.target and member.image_disk_bytes:
-                with Locks(self._host.ledger.directory) as locks:
-                    if not locks.take_process(member.pid):
-                        return Failure("another ckpttui is working on it")
-                    with closing(HelperSession(member.target, Driver(self._route))) as helper:
-                        helper.verify_file()
+                with self._helper_of(member) as helper:
+                    helper.verify_file()
         return None
 
     def freeze(
@@ -100,11 +94,8 @@ class Actions:
         return _perform(replace(request, park=True, lock_timeout=_PROBING_LOCK_TIMEOUT))
 
     def drop_copy(self, process: Process) -> Failure | None:
-        with Locks(self._host.ledger.directory) as locks:
-            if not (process.target and locks.take_process(process.pid)):
-                return Failure("another ckpttui is working on it")
-            with closing(HelperSession(process.target, Driver(self._route))) as helper:
-                helper.drop_copy()
+        with self._helper_of(process) as helper:
+            helper.drop_copy()
         return None
 
     def hand_over(self, processes: Sequence[Process]) -> Failure | None:
@@ -118,6 +109,15 @@ class Actions:
     def on_wait(self, process: Process, reason: str) -> None:
         if problem := run_hook(self.config.share.on_wait, process, reason, self._log):
             self._log(f"The command for the wait of {process.label} failed: {problem}")
+
+    @contextmanager
+    def _helper_of(self, process: Process) -> Iterator[HelperSession]:
+        """Holds the process's lock for as long as the block runs."""
+        with Locks(self._host.ledger.directory) as locks:
+            if not (process.target and locks.take_process(process.pid)):
+                raise CkpttuiError("another ckpttui is working on it")
+            with closing(HelperSession(process.target, Driver(self._route))) as helper:
+                yield helper
 
     def _request(self, goal: Goal, processes: Sequence[Process], reason: str | None) -> Request:
         request = Request(

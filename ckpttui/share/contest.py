@@ -163,7 +163,7 @@ class Contest:
             is_judged = not (request.granted or self._is_moving(process))
             if is_judged and (refusal := self._capacity.refusal(member, request, gpu)):
                 self.refused[identity] = refusal
-            elif gpu and not (process.service and process.service.stopped):
+            elif gpu and not process.is_stopped:
                 # On a GPU that allows one context, nobody else has memory to give.
                 alone = gpu.compute_mode is ComputeMode.EXCLUSIVE and request.bytes is not None
                 room = {} if alone else {gpu.uuid: waits.share_of(gpu, bytes_wanted(request, gpu))}
@@ -203,7 +203,7 @@ class Contest:
                 promised.update(need)
                 restoring.append(process)
                 room = self.promised[process.id] = asked_for + Counter(need)
-                if not (process.service and process.service.stopped):
+                if not process.is_stopped:
                     holders.append(Holder(process.id, room, 0, 0, 0, pinned=True))
             elif member and process.id in self.promised:
                 # It is about to use its room. Afterwards it can be moved like any other.
@@ -238,7 +238,7 @@ class Contest:
         """`None` for one that is not expected to become movable."""
         process = member.process
         busy = bool(job or process.ledger.in_transition)
-        if member.unguardable or member.exemption or (process.service and process.service.stopped):
+        if member.unguardable or member.exemption or process.is_stopped:
             return None
         if member.is_parked_sleeper and self._now >= member.retry_at:
             rest = dict.fromkeys(process.gpu_uuids, parkable_bytes(process, self._snapshot))
@@ -345,13 +345,11 @@ class Contest:
 
     def _is_moving(self, process: Process) -> bool:
         job = self._jobs.get(process.id)
-        return process.ledger.in_transition or (
-            job is not None and job.kind in (Kind.FREEZE, Kind.THAW)
-        )
+        return process.ledger.in_transition or (job is not None and job.moves_members)
 
     def _obstacle(self, due: waits.Due, members: list[Member], need: waits.Room) -> str | None:
         for process in due.members:
-            if process.service and process.service.stopped:
+            if process.is_stopped:
                 return f"{process.pid} is stopped"
             if process.alarm is Alarm.STRANDED:
                 return f"{process.pid} is stranded: an earlier restore failed half-way"

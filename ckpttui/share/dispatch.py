@@ -77,7 +77,7 @@ class Dispatcher:
             hook.join()
 
     def moving(self) -> set[ProcessId]:
-        jobs = (job for job in self.jobs.running if job.kind in (Kind.FREEZE, Kind.THAW))
+        jobs = (job for job in self.jobs.running if job.moves_members)
         return {member.process.id for job in jobs for member in job.members}
 
     def carry_out(self, decision: Decision, contest: Contest, snapshot: Snapshot) -> None:
@@ -115,7 +115,7 @@ class Dispatcher:
             self._drop_copy(member)
 
     def _tend_host_copies(self, snapshot: Snapshot, is_calm: bool) -> None:
-        busy = {member for job in self.jobs.running for member in job.members}
+        busy = self.jobs.busy_members()
         members = [each for each in self._members.values() if each not in busy]
         if self.jobs.count(Kind.COPY):
             return
@@ -139,7 +139,7 @@ class Dispatcher:
     def _let_in(
         self, grant: Grant, due: waits.Due, members: list[Member], early: bool = False
     ) -> None:
-        if any(member in job.members for job in self.jobs.running for member in members):
+        if not self.jobs.busy_members().isdisjoint(members):
             return
         # Room for what it asked for is part of the grant. Otherwise it could be thawed, ask
         # again, and be frozen for an earlier waiter, for ever.
@@ -168,7 +168,7 @@ class Dispatcher:
         due, members = contest.due[grant.waiter.ids], contest.members_of(grant.waiter.ids)
         frozen = [each for each in members if each.process.state is State.CHECKPOINTED]
         if not all(member.wait and member.wait.checked for member in frozen):
-            if not any(member in job.members for job in self.jobs.running for member in members):
+            if self.jobs.busy_members().isdisjoint(members):
                 check = partial(self._actions.check_thaw, due.members)
                 self.jobs.start(Job(Kind.CHECK, members), check)
             return
@@ -198,9 +198,7 @@ class Dispatcher:
         self, processes: list[Process], reason: str, probing: bool, park_bytes: int | None
     ) -> None:
         members = [self._members[each.id] for each in processes]
-        if not self.may_freeze or any(
-            x in job.members for job in self.jobs.running for x in members
-        ):
+        if not self.may_freeze or not self.jobs.busy_members().isdisjoint(members):
             return
         unfinished = [self._after_thaw_hooks.pop(each.id, None) for each in processes]
 
@@ -239,7 +237,7 @@ class Dispatcher:
             self._usage.add(process.user, sleeps=not process.parked)
         for member in job.members if job.kind is Kind.FREEZE else ():
             member.evicted_at = job.ended or 0.0
-        if job.kind in (Kind.FREEZE, Kind.THAW):
+        if job.moves_members:
             self._unlogged.append(job)
         return None
 

@@ -60,7 +60,7 @@ def _guard_obstacle(process: Process) -> str | None:
 
 def _as_if_shared(process: Process) -> Process:
     """Guarded if it can be, and with any wake rule that a sharer would take over."""
-    rule = process.ledger.record.wake if process.ledger.record else None
+    rule = process.ledger.recorded_wake
     entry = replace(process.ledger, wake=rule and replace(rule, owner=rule.owner or process.id))
     helper = replace(process.helper, guarded=not _guard_obstacle(process))
     return replace(process, helper=helper, ledger=entry)

@@ -40,9 +40,13 @@ class Job:
         self.processes = [each.process for each in self.members]
 
     @property
+    def moves_members(self) -> bool:
+        return self.kind in (Kind.FREEZE, Kind.THAW)
+
+    @property
     def is_stalled(self) -> bool:
         """A stopped process holds its step up for as long as it stays stopped."""
-        return any(each.process.service and each.process.service.stopped for each in self.members)
+        return any(each.process.is_stopped for each in self.members)
 
 
 class Jobs:
@@ -71,6 +75,9 @@ class Jobs:
         ended = [job for job in self.running if job.ended is not None]
         self.running = [job for job in self.running if job not in ended]
         return ended
+
+    def busy_members(self) -> set[Member]:
+        return {member for job in self.running for member in job.members}
 
     def count(self, kind: Kind) -> int:
         return sum(job.kind is kind and not job.is_stalled for job in self.running)

@@ -137,7 +137,7 @@ class Member:
     def is_parked_sleeper(self) -> bool:
         """The sharer may then park more of it, or freeze it. That would undo any other rule."""
         process, rule = self.process, self.process.ledger.wake
-        if self.exemption or (process.service and process.service.stopped):
+        if self.exemption or process.is_stopped:
             return False
         return bool(
             process.parked and rule and rule.on_work and not (rule.seconds or rule.borrower)
@@ -152,8 +152,7 @@ class Member:
             return False
         if self.failures >= _FAILURES_BEFORE_STAYING and now < self.retry_at:
             return False
-        may_have_peers = process.usage.ipc_files or process.usage.uses_nccl
-        checks = hazards.restorable(process, snapshot) if may_have_peers else ()
+        checks = hazards.restorable(process, snapshot) if process.usage.may_have_peers else ()
         return not any(check.verdict is Verdict.REFUSE for check in checks)
 
     def back_off(self, trouble: str | None, now: float, longest: float) -> None:
@@ -172,8 +171,7 @@ class Member:
             return self.sharing.left_alone
         if process.alarm and not (process.state is State.LOCKED and process.ledger.wake):
             return f"it is {process.alarm}"
-        has_rule = process.ledger.record and process.ledger.record.wake
-        if process.state in AWAY and not (has_rule or self.wait):
+        if process.state in AWAY and not (process.ledger.recorded_wake or self.wait):
             return f"it was {'parked' if process.parked else 'frozen'} by hand"
         if process.state is None:
             return f"its state is unknown: {process.problem}"

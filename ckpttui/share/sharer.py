@@ -197,7 +197,7 @@ class Sharer:
 
     def _take_over_rule(self, process: Process) -> None:
         """That of an earlier sharer, or of a worker that has died."""
-        rule = process.ledger.record.wake if process.ledger.record else None
+        rule = process.ledger.recorded_wake
         if not rule or rule.owner == self._watcher.own_id or process.state is State.RUNNING:
             return
         if rule.shared and rule.seconds in (None, 0) and not rule.borrower:

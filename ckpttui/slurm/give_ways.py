@@ -9,7 +9,7 @@ from ckpttui.errors import BadFile
 from ckpttui.model import Snapshot
 from ckpttui.model.usage import GiveWay
 from ckpttui.slurm.jobs import Job, Queue
-from ckpttui.slurm.node_state import Displaced, LockedState
+from ckpttui.slurm.node_state import LockedState
 from ckpttui.support import log
 from ckpttui.usage.account import Account
 
@@ -23,7 +23,7 @@ def record_start(
     for job in (each for each in queue.beside(urgent) if each.tier < urgent.tier):
         # If one urgent job follows another at once, the time from here on is the later one's.
         record_end(account, state, job.id, except_for=active)
-        displaced = state.now.displaced.get(job.id) or Displaced(job.id)
+        displaced = state.job(job.id)
         if urgent.id in displaced.give_ways:
             continue
         frozen = (each for each in snapshot.processes if each.id in displaced.processes)

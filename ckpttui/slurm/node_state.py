@@ -58,13 +58,17 @@ class LockedState:
         self._name = os.path.basename(found.path) if found else new_name(NodeState)
         self.now = found.content if found else NodeState(node=node)
 
+    def job(self, job: str) -> Displaced:
+        """An empty entry for a job that has not given way."""
+        return self.now.displaced.get(job) or Displaced(job)
+
     def update(self, **changes: object) -> None:
         if (changed := replace(self.now, **changes)) != self.now:
             self._store.write(self._name, changed)
             self.now = changed
 
     def update_job(self, job: str, **changes: object) -> None:
-        entry = replace(self.now.displaced.get(job) or Displaced(job), **changes)
+        entry = replace(self.job(job), **changes)
         self.update(displaced=self.now.displaced | {job: entry})
 
     def forget_job(self, job: str) -> None:

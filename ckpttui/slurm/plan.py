@@ -152,8 +152,7 @@ def for_return(
 
 
 def _can_take_a_step(process: Process) -> bool:
-    stopped = process.service and process.service.stopped
-    return bool(process.state and not stopped and not process.ledger.in_transition)
+    return bool(process.state and not process.is_stopped and not process.ledger.in_transition)
 
 
 def _for_suspension(

@@ -18,7 +18,7 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.slurm import commands, epilog, give_ways, node_state, plan, site, transitions
 from ckpttui.slurm.commands import CommandFailed
 from ckpttui.slurm.jobs import Job, JobState, Queue
-from ckpttui.slurm.node_state import Displaced, LockedState
+from ckpttui.slurm.node_state import LockedState
 from ckpttui.support import log
 from ckpttui.usage.account import Account
 
@@ -113,7 +113,7 @@ class Prolog:
         if site.kills_by_polled_memory(commands.read_settings()):
             self._failures[job.id] = "Slurm's OverMemoryKill could kill it for its image"
             return
-        earlier = state.now.displaced.get(job.id) or Displaced(job.id)
+        earlier = state.job(job.id)
         state.update_job(
             job.id,
             processes=tuple(dict.fromkeys((*earlier.processes, *step.processes))),
@@ -150,7 +150,7 @@ class Prolog:
         return True
 
     def _suspend(self, job: Job, state: LockedState) -> None:
-        earlier = state.now.displaced.get(job.id) or Displaced(job.id)
+        earlier = state.job(job.id)
         state.update_job(job.id, owes_resume=not earlier.owes_suspend)
         try:
             commands.suspend(job)

@@ -22,7 +22,7 @@ def reachable(process: Process, request: Request) -> Iterator[Check]:
     elif traits.tracer_pid and not request.allow_traced:
         tracer = f"{pid} is being traced by {traits.tracer_pid}"
         yield refuse(TRACED, tracer, "Detach the debugger first", pid)
-    elif process.service and process.service.stopped:
+    elif process.is_stopped:
         yield refuse(STOPPED, f"{pid} is stopped", f"Continue it: kill -CONT {pid}", pid)
     elif process.service and process.service.busy:
         yield refuse(BUSY, f"{pid} is in the middle of a step", "Try again when that is over", pid)

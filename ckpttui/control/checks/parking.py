@@ -31,7 +31,7 @@ def obstacle(process: Process, snapshot: Snapshot) -> str | None:
         return "NVML does not show it on exactly one GPU"
     if gpus[0].unified or gpus[0].compute_mode is ComputeMode.EXCLUSIVE:
         return f"a park would make no room on GPU {gpus[0].index}"
-    if process.usage.ipc_files or process.usage.uses_nccl:
+    if process.usage.may_have_peers:
         return "it may share GPU memory with another process"
     if not parking.parkable_bytes:
         return "the rest of its memory cannot be parked" if parking.parked_bytes else unseen

@@ -26,7 +26,7 @@ def hiding_members(request: Request, snapshot: Snapshot) -> Iterator[Check]:
 def hiding_peers(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
     """An unread process may be the peer of a member that uses NCCL or shared GPU memory."""
     for process in leaving:
-        if snapshot.read_failures and (process.usage.ipc_files or process.usage.uses_nccl):
+        if snapshot.read_failures and process.usage.may_have_peers:
             failure = snapshot.read_failures[0]
             unknown = f"{failure.message}, so {process.pid} may have a peer that it cannot lose"
             yield checks.risky(UNREADABLE, unknown, failure.remedy, process.pid)

@@ -18,8 +18,9 @@ _DROP_RETRY = 5.0
 def can_drop(member: Member) -> bool:
     """A stopped process takes no command."""
     process = member.process
-    stopped = process.service and process.service.stopped
-    return bool(process.host_copy_bytes and process.state is State.RUNNING and not stopped)
+    return bool(
+        process.host_copy_bytes and process.state is State.RUNNING and not process.is_stopped
+    )
 
 
 def to_drop(members: Iterable[Member], snapshot: Snapshot) -> Member | None:

@@ -85,7 +85,7 @@ def _has(word: str, process: Process, snapshot: Snapshot) -> bool:
             "frozen": process.state is State.CHECKPOINTED,
             "queued": process.ledger.pending or process.ledger.wake,
             "waiting": process.waiting,
-            "stopped": process.service and process.service.stopped,
+            "stopped": process.is_stopped,
         }
         names += [name for name, applies in conditions.items() if applies]
         names += ["shared", process.sharing.status] if process.sharing else []
