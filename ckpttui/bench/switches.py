@@ -76,7 +76,7 @@ def _shared_pair(
         )
         with start_cuda_workload(GIB, environment=environment) as alone:
             link = alone.order("link")["pinned_in"]
-        line = python_module("ckpttui.__main__", "share", "--park", "--tree", os.getpid())
+        line = python_module("ckpttui.__main__", "share", "--tree", os.getpid())
         sharer = cleanup.enter_context(
             subprocess.Popen(line, env=environment, stderr=subprocess.DEVNULL)
         )

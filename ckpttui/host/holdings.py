@@ -1,8 +1,11 @@
 """Reads a process's fds, mappings and limits, which are the costly parts of /proc."""
 
+import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ckpttui.host import cgroups, procfs
 from ckpttui.host.discovery import Threads
@@ -103,7 +106,8 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
 
 
 def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
-    limits = list(cgroups.memory_limits(pid))
+    ours = {each.name for each in cgroups.memory_limits(os.getpid())}
+    limits = [replace(x, covers_ckpttui=x.name in ours) for x in cgroups.memory_limits(pid)]
     if (address_space := procfs.soft_limit(pid, "address space")) is not None:
         used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
         room = max(0, address_space - used)

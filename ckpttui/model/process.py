@@ -20,6 +20,7 @@ class Limit(Struct, frozen=True):
     name: str
     room_bytes: int
     soft: bool = False  # beyond it a process is slowed down, not killed
+    covers_ckpttui: bool = False  # we are under it too, so to us it is the host's size
 
 
 class Traits(Struct, frozen=True):

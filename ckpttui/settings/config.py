@@ -170,7 +170,7 @@ class ShareConfig(Selectors):
     on_wait: Command = ()
     long_wait: Seconds = 5.0  # after this, the owner is told and `on_wait` runs
     notice: Switch = True
-    park: Switch = False
+    park: Switch = True
     room_on_demand: Switch = True
     room_wait: Seconds = 600.0
     keep_asleep: Switch = False

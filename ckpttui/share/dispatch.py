@@ -1,12 +1,13 @@
 """Starts the jobs that carry a sharer's decision out, and takes note of how they end."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
-from ckpttui.host import clock
+from ckpttui.host import cgroups, clock
 from ckpttui.host.system import operator_name
 from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State, WakeRule, waits
 from ckpttui.share.actions import Actions, Failure
@@ -119,6 +120,7 @@ class Dispatcher:
         members = [each for each in self._members.values() if each not in busy]
         if self.jobs.count(Kind.COPY):
             return
+        snapshot = host_copies.within(cgroups.memory_limits(os.getpid()), snapshot)
         if member := host_copies.to_drop(members, snapshot):
             self._log(f"Host memory is short, so {member.process.label} gives its copy back")
             self._drop_copy(member)

@@ -157,14 +157,14 @@ def test_another_tool_cannot_lock_it_and_can_after_the_thaw(nvml):
         with pytest.raises(DriverError):
             by_another_tool(job.pid, "lock")
         cli("thaw", job.pid, "--keep-image")
-        if not list(cgroups.memory_limits(job.pid)):  # under a limit, no copy is kept
+        if not cgroups.hides_limits(job.pid):  # where a limit may be hidden, no copy is kept
             assert listed(job.pid)["host_copy_bytes"] >= 2 * GIB
         by_another_tool(job.pid, "lock", "checkpoint", "restore", "unlock")
         assert listed(job.pid)["host_copy_bytes"] == 0 and job.order("verify")
 
 
 def test_one_that_polls_nvml_is_parked_once_a_freeze_has_blocked_it(pytorch):
-    with sharing(*OURS, "--idle", "1s", "--park") as sharer, growing() as job:
+    with sharing(*OURS, "--idle", "1s") as sharer, growing() as job:
         assert job.order("first block")
         job.order("keep polling", nvml=True)
         eventually(lambda: listed(job.pid)["parked"], timeout=30)

@@ -12,6 +12,7 @@ import msgspec
 import pytest
 from confinement import OWNER, STRANGER, start_as_owner
 from helpers import ROOT, boosted, cli, eventually, listed
+from sharers import parkable, sharing
 
 from ckpttui.control.runner import run
 from ckpttui.helper.status import StatusPage
@@ -20,7 +21,7 @@ from ckpttui.model import Goal
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.locks import Locks
-from ckpttui.support.text import MIB
+from ckpttui.support.text import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("root")
 
@@ -167,6 +168,24 @@ def test_a_limit_above_the_target_is_seen_and_so_is_its_container(rig, cgroup):
     (outer / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(48 * MIB))
     assert str(outer) in cli("freeze", job.pid, code=3).stderr
     assert listed(job.pid)["container"] == "ab12ab12ab12"
+
+
+def test_a_host_copy_is_kept_only_under_a_limit_that_the_sharer_is_under_too(
+    rig, cgroup, helper_built
+):
+    job = parkable(rig.start(140))
+    outer, v1 = cgroup(job, "memory", "memory.max")
+    limit = outer / ("memory.limit_in_bytes" if v1 else "memory.max")
+    limit.write_text(str(4 * GIB))
+    assert "limit of its own" in cli("prepare", "--park", job.pid, code=3).stderr
+    (members,) = outer.glob("*/cgroup.procs")
+    with sharing("--all", preexec_fn=lambda: members.write_text("0")) as sharer:
+        eventually(lambda: listed(job.pid)["host_copy_bytes"] > 128 * MIB)
+        limit.write_text(str(GIB))
+        eventually(lambda: not listed(job.pid)["host_copy_bytes"])
+        eventually(lambda: "Host memory is short" in sharer.said())
+    assert job.order("verify")
+    eventually(lambda: set(members.read_text().split()) == {str(job.pid)})
 
 
 @pytest.mark.parametrize("controller", ["freezer", "unified"])

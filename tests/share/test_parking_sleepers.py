@@ -27,7 +27,7 @@ def test_a_switch_parks_only_the_zeros_and_copies_both_ways_at_once(rig):
     first = model(rig, "first")
     cli("park", first.pid, "--wake")
     second = model(rig, "second")
-    with sharing("--all", "--park") as sharer:
+    with sharing("--all") as sharer:
         for job, other in [(first, second), (second, first)] * 2:
             assert job.order("verify")
             eventually(lambda x=other: listed(x.pid)["parked_bytes"] == 80 * MIB)
@@ -39,7 +39,7 @@ def test_a_switch_parks_only_the_zeros_and_copies_both_ways_at_once(rig):
 
 def test_a_parked_one_gives_more_back_when_more_is_needed(rig):
     idle, growing = model(rig, "idle"), rig.start(10)
-    with sharing("--all", "--park"):
+    with sharing("--all"):
         claimed(rig, idle, growing)
         assert growing.order("allocate", mib=120, zeros=True) == 0
         assert listed(idle.pid)["parked_bytes"] == 80 * MIB
@@ -50,7 +50,7 @@ def test_a_parked_one_gives_more_back_when_more_is_needed(rig):
 
 def test_a_parked_one_is_frozen_when_its_context_is_in_the_way(rig):
     idle, growing = model(rig, "idle"), rig.start(10)
-    with sharing("--all", "--park") as sharer:
+    with sharing("--all") as sharer:
         claimed(rig, idle, growing)
         assert growing.order("allocate", mib=180, zeros=True) == 0 and listed(idle.pid)["parked"]
         assert growing.order("allocate", mib=growing.order("figures")["free"] // MIB - 4) == 0
@@ -61,7 +61,7 @@ def test_a_parked_one_is_frozen_when_its_context_is_in_the_way(rig):
 def test_what_stays_idle_for_long_is_frozen(rig):
     job = model(rig, "idle")
     cli("park", job.pid, "--wake")
-    with sharing("--all", "--park", "--idle", "1s") as sharer:
+    with sharing("--all", "--idle", "1s") as sharer:
         eventually(lambda: listed(job.pid)["state"] == "checkpointed")
         sharer.await_status("asleep", job.pid)
         assert sharer.of(job.pid).wakes == 0 and job.order("verify")
@@ -69,7 +69,7 @@ def test_what_stays_idle_for_long_is_frozen(rig):
 
 def test_an_idle_one_is_copied_ahead_once(rig):
     job = model(rig, "idle")
-    with sharing("--all", "--park"):
+    with sharing("--all"):
         eventually(lambda: listed(job.pid)["host_copy_bytes"] >= 50 * MIB)
         eventually(lambda: (listed(job.pid)["idle_seconds"] or 0) > 6)
         goals = [each["goal"] for each in cli_json("history")["transitions"]]
@@ -88,7 +88,7 @@ ckpttui.cli.main()
 """
     job = model(rig, "idle")
     set_available(32 << 20)
-    with sharing("--all", "--park", program=[sys.executable, "-c", code]) as sharer:
+    with sharing("--all", program=[sys.executable, "-c", code]) as sharer:
         eventually(lambda: listed(job.pid)["host_copy_bytes"] >= 50 * MIB)
         set_available(1 << 20)
         eventually(lambda: not listed(job.pid)["host_copy_bytes"])
@@ -102,16 +102,16 @@ def test_one_whose_nvml_call_a_freeze_has_blocked_is_parked_from_then_on(rig):
 
     job = parkable(rig.start(22))
     job.order("keep calling", names=["nvmlDeviceGetMemoryInfo"], interval=0.01)
-    with sharing("--all", "--park", "--idle", "1s"):
+    with sharing("--all", "--idle", "1s"):
         eventually(lambda: listed(job.pid)["parked"])
         enough = polls() + 300  # they take longer than it may be idle
         eventually(lambda: polls() > enough)
         assert listed(job.pid)["parked"] and checkpoints(job) == 2
 
 
-def test_by_default_it_freezes(rig):
+def test_with_no_park_it_freezes(rig):
     idle, growing = model(rig, "idle"), rig.start(10)
-    with sharing("--all"):
+    with sharing("--all", "--no-park"):
         claimed(rig, idle, growing)
         assert growing.order("allocate", mib=120, zeros=True) == 0
         assert state(idle.pid) is State.CHECKPOINTED
@@ -122,6 +122,6 @@ def test_three_that_work_at_once_all_get_their_turns(rig):
     for number in range(3):
         jobs.append(model(rig, f"model {number}"))
         cli("park", jobs[-1].pid, "--wake")
-    with sharing("--all", "--park", "--turn", "0.5s") as sharer:
+    with sharing("--all", "--turn", "0.5s") as sharer:
         assert all(side_by_side(lambda job: all(job.order("verify") for _ in range(6)), jobs))
         assert "Leaving" not in sharer.said()

@@ -68,7 +68,7 @@ _seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_
 @click.option(
     "--park/--no-park",
     default=None,
-    help="Make room by parking where possible, which is much faster. Off by default.",
+    help="Make room by parking where possible (the default), or only by freezing.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what it would do now, and exit.")
 @common.boost_option

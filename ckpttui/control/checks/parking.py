@@ -79,14 +79,20 @@ def check_copy_ahead(members: list[Process], snapshot: Snapshot) -> Iterator[Che
         if member.state is not State.RUNNING:
             why = f"it is {member.state}"
         elif not may_keep_copy(member):
-            why = why or "it has a memory limit, which the copy would count against as it runs"
+            why = why or "it has a memory limit of its own, which the copy would count against"
         if why:
             yield Check(PARK, Verdict.REFUSE, f"No copy of {member.pid}: {why}", pid=member.pid)
 
 
 def may_keep_copy(member: Process) -> bool:
-    """The kernel cannot reclaim pinned memory, so under a limit it could get the process killed."""
-    return bool(member.traits and not member.traits.limits and not member.traits.limits_hidden)
+    """The kernel cannot reclaim pinned memory, so under a limit it could get the process killed.
+
+    A limit that covers ckpttui too is watched as the host's memory is.
+    """
+    traits = member.traits
+    return bool(
+        traits and not traits.limits_hidden and all(x.covers_ckpttui for x in traits.limits)
+    )
 
 
 def once_parked(request: Request, members: list[Process], snapshot: Snapshot) -> Snapshot:

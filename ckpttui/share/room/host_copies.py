@@ -5,7 +5,9 @@ A copy is kept only while host memory has room for the freeze of any shared proc
 
 from collections.abc import Iterable
 
-from ckpttui.model import Process, Snapshot, State
+from msgspec.structs import replace
+
+from ckpttui.model import Limit, Process, Snapshot, State
 from ckpttui.share.member import Member
 from ckpttui.share.room.evictions import parkable_bytes
 from ckpttui.support.text import GIB
@@ -21,6 +23,13 @@ def can_drop(member: Member) -> bool:
     return bool(
         process.host_copy_bytes and process.state is State.RUNNING and not process.is_stopped
     )
+
+
+def within(own_limits: Iterable[Limit], snapshot: Snapshot) -> Snapshot:
+    """The host as the sharer can use it: its memory ends at the sharer's tightest limit."""
+    rooms = (each.room_bytes for each in own_limits)
+    available = min((snapshot.memory_available_bytes or 0, *rooms))
+    return replace(snapshot, memory_available_bytes=available)
 
 
 def to_drop(members: Iterable[Member], snapshot: Snapshot) -> Member | None:
