@@ -63,7 +63,7 @@ class ProcessReader:
             self.read_holdings()
             self._signs_when_read = signs
         if (command := procfs.command(pid)) != process.command:
-            process = replace(process, command=command, retitled=titles.is_retitled(pid))
+            process = self._with_command(process, command)
         holdings = self.holdings
 
         driver_tids = filter(None, (threads.service_tid, threads.event_tid))
@@ -103,13 +103,20 @@ class ProcessReader:
             uid=status.uid,
             ancestors=ancestors,
             launchers=titles.launchers_of(ancestors),
-            retitled=titles.is_retitled(self._id.pid),
+            retitled=titles.is_retitled(self._id.pid) and not procfs.has_exited(self._id),
             container=names.container,
             container_name=names.container_name,
             job=names.job,
             title=names.title,
             started_at=round(clock.booted_at() + self._id.started / procfs.TICKS_PER_SECOND, 2),
         )
+
+    def _with_command(self, process: Process, command: str) -> Process:
+        """An exit wipes the command line and the environment too, but gives no new title."""
+        retitled = titles.is_retitled(process.pid)
+        if procfs.has_exited(self._id):
+            return process
+        return replace(process, command=command, retitled=retitled)
 
     def _ledger_entry(self, record: Record | None, service: ServiceThread | None) -> LedgerEntry:
         if record is None or record.process != self._id:

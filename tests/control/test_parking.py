@@ -218,7 +218,7 @@ def test_coming_back_to_a_full_card_waits(rig):
     cli("park", job.pid)
     hog = rig.start(200, "hog", zeros=1)
     assert "hog" in cli("thaw", job.pid, code=3).stderr
-    assert "unpark needs" in cli("freeze", job.pid, code=3).stderr
+    assert "thaw needs" in cli("freeze", job.pid, code=3).stderr
     forced = in_background(cli, "thaw", job.pid, "--force")
     eventually(lambda: listed(job.pid)["step"] == "unpark")
     hog.close()

@@ -12,6 +12,8 @@ from sharers import asleep, sharing
 
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
+from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.wiring import open_host
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -44,6 +46,15 @@ def test_a_sharer_tells_of_the_death_and_its_record_stays(rig):
         with exiting(job):
             eventually(lambda: f"{job.pid} (stand-in) died while frozen" in sharer.said())
             assert f"{job.pid} died" in cli("list").stderr
+
+
+def test_it_does_not_pass_for_one_that_has_changed_its_title(rig):
+    job, monitor = rig.start(), Monitor(open_host())
+    before = monitor.snapshot().process(job.pid)
+    with exiting(job):
+        assert "overwritten" not in cli("list", "--match", "^another-program").stderr
+        during = monitor.snapshot().process(job.pid)
+    assert during.command == before.command and not during.retitled
 
 
 def test_a_loan_fails(rig):

@@ -237,10 +237,11 @@ def _on_gpu(
     else:
         hoped_for = 0
     estimated = any(process.image_is_estimate for process in returning)
-    step = Step.UNPARK if all(each.parked for each in returning) else Step.RESTORE
+    parked = all(each.parked for each in returning)
     figures = (
         f"GPU {gpu.index} {'will have' if leaving else 'has'} {'at most ' if hoped_for else ''}"
-        f"{size(free)} {'of host memory ' if gpu.unified else ''}free; the {step} needs "
+        f"{size(free)} {'of host memory ' if gpu.unified else ''}free; "
+        f"the {'thaw' if parked else 'restore'} needs "
         f"{size(need)}{' (an estimate from the image)' if estimated else ''}"
     )
     if free >= need and hoped_for:
@@ -249,7 +250,7 @@ def _on_gpu(
     if free >= need:
         return Check(GPU_ROOM, Verdict.PASS, figures)
     holders = ", ".join(_holders(gpu, gone, others, snapshot))
-    danger = "" if step is Step.UNPARK else ", and would destroy the process"
+    danger = "" if parked else ", and would destroy the process"
     message = figures + danger + (f". {holders}" if holders else "")
     remedy = f"Free {size(need - free)} more, swap, or use --wait"
     if any(len(snapshot.gpus_of(each)) > 1 and not each.gpu_uuids for each in returning):
