@@ -137,7 +137,8 @@ def idle_cost(commands, jobs, seconds):
         def run_for(length):
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda terminal: terminal.idle(length), terminals.values()))
-            return {name: sum(each.process.cpu_times()[:4]) for name, each in terminals.items()}
+            pids = {name: each.process.pid for name, each in terminals.items()}
+            return {name: procfs.cpu_nanoseconds(pid, ()) / 1e9 for name, pid in pids.items()}
 
         before, woken = run_for(4), wakeups(jobs)
         for name, cpu in run_for(seconds).items():
@@ -175,7 +176,7 @@ def refresh(label):
 
 
 @click.command(help=__doc__)
-@click.option("--idle-seconds", default=16)
+@click.option("--idle-seconds", default=30)
 @click.option("--runs", default=9, help="How often each program is started.")
 @click.option("--crowd", is_flag=True, help="Also try 5,000 others and 80 CUDA processes: slow.")
 @click.option("--demo", is_flag=True, help="Use stand-ins.")

@@ -27,7 +27,7 @@ from ckpttui.monitor.busy_threads import BusyThreads
 from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.snapshots import Monitor
 
-_GLANCE_INTERVAL = 0.2
+_GLANCE_INTERVAL = 0.3
 _LISTEN_INTERVAL = 0.05
 _FOLLOW_INTERVAL = 0.02
 _LOOKS_FOR_REST = 4

@@ -112,8 +112,13 @@ def keep_polling(nvml=False):
     threading.Thread(target=poll, daemon=True).start()
 
 
-def seconds_to_fail(size):
+def seconds_to_fail(size, directly=False):
+    """`directly` leaves out the time that PyTorch takes to word its error."""
     began = time.monotonic()
+    if directly:
+        pointer = ctypes.byref(ctypes.c_uint64())
+        result = Driver().cuda.cuMemAlloc_v2(pointer, ctypes.c_size_t(size))
+        return time.monotonic() - began if result == 2 else None
     try:
         framework.torch.empty(size, dtype=framework.torch.uint8, device="cuda")
     except framework.torch.OutOfMemoryError:

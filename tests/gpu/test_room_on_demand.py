@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from contextlib import ExitStack
 
@@ -72,15 +73,23 @@ def test_one_that_polls_sleeps_as_much_as_one_that_does_not(pytorch, nvml):
 
 def test_more_than_the_card_has_fails_and_freezes_nobody(pytorch, nvml):
     total = nvml.gpus()[0].total_bytes
+
+    def report(label, job, **order):
+        seconds = [job.order("seconds to fail", **order) for _ in range(5)]
+        print(f"{label} fails in", *(f"{each * 1000:.1f} ms" for each in seconds))
+
+    with growing() as alone:
+        assert alone.order("first block")
+        report("with no sharer, PyTorch", alone, size=total + GIB)
     with sharing(*OURS) as sharer, ExitStack() as cleanup:
         idle, greedy = map(cleanup.enter_context, side_by_side(growing, ["torch"] * 2))
         assert idle.order("first block") and greedy.order("first block")
         eventually(lambda: listed(greedy.pid)["guarded"] and sharer.of(idle.pid))
         # The second would fit an empty card, but not beside what the process itself holds.
         for size in (total + GIB, total - 2 * GIB):
-            seconds = [greedy.order("seconds to fail", size=size) for _ in range(5)]
-            print(f"{size / GIB:.1f} GiB fails in", *(f"{each * 1000:.1f} ms" for each in seconds))
-        assert "Froze" not in sharer.said()
+            report(f"{size / GIB:.1f} GiB by cuMemAlloc", greedy, size=size, directly=True)
+            report(f"{size / GIB:.1f} GiB by PyTorch", greedy, size=size)
+        assert not re.search("Froze|Parked", sharer.said())
 
 
 @pytest.mark.parametrize("way", ["plainly", "env"])

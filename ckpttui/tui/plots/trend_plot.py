@@ -21,7 +21,8 @@ from ckpttui.tui.widgets.lines import Lines
 _FIGURE_WIDTH = 11
 _LEAST_COLUMNS = 8
 _CHANGES = {State.CHECKPOINTED: "frozen", State.PARKED: "parked", State.RUNNING: "thawed"}
-# A column's time grows in steps of this factor, so the plot is at least its inverse full.
+# A column's time grows in steps of this factor. It is rounded down, so that the plot is always
+# full, and a flat line need not be painted again.
 _GROWTH = 1.1
 _SECONDS_OF_EARLIER_TURNS = 30
 _TICK_SECONDS = (1, 2, 5, 10, 30, 60, 120, 300, 600)
@@ -59,7 +60,7 @@ class TrendPlot(Lines):
         axis = self._axis(gpu.uuid if gpu else process and process.id, takers, columns)
         names = [f"GPU {gpu.index}"] if gpu else []
         names += [f"process {process.pid}"] if process else []
-        span = f", the last {text.age(columns * axis.seconds)}" if axis.seconds else ", now"
+        span = ", over time" if axis.seconds else ", now"
         self.entitle(paint.line(" and ".join(names), (span, palette.muted)))
         with_a_row = {each.id for each in takers}
         changes = [
@@ -94,7 +95,7 @@ class TrendPlot(Lines):
         known = max([known, *(age for age in ages if age <= _SECONDS_OF_EARLIER_TURNS)])
         if known <= 0:
             return TimeAxis(now, columns, 0)
-        steps = math.ceil(math.log(known / (columns - 1), _GROWTH))
+        steps = math.floor(math.log(known / (columns - 1), _GROWTH))
         return TimeAxis(now, columns, min(_GROWTH**steps, KEPT_SECONDS / columns))
 
     def _lanes(
