@@ -103,6 +103,7 @@ class Death(Struct, frozen=True):
 
     pid: int
     guarded: bool | None
+    parked: bool = False
 
     @property
     def likely_cause(self) -> str:
@@ -117,4 +118,6 @@ class Death(Struct, frozen=True):
     @property
     def message(self) -> str:
         """The ledger cannot know of another tool's thaw after the process has gone."""
+        if self.parked:
+            return f"{self.pid} has ended while parked"
         return f"{self.pid} died while frozen, unless another tool thawed it. {self.likely_cause}"

@@ -24,7 +24,8 @@ T = TypeVar("T")
 BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
 NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
-NO_SERVICE_THREAD_YET = "it has no service thread. It may still be starting, or be ending"
+NO_SERVICE_THREAD_YET = "it has no service thread. It may still be starting"
+ENDING = "it is ending"
 
 READ_DEADLINE = 1.0
 _ASK_DEADLINE = 1.0
@@ -54,6 +55,8 @@ class Tracker:
         if (target := process.target) is None:
             is_recent = (driver_branch(self._host.nvml.driver_version()) or 0) >= _FIRST_BRANCH
             missing = NO_SERVICE_THREAD_YET if is_recent else NO_SERVICE_THREAD
+            if procfs.is_known_to_have_exited(process.id):
+                missing = ENDING
             return self._with_waiting(replace(process, problem=missing))
         if target.service.busy:
             self._signs_when_asked = None

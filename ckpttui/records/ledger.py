@@ -97,7 +97,7 @@ class Ledger:
                 if process.pid and procfs.has_exited(process):
                     record = self._latest(process, os.geteuid(), index[process])
                     if record and record.freezer and not record.step:
-                        found.append(Death(process.pid, record.guarded))
+                        found.append(Death(process.pid, record.guarded, record.goal is Goal.PARK))
         return tuple(found)
 
     def write(self, record: Record) -> None:

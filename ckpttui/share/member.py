@@ -8,6 +8,7 @@ from ckpttui.control.checks import hazards
 from ckpttui.host import clock
 from ckpttui.model import AWAY, Process, Share, Sharing, Snapshot, State, Stay, waits
 from ckpttui.model.events import Verdict
+from ckpttui.monitor.tracking import ENDING
 from ckpttui.share.policy import Holder
 from ckpttui.share.terms import Terms
 
@@ -173,6 +174,8 @@ class Member:
             return f"it is {process.alarm}"
         if process.state in AWAY and not (process.ledger.recorded_wake or self.wait):
             return f"it was {'parked' if process.parked else 'frozen'} by hand"
+        if process.problem == ENDING:
+            return ENDING
         if process.state is None:
             return f"its state is unknown: {process.problem}"
         if process.state is State.RUNNING and self.exemption:

@@ -32,6 +32,7 @@ from ckpttui.model import (
     waits,
 )
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.tracking import ENDING
 from ckpttui.records.locks import Locks
 from ckpttui.wake.notifier import Notifier
 
@@ -62,6 +63,8 @@ class Ending(NamedTuple):
     @property
     def loss(self) -> str | None:
         """What became of the process, if it can never be thawed."""
+        if self.cause is Cause.DIED and self.process.parked:
+            return f"{self.process.label} has ended while parked"
         if self.cause is Cause.DIED:
             cause = Death(self.process.pid, self.process.helper.guarded).likely_cause
             return f"{self.process.label} died while frozen. {cause}"
@@ -137,12 +140,14 @@ class WakeWatcher:
                 self._frozen[process.pid] = process, counters.get(process.pid)
             if record and record.wake and record.wake.owner == self.own_id:
                 known = self._owned.get(process.id)
+                if known and process.problem == ENDING:
+                    continue  # the last look knew more of it
                 if not known or (record.uptime or 0) >= known.known_at:
                     self._owned[process.id] = _Owned(process, record, record.uptime or 0)
         for identity, owned in list(self._owned.items()):
             if cause := self._ending(owned, processes.get(identity), snapshot):
                 self._end(owned, processes.get(identity), cause)
-            elif identity in processes:
+            elif identity in processes and processes[identity].problem != ENDING:
                 processes[identity] = self._with_our_record(owned, processes[identity])
         return replace(snapshot, processes=tuple(processes.values()))
 
@@ -191,12 +196,14 @@ class WakeWatcher:
         identity = owned.process.id
         if process is None:
             if procfs.has_exited(identity):
-                return Cause.DIED
+                return Cause.THAWED if self._was_thawed(owned) else Cause.DIED
             unread = any(failure.pid in (None, identity.pid) for failure in snapshot.read_failures)
             return None if unread else Cause.LEFT_CUDA
         record = process.ledger.record
         if process.ledger.in_transition:
             return None
+        if process.problem == ENDING:  # a death is told once the process has gone
+            return Cause.THAWED if self._was_thawed(owned) else None
         if process.state is State.RUNNING or (process.ledger.outdated and owned.record.work):
             return Cause.THAWED
         if not record or record is owned.record or (record.uptime or 0) <= owned.known_at:
@@ -207,6 +214,14 @@ class WakeWatcher:
             return Cause.THAWED
         # A queued request writes a record with no freezer where ours has vanished.
         return Cause.CANCELLED if record.freezer or not owned.record.freezer else None
+
+    def _was_thawed(self, owned: _Owned) -> bool:
+        """A process can be thawed, finish its work and exit, all between two looks."""
+        with suppress(OSError):
+            record = self._ledger.record_of(owned.process.id)
+            if record and (record.uptime or 0) > owned.known_at:
+                return not (record.freezer or record.pending)
+        return False
 
     def _end(self, owned: _Owned, process: Process | None, cause: Cause) -> None:
         del self._owned[owned.process.id]

@@ -347,7 +347,7 @@ def test_a_stopped_one_still_shows_as_parked_and_a_death_is_reported(rig):
     os.kill(job.pid, signal.SIGSTOP)
     assert listed(job.pid)["parked"]
     job.close()
-    assert f"{job.pid} died" in cli("list").stderr
+    assert f"{job.pid} has ended while parked" in cli("list").stderr
 
 
 def test_history_and_metrics_know_a_park(rig, tmp_path):
