@@ -1,27 +1,24 @@
 """Takes the screenshots, and the shipped recordings, on a GPU host with PyTorch.
 
 They go into DIRECTORY. Copy its *.png to screenshots/, and its *.json to
-ckpttui/history/recordings/. It needs 50 GiB free on the GPU, and as much host memory.
+ckpttui/history/recordings/. It needs an unused GPU of 50 GiB or more, as much host memory, and
+transformers.
 """
 
 import asyncio
-import os
-from pathlib import Path
 
 import click
 import stage
 from stage import cli, pictures
 
-from ckpttui.demo.gpu import Simulation
 from ckpttui.history import recording
-from ckpttui.monitor.wiring import SIMULATION_VARIABLE
-from ckpttui.share.demo_servers import demo_servers
 from ckpttui.tui.base import Appearance
 from ckpttui.tui.screens.replay import ReplayApp
 
 SIZE = (132, 34)
 REPLAYS = {"replay": (["stock"], "light"), "compare": (["stock", "boosted"], "projector")}
 _HISTORY_SECONDS = 22
+_TURNS_SHOWN = 11
 
 
 def save(app, directory, name):
@@ -83,7 +80,6 @@ async def drive(directory, large, small):
 
 
 async def share(directory):
-    """Always with stand-ins, whose requests come at a pace that fills the plot."""
     app = stage.monitor_app()
     async with app.run_test(size=SIZE) as pilot:
         overview = app.main.overview
@@ -92,22 +88,17 @@ async def share(directory):
             shared = [x for x in overview.snapshot.processes if x.sharing]
             turns = sum(len(each.sharing.stays) for each in shared)
             settled = not any(each.ledger.in_transition for each in shared)
-            asking = any(x.room_request and (x.waiting_seconds or 0) > 1.5 for x in shared)
-            return turns >= 5 and settled and asking
+            asking = any((x.waiting_seconds or 0) > 1.5 for x in shared)
+            return turns >= _TURNS_SHOWN and settled and asking
 
         await pictures.until(pilot, lambda: overview.snapshot and is_worth_a_look(), timeout=180)
         await pictures.settle(pilot)
         save(app, directory, "sharing")
 
 
-def capture_sharing(directory):
-    from sharers import sharing  # importing `stage` has put the tests' kit on the path
-
-    with (
-        stage.open_stage(demo=True),
-        demo_servers(Simulation(Path(os.environ[SIMULATION_VARIABLE]))),
-        sharing("--match", "llm-", "--idle", "5s", "--turn", "5s", "--no-notice"),
-    ):
+def capture_sharing(directory, demo):
+    with stage.open_stage(demo) as jobs:
+        jobs.share_servers()
         asyncio.run(share(directory))
 
 
@@ -129,7 +120,7 @@ def main(directory, demo, render_only):
     directory.mkdir(parents=True, exist_ok=True)
     if not render_only:
         capture(directory, demo)
-        capture_sharing(directory)
+        capture_sharing(directory.resolve(), demo)
         for name, (recordings, theme) in REPLAYS.items():
             asyncio.run(replay(directory, name, recordings, theme))
     paths = sorted(directory.glob("*.svg"))

@@ -1,8 +1,11 @@
 """What screenshots.py and animation.py share: jobs to show, and a way to turn SVG into PNG."""
 
 import os
+import random
 import sys
 import tempfile
+import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,6 +18,7 @@ from ckpttui.demo import fleet
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE, open_host
 from ckpttui.settings.config import Config
+from ckpttui.share.demo_servers import demo_servers
 from ckpttui.support.text import MIB
 from ckpttui.tui.app import MonitorApp
 from ckpttui.tui.base import Appearance
@@ -25,6 +29,7 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/kit")]
 import pictures  # noqa: E402
 from gpu import programs  # noqa: E402
 from helpers import cli  # noqa: E402
+from sharers import sharing  # noqa: E402
 
 __all__ = ["cli", "pictures"]
 
@@ -52,12 +57,47 @@ class Stage:
         with ThreadPoolExecutor() as pool:
             return list(pool.map(start, gibs))
 
+    def share_servers(self):
+        """Starts a sharer, and servers that get requests but do not fit the card together."""
+        enter, terms = self._cleanup.enter_context, ("--turn", "5s", "--no-notice")
+        if self._simulation:
+            enter(demo_servers(self._simulation))
+            enter(sharing("--match", "llm-", "--idle", "5s", *terms))
+            return
+        os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+        self._cleanup.callback(os.chdir, os.getcwd())
+        os.chdir(enter(tempfile.TemporaryDirectory()))  # for short names on screen
+        pool, stopping = enter(ThreadPoolExecutor()), threading.Event()
+        enter(sharing("--match", "serve model-", *terms))
+        self._cleanup.callback(stopping.set)
+        programs.make_model(weights := Path("weights"), programs.MODEL_GIB)
+        flags = programs.cache_flags(weights, open_host().nvml.gpus()[0].total_bytes)
+        for name in ("model-a", "model-b", "model-c"):
+            Path(name).symlink_to(weights)
+            pool.submit(_serve_bursts, Path(name), flags, stopping)
+
     def _start(self, real, title, gib, percent):
         if not self._simulation:
             return self._cleanup.enter_context(real())
         job = fleet.start_stand_in(self._simulation, f"stand-in {title}", gib * _DEMO_BYTES_PER_GIB)
         self._cleanup.enter_context(job).order("work", percent=percent, bursts=None)
         return job
+
+
+def _serve_bursts(model, flags, stopping):
+    """Runs a server, and asks it for answers for some seconds at a time."""
+    chance = random.Random(model.name)
+    with programs.serving(model, *flags) as (_, ask):
+
+        def keep_asking():
+            while not stopping.wait(chance.uniform(2, 9)):
+                ask("w5 w6 w7")
+                until = time.monotonic() + chance.uniform(1, 4)
+                while time.monotonic() < until:
+                    ask("w5 w6 w7")
+
+        threading.Thread(target=keep_asking, daemon=True).start()
+        stopping.wait()
 
 
 @contextmanager
@@ -80,7 +120,8 @@ async def select(pilot, pid):
     table = pilot.app.main.overview.table
 
     def pids():
-        return [row.key.pid for row in table.rows]
+        """The row of memory that no CUDA process holds has a key of another kind."""
+        return [getattr(row.key, "pid", None) for row in table.rows]
 
     await pictures.until(pilot, lambda: pid in pids())
     await pilot.press("home", *["down"] * pids().index(pid))

@@ -18,6 +18,7 @@ from ckpttui.workloads.pattern import start_cuda_workload
 
 HERE = Path(__file__).parent
 OURS = ("--match", r"growing\.py")  # the selector for what `growing` starts
+MODEL_GIB, BLOCK_TOKENS = 4, 256
 
 
 def workload(gib, wrapper=()):
@@ -73,6 +74,15 @@ def assert_holds_little_more_than_its_data(pid, name):
 
 def make_model(directory, gib=0):
     subprocess.run([sys.executable, HERE / "tiny_model.py", directory, str(gib)], check=True)
+
+
+def cache_flags(model, card_bytes):
+    """A KV cache that brings a server, with its weights and context, to just over half the card."""
+    config = json.loads((model / "config.json").read_text())
+    block_bytes = BLOCK_TOKENS * config["num_hidden_layers"] * config["hidden_size"] * 2 * 2
+    blocks = (card_bytes // 2 - MODEL_GIB * GIB + GIB // 2) // block_bytes
+    flags = f"--cb-block-size {BLOCK_TOKENS} --cb-num-blocks {blocks} --cb-max-batch-tokens 256"
+    return ["--continuous-batching", *flags.split()]
 
 
 def _streamed(reply, on_token):

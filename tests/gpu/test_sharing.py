@@ -16,13 +16,12 @@ from helpers import cli_json, eventually, side_by_side, state
 from sharers import sharing
 
 from ckpttui.model import State
-from ckpttui.support.text import GIB, size
+from ckpttui.support.text import size
 
-from .programs import make_model, serving, stepping
+from .programs import MODEL_GIB, cache_flags, make_model, serving, stepping
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
-MODEL_GIB, BLOCK_TOKENS = 4, 256
 PROMPTS = [f"w{n} w{n + 1} w{n + 2}" for n in range(10, 80, 10)]
 # Two requests in three go to another server than the one before.
 SERVER_ORDER = list(islice(cycle([0, 1, 1, 2, 0, 0, 1, 2, 2]), 9))
@@ -80,15 +79,6 @@ def test_a_notebook_and_jax_lose_the_gpu_and_run_their_next_cell(pytorch, nvml):
         assert sharer.stop() == 0
         assert [state(pid) for pid in pids] == [State.RUNNING] * 2
         on_failure.pop_all()
-
-
-def cache_flags(model, card_bytes):
-    """A KV cache that brings a server, with its weights and context, to just over half the card."""
-    config = json.loads((model / "config.json").read_text())
-    block_bytes = BLOCK_TOKENS * config["num_hidden_layers"] * config["hidden_size"] * 2 * 2
-    blocks = (card_bytes // 2 - MODEL_GIB * GIB + GIB // 2) // block_bytes
-    flags = f"--cb-block-size {BLOCK_TOKENS} --cb-num-blocks {blocks} --cb-max-batch-tokens 256"
-    return ["--continuous-batching", *flags.split()]
 
 
 def timed_answer(ask, prompt, began=None):
