@@ -18,7 +18,7 @@ from ckpttui.tui.screens.replay import ReplayApp
 SIZE = (132, 34)
 REPLAYS = {"replay": (["stock"], "light"), "compare": (["stock", "boosted"], "projector")}
 _HISTORY_SECONDS = 22
-_TURNS_SHOWN = 11
+_TURNS_SHOWN = 9
 
 
 def save(app, directory, name):

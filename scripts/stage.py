@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -90,11 +90,12 @@ def _serve_bursts(model, flags, stopping):
     with programs.serving(model, *flags) as (_, ask):
 
         def keep_asking():
-            while not stopping.wait(chance.uniform(2, 9)):
-                ask("w5 w6 w7")
-                until = time.monotonic() + chance.uniform(1, 4)
-                while time.monotonic() < until:
+            with suppress(OSError):  # the server has been stopped
+                while not stopping.wait(chance.uniform(2, 7)):
                     ask("w5 w6 w7")
+                    until = time.monotonic() + chance.uniform(1, 3)
+                    while time.monotonic() < until:
+                        ask("w5 w6 w7")
 
         threading.Thread(target=keep_asking, daemon=True).start()
         stopping.wait()

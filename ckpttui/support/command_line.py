@@ -17,14 +17,15 @@ def one_line(command: str) -> str:
 
 @functools.lru_cache(maxsize=512)
 def shorten(command: str, width: int) -> str:
-    """Keeps the end of the line if it can, since similar jobs often differ only there."""
+    """Keeps the words before the first option and then the end, where similar jobs differ."""
     short = one_line(command)
     for needless in (_DIRECTORY_OF_PROGRAM, _PYTHON_AND_ITS_FLAGS, _DIRECTORIES):
         if len(short) > width:
             short = needless.sub("", short)
     if len(short) <= width:
         return short
-    end = width - 1 - max(len(short.partition(" ")[0]), width // 2)
+    start = short.partition(" -" if " -" in short else " ")[0]
+    end = width - 1 - max(len(start), width // 2)
     if end < _SHORTEST_END:
         return clip(short, width) if width > 0 else ""
     return f"{short[: width - 1 - end]}…{short[-end:]}"

@@ -13,7 +13,7 @@ from ckpttui.support.text import MIB
 from .programs import assert_same_as_untouched, training, workload
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
-CYCLES = 100
+CYCLES = int(os.environ.get("CKPTTUI_TEST_CYCLES", 100))
 GOALS = {"freeze": "checkpointed", "thaw": "running"}
 
 
