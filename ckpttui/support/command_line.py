@@ -25,6 +25,8 @@ def shorten(command: str, width: int) -> str:
     if len(short) <= width:
         return short
     start = short.partition(" -" if " -" in short else " ")[0]
+    if " " in start and len(start) > width:
+        return shorten(start, width)
     end = width - 1 - max(len(start), width // 2)
     if end < _SHORTEST_END:
         return clip(short, width) if width > 0 else ""

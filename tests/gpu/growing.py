@@ -45,7 +45,9 @@ class Jax:
         self.count_from = jax.jit(lambda seed: jax.lax.iota("int32", WORDS) + seed)
 
     def block(self, seed):
-        return self.count_from(seed) if seed else self.numpy.zeros(WORDS, "int32")
+        """JAX tells of a failed allocation only when the result is waited for."""
+        block = self.count_from(seed) if seed else self.numpy.zeros(WORDS, "int32")
+        return block.block_until_ready()
 
     def total(self, block):
         return int(block.sum())

@@ -34,6 +34,7 @@ LONG = "/opt/env/bin/python3 -u /home/ml/train.py --data=/mnt/sets/c4 --shard 17
         ("python -m vllm.serve", 12, "vllm.serve"),
         ("python -c import a\n  a.b()", 40, "python -c import a a.b()"),
         ("vllm serve model-a --max-num-seqs 256 --port 8001", 23, "vllm serve model-a…8001"),
+        ("transformers serve model-a --port 8001", 20, "transformers…model-a"),
         (LONG, 0, ""),
         ("python ~/a/run.py ../b/c.yaml", 13, "run.py c.yaml"),
         pytest.param("a " + "." * 1_000_000, 7, "a .…...", id="a million dots"),
