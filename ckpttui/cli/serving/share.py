@@ -87,8 +87,8 @@ def share(
     """Move idle processes off the GPU, and thaw them on work.
 
     It looks after the processes that the selectors name, those that start later included. When one
-    wakes, starts or grows, it makes room by freezing the least recently used. Here --idle selects
-    nothing: it says after how long a process is frozen, 10m by default.
+    wakes, starts or grows, it makes room by parking or freezing the least recently used. Here
+    --idle selects nothing: it says after how long a process is frozen, 10m by default.
 
     \b
     Examples:
