@@ -57,6 +57,28 @@ def test_it_does_not_pass_for_one_that_has_changed_its_title(rig):
     assert during.command == before.command and not during.retitled
 
 
+@pytest.mark.parametrize("slowly", [False, True])
+def test_one_that_is_thawed_and_ends_between_two_looks_did_not_die_frozen(rig, slowly):
+    job, ledger = asleep(rig.start()), rig.host.ledger
+    with sharing("--all") as sharer:
+        sharer.await_status("asleep", job.pid)
+        eventually(lambda: ledger.records_of([job.pid])[job.pid].wake.owner.pid != 1)
+        assert listed(job.pid)["state"] == "checkpointed"
+        sharer.process.send_signal(signal.SIGSTOP)
+        cli("thaw", job.pid, "--force")
+        if slowly:
+            with exiting(job):
+                sharer.process.send_signal(signal.SIGCONT)
+                eventually(lambda: "alone: it is ending" in sharer.said())
+                # Any ckpttui may remove its record before the sharer sees that it has gone.
+                for path in ledger.directory.glob(f"ckpttui-{job.pid}-*"):
+                    path.unlink()
+        job.close()
+        sharer.process.send_signal(signal.SIGCONT)
+        eventually(lambda: sharer.of(job.pid) is None)
+        assert "it has ended" in sharer.said() and "died" not in sharer.said()
+
+
 def test_a_loan_fails(rig):
     job, pipe = rig.start(), subprocess.PIPE
     lending = command("lend", job.pid, "--", "sh", "-c", "echo lent; cat")

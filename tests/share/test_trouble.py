@@ -128,19 +128,6 @@ BECOME_CAT = (
 )
 
 
-def test_one_that_is_thawed_and_ends_between_two_looks_did_not_die_frozen(rig):
-    job = asleep(rig.start())
-    with sharing("--all") as sharer:
-        sharer.await_status("asleep", job.pid)
-        eventually(lambda: rig.seen(job).ledger.wake)
-        sharer.process.send_signal(signal.SIGSTOP)
-        cli("thaw", job.pid, "--force")
-        job.close()
-        sharer.process.send_signal(signal.SIGCONT)
-        eventually(lambda: sharer.of(job.pid) is None)
-        assert "it has ended" in sharer.said() and "died" not in sharer.said()
-
-
 def test_it_tells_of_a_sleeper_that_dies_or_becomes_another_program(rig):
     dying, changing = asleep(rig.start()), asleep(rig.start(wrapper=customised(BECOME_CAT)))
     with sharing("--all") as sharer:
