@@ -106,8 +106,9 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
 
 
 def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
-    ours = {each.name for each in cgroups.memory_limits(os.getpid())}
-    limits = [replace(x, covers_ckpttui=x.name in ours) for x in cgroups.memory_limits(pid)]
+    if limits := list(cgroups.memory_limits(pid)):
+        ours = {each.name for each in cgroups.memory_limits(os.getpid())}
+        limits = [replace(x, covers_ckpttui=x.name in ours) for x in limits]
     if (address_space := procfs.soft_limit(pid, "address space")) is not None:
         used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
         room = max(0, address_space - used)

@@ -99,7 +99,7 @@ class Record(Struct, frozen=True):
 
 
 class Death(Struct, frozen=True):
-    """A process that has gone, and was frozen when last heard of."""
+    """A process that has gone, and was frozen or parked when last heard of."""
 
     pid: int
     guarded: bool | None
@@ -115,9 +115,12 @@ class Death(Struct, frozen=True):
             return f"The likely cause is {crashed}, or {killed}"
         return f"It was frozen without the guard, so the likely cause is {crashed}"
 
+    def describe(self, name: str, doubt: str = "") -> str:
+        if self.parked:
+            return f"{name} has ended while parked"
+        return f"{name} died while frozen{doubt}. {self.likely_cause}"
+
     @property
     def message(self) -> str:
         """The ledger cannot know of another tool's thaw after the process has gone."""
-        if self.parked:
-            return f"{self.pid} has ended while parked"
-        return f"{self.pid} died while frozen, unless another tool thawed it. {self.likely_cause}"
+        return self.describe(str(self.pid), ", unless another tool thawed it")

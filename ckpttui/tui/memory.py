@@ -147,11 +147,10 @@ class ScreenMemory:
         if last and last.step is Task.DUMP and last.finished and not last.finished.error:
             self.add_message(f"{process.label} has ended after its save", Tone.QUIET)
         # One that a transition has just thawed may have exited before the next look.
-        elif self._told.get(process.pid, process.state) is State.CHECKPOINTED:
-            cause = Death(process.pid, process.helper.guarded).likely_cause
-            self.add_message(f"{process.label} died while frozen. {cause}", Tone.FAILURE)
-        elif self._told.get(process.pid, process.state) is State.PARKED:
-            self.add_message(f"{process.label} has ended while parked", Tone.WARNING)
+        elif (state := self._told.get(process.pid, process.state)) in AWAY:
+            death = Death(process.pid, process.helper.guarded, parked=state is State.PARKED)
+            tone = Tone.WARNING if death.parked else Tone.FAILURE
+            self.add_message(death.describe(process.label), tone)
         else:
             self.add_message(f"{process.label} has gone", Tone.QUIET)
 

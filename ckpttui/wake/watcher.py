@@ -63,11 +63,9 @@ class Ending(NamedTuple):
     @property
     def loss(self) -> str | None:
         """What became of the process, if it can never be thawed."""
-        if self.cause is Cause.DIED and self.process.parked:
-            return f"{self.process.label} has ended while parked"
         if self.cause is Cause.DIED:
-            cause = Death(self.process.pid, self.process.helper.guarded).likely_cause
-            return f"{self.process.label} died while frozen. {cause}"
+            death = Death(self.process.pid, self.process.helper.guarded, self.process.parked)
+            return death.describe(self.process.label)
         if self.cause is Cause.LEFT_CUDA:
             return f"{self.process.label} has become another program, so there is nothing to thaw"
         return None

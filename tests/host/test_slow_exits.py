@@ -12,8 +12,6 @@ from sharers import asleep, sharing
 
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
-from ckpttui.monitor.snapshots import Monitor
-from ckpttui.monitor.wiring import open_host
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -49,11 +47,11 @@ def test_a_sharer_tells_of_the_death_and_its_record_stays(rig):
 
 
 def test_it_does_not_pass_for_one_that_has_changed_its_title(rig):
-    job, monitor = rig.start(), Monitor(open_host())
-    before = monitor.snapshot().process(job.pid)
+    job = rig.start()
+    before = rig.seen(job)
     with exiting(job):
         assert "overwritten" not in cli("list", "--match", "^another-program").stderr
-        during = monitor.snapshot().process(job.pid)
+        during = rig.seen(job)
     assert during.command == before.command and not during.retitled
 
 
