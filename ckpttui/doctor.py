@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ckpttui.control.checks import guarding, hazards, parking, room
+from ckpttui.control.checks import guarding, hazards, host_memory, parking, room
 from ckpttui.control.plan import make_plan
 from ckpttui.driver.dialects import DIALECTS
 from ckpttui.errors import CkpttuiError, HelperUnavailable, Refused
@@ -228,7 +228,7 @@ def _process(process: Process, snapshot: Snapshot) -> Iterator[Finding]:
 
 def _from_check(check: Check) -> Finding:
     levels = {Verdict.PASS: Level.OK, Verdict.WARN: Level.WARN, Verdict.REFUSE: Level.FAIL}
-    topic = "memory" if check.name in (room.HOST_ROOM, room.GPU_ROOM) else check.name
+    topic = "memory" if check.name in (host_memory.HOST_ROOM, room.GPU_ROOM) else check.name
     return Finding(topic, levels[check.verdict], check.message, check.remedy)
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ckpttui.control import parking, turns
 from ckpttui.control.attaching import attach_members
 from ckpttui.control.bookkeeping import Bookkeeper
-from ckpttui.control.checks import placement, room, unreadable
+from ckpttui.control.checks import host_memory, placement, room, unreadable
 from ckpttui.control.checks.guarding import wants_helper
 from ckpttui.control.checks.parking import bytes_to_park
 from ckpttui.control.descriptors import reserved_for_rollback
@@ -283,7 +283,7 @@ class Execution:
         elif restoring:
             refuse_on(room.on_gpus(members, [], snapshot, pairs), moves)
         else:
-            refuse_on(room.in_host_memory(members, snapshot, self._placements), moves)
+            refuse_on(host_memory.in_host_memory(members, snapshot, self._placements), moves)
         return members
 
     def _await_turn(self, pid: int, pairs: dict[str, str]) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.control.checks.placement import Placement
-from ckpttui.control.checks.room import IMAGE_OVERHEAD
 from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone, StepFailed
 from ckpttui.helper import image_file, library, numa

@@ -2,7 +2,7 @@
 
 import time
 
-from ckpttui.control.checks import parking, refuse, room
+from ckpttui.control.checks import host_memory, parking, refuse, room
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.rechecks import Obstructed
 from ckpttui.errors import DriverError
@@ -23,7 +23,7 @@ def park(
     request: Request, member: Process, helper: HelperSession, snapshot: Snapshot, among: int
 ) -> None:
     """`among` members are parked at the same time, and divide the host's room."""
-    limit = member.host_copy_bytes + room.host_room(member, snapshot) // among
+    limit = member.host_copy_bytes + host_memory.host_room(member, snapshot) // among
     is_rollback = member.state is State.PARKED and not helper.parked_bytes
     count = member.parked_bytes if is_rollback else parking.bytes_to_park(request, member)
     result, problem = helper.park(count, limit)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from ckpttui.control import checks
-from ckpttui.control.checks import room
+from ckpttui.control.checks import host_memory
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.reporting import Reporter
 from ckpttui.driver import Driver
@@ -46,7 +46,7 @@ def check(request: Request, members: list[Process], snapshot: Snapshot) -> Itera
         else:
             outcome = f"{pid} will have the helper, and RAM set aside for its image"
             yield Check("boost", Verdict.PASS, outcome, pid=pid)
-    yield from room.in_host_memory(members, snapshot)
+    yield from host_memory.in_host_memory(members, snapshot)
 
 
 def run(

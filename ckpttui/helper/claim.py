@@ -25,6 +25,8 @@ class Offer(NamedTuple):
     timeout: float
     max_memory: int | None
     gpus: Sequence[GpuOffer]
+    makes_room: bool = True  # otherwise the process only keeps to its `max_memory`
+    may_park: bool = False  # then it makes its large allocations as slices
 
 
 class Claim:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttui.control.checks.room import IMAGE_OVERHEAD
+from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpttui.control.checks import refuse, risky, room, warn
+from ckpttui.control.checks import host_memory, refuse, risky, warn
 from ckpttui.control.checks.guarding import stays_frozen
 from ckpttui.helper import image_file, library
 from ckpttui.model import Process, Snapshot, State, Step, Traits
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
     @property
     def start(self) -> int:
         """The first offset that can reach the file, since memory is filled first."""
-        return max(0, self.ram_budget - room.IN_FLIGHT)
+        return max(0, self.ram_budget - host_memory.IN_FLIGHT)
 
 
 def place(
@@ -40,7 +40,9 @@ def place(
     directory = request.disk or request.spill
     if request.disk:
         chosen = leaving + [each for each in members if is_to_be_moved(each, request)]
-    elif any(each.verdict is Verdict.REFUSE for each in room.in_host_memory(leaving, snapshot)):
+    elif any(
+        each.verdict is Verdict.REFUSE for each in host_memory.in_host_memory(leaving, snapshot)
+    ):
         chosen = [each for each in leaving if not any(_obstacles(each, request, snapshot))]
     else:
         return {}
@@ -50,9 +52,13 @@ def place(
     others = sum(each.gpu_bytes or 0 for each in leaving if each not in chosen)
     placements = {}
     for member in chosen:
-        limit = max(0, (room.host_room(member, snapshot) - others) // len(chosen) - room.IN_FLIGHT)
+        limit = max(
+            0,
+            (host_memory.host_room(member, snapshot) - others) // len(chosen)
+            - host_memory.IN_FLIGHT,
+        )
         budget = 0 if request.disk else int(limit * _SHARE_OF_ROOM)
-        most = room.most_image_bytes(member, snapshot)
+        most = host_memory.most_image_bytes(member, snapshot)
         if member.state is State.CHECKPOINTED:
             limit = most  # it is in memory already
         placements[member.pid] = Placement(directory, min(budget, most), limit, most)
@@ -70,7 +76,7 @@ def check(
     """Checks that each image has room where it is to go. Pure."""
     placements = place(request, members, moves, snapshot)
     leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
-    in_memory = list(room.in_host_memory(leaving, snapshot, set(placements)))
+    in_memory = list(host_memory.in_host_memory(leaving, snapshot, set(placements)))
     yield from in_memory
     if request.spill and any(each.verdict is Verdict.REFUSE for each in in_memory):
         # Say why the spill directory was no help.
@@ -111,7 +117,7 @@ def check_directory(request: Request, plan: Plan, snapshot: Snapshot) -> Iterato
 
 def _obstacles(member: Process, request: Request, snapshot: Snapshot) -> Iterator[Check]:
     pid, cannot = member.pid, f"The image of {member.pid} cannot go to disk"
-    traits, most = member.traits or Traits(), room.most_image_bytes(member, snapshot)
+    traits, most = member.traits or Traits(), host_memory.most_image_bytes(member, snapshot)
     if traits.helper_obstacle:
         yield refuse(DISK, f"{cannot}: {traits.helper_obstacle}", None, pid)
     elif traits.file_size_limit is not None and traits.file_size_limit < most:

@@ -1,30 +1,25 @@
-"""Checks for room on the GPU for a restore, and in host memory for an image. Pure."""
+"""Checks for room on the GPU for a restore. Pure."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.checks.device_map import is_from_another_host
-from ckpttui.model import AWAY, Gpu, Process, Share, Snapshot, State, Step
+from ckpttui.model import Gpu, Process, Share, Snapshot, State, Step
 from ckpttui.model.events import Check, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.model.waits import GPU_MARGIN, room_needed, taken_so_far
+from ckpttui.room.budget import HOST_RESERVE, in_other_transitions, most_held
 from ckpttui.support.command_line import shorten
 from ckpttui.support.text import MIB, size
 
-GPU_ROOM, HOST_ROOM = "gpu-room", "host-room"
+GPU_ROOM = "gpu-room"
 _RETURN, ROOM_TO_CHECKPOINT = "way-back", "checkpoint-room"
-# The image is 9 MiB larger than the footprint.
-IMAGE_OVERHEAD = 16 * MIB
-IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
-_PAGE_TABLE_SHARE = 1 / 512
-_HOST_RESERVE = 256 * MIB
-_HOST_MEMORY = "Host memory"
 _HOLDERS_NAMED = 3
-# A freeze leaves `_HOST_RESERVE` free. The thaw asks for less, so that it passes afterwards.
-_UNIFIED_RESERVE = _HOST_RESERVE // 2
+# A freeze leaves `HOST_RESERVE` free. The thaw asks for less, so that it passes afterwards.
+_UNIFIED_RESERVE = HOST_RESERVE // 2
 _WORTH_NAMING = 16 * MIB
 
 
@@ -99,25 +94,13 @@ def _no_context(
     return refuse(GPU_ROOM, taken, f"Freeze {holders[0]}, swap, or use --wait")
 
 
-def _in_other_transitions(members: list[Process], snapshot: Snapshot) -> list[Process]:
-    """The processes that some other worker is moving, or was until it was killed."""
-    ours = {each.ledger.record.runner for each in members if each.ledger.record}
-    ids = {each.id for each in members}
-    return [
-        each
-        for each in snapshot.processes
-        if each.ledger.record and each.ledger.record.runner and each.id not in ids
-        if not (each.ledger.in_transition and each.ledger.record.runner in ours)
-    ]
-
-
 def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> list[Process]:
     """Lists what other transitions are restoring.
 
     NVML omits a process until that is over.
     """
     unread, found = {failure.pid for failure in snapshot.read_failures}, []
-    for each in _in_other_transitions(returning, snapshot):
+    for each in in_other_transitions(returning, snapshot):
         record, service = each.ledger.record, each.service
         assert record
         coming = each.ledger.in_transition and record.destination is not State.CHECKPOINTED
@@ -126,17 +109,6 @@ def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> l
         if record.freezer and (coming or restoring) and not each.shares:
             found.append(replace(each, state=State.CHECKPOINTED))
     return [each for each in found if gpu in snapshot.gpus_of(each)]
-
-
-def _images_to_come(leaving: list[Process], snapshot: Snapshot) -> Counter[str]:
-    """The host memory that other transitions' checkpoints may still take, by each limit's name."""
-    taken: Counter[str] = Counter()
-    for each in _in_other_transitions(leaving, snapshot):
-        record = each.ledger.record
-        if record and record.destination in AWAY and each.ledger.in_transition:
-            rest = max(0, (each.gpu_bytes or 0) - (each.image.ram_bytes or each.host_copy_bytes))
-            taken.update(dict.fromkeys((_HOST_MEMORY, *record.memory_limits), rest))
-    return taken
 
 
 def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
@@ -205,14 +177,6 @@ def _free_bytes(gpu: Gpu, snapshot: Snapshot) -> int | None:
     return gpu.free_bytes
 
 
-def _most_held(gpu: Gpu, unmatched: list[Process], snapshot: Snapshot) -> int:
-    """The most that processes whose pids NVML does not know can hold on this GPU."""
-    count = sum(gpu in snapshot.gpus_of(process) for process in unmatched)
-    matched = {process.pid for process in snapshot.processes if process.shares}
-    sizes = [share.bytes or 0 for share in gpu.shares or () if share.pid not in matched]
-    return sum(sorted(sizes)[-count:]) + gpu.unlisted_bytes if count else 0
-
-
 def _on_gpu(
     gpu: Gpu | None, need: int, returning: list[Process], leaving: list[Process], snapshot: Snapshot
 ) -> Check:
@@ -231,7 +195,7 @@ def _on_gpu(
     hoped_for = 0
     if not gpu.unified:  # With unified memory, the image fills what a freeze frees.
         free += sum(each.bytes or 0 for each in gpu.shares or () if each.pid in gone)
-        hoped_for = _most_held(gpu, [each for each in leaving if each.gpu_bytes is None], snapshot)
+        hoped_for = most_held(gpu, [each for each in leaving if each.gpu_bytes is None], snapshot)
     if free < need:
         free += hoped_for
     else:
@@ -275,83 +239,3 @@ def _holders(
     yield from (f"{each.label} is being restored" for each in restoring)
     if gpu.unlisted_bytes >= _WORTH_NAMING:
         yield f"NVML names no holder for {size(gpu.unlisted_bytes)}"
-
-
-def most_image_bytes(process: Process, snapshot: Snapshot) -> int:
-    known = process.footprint_bytes
-    most = sum(_most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
-    return (most if known is None else known) + IMAGE_OVERHEAD
-
-
-def host_room(process: Process, snapshot: Snapshot) -> int:
-    """Returns the host memory that the process's tightest limit leaves for its image."""
-    rooms = {x.name: x.room_bytes for x in process.traits.limits} if process.traits else {}
-    rooms[_HOST_MEMORY] = (snapshot.memory_available_bytes or 0) - _HOST_RESERVE
-    taken = _images_to_come([process], snapshot)
-    return max(0, min(room - taken[name] for name, room in rooms.items()))
-
-
-def in_host_memory(
-    leaving: list[Process], snapshot: Snapshot, with_file: Collection[int] = ()
-) -> Iterator[Check]:
-    """Each image counts in full, zeros included, unless its pid is among those `with_file`."""
-    if not leaving:
-        return
-    total = 0
-    needs: Counter[str] = Counter()
-    rooms: dict[str, int] = {}
-    soft = set()
-    unmatched = [process for process in leaving if process.gpu_bytes is None]
-    unclaimed = sum(_most_held(gpu, unmatched, snapshot) for gpu in snapshot.gpus)
-    for process in leaving:
-        footprint = process.footprint_bytes if process.parked else process.gpu_bytes
-        if footprint is None:
-            most = sum(_most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
-            footprint = min(most, unclaimed)
-            unclaimed -= footprint
-            unknown = f"NVML does not say how much GPU memory {process.pid} holds"
-            assumed = f"Assuming the most that it can be, {size(footprint)}" if footprint else None
-            yield warn(HOST_ROOM, unknown, assumed, process.pid)
-        if process.traits and process.traits.limits_hidden:
-            hidden = f"Not all of {process.pid}'s cgroups can be seen, so a limit may be missed"
-            yield warn("cgroup", hidden, "In a container, use --cgroupns=host", process.pid)
-        image = int((footprint + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
-        # A host copy goes back at the lock. One that has outlasted the lock stays beside the image.
-        copy = 0 if process.state is State.LOCKED else process.host_copy_bytes
-        need = max(0, image - process.helper.spare_bytes - copy)
-        resident = min(need, IN_FLIGHT) if process.pid in with_file else need
-        total += resident
-        for limit in process.traits.limits if process.traits else ():
-            # An image takes its addresses wherever its bytes are.
-            needs[limit.name] += need if limit.name.startswith("RLIMIT_AS") else resident
-            rooms[limit.name] = limit.room_bytes
-            if limit.soft:
-                soft.add(limit.name)
-    if snapshot.memory_available_bytes is None:
-        yield risky(HOST_ROOM, "Could not read how much host memory is available", "Try again")
-    else:
-        needs[_HOST_MEMORY] = total
-        rooms[_HOST_MEMORY] = max(0, snapshot.memory_available_bytes - _HOST_RESERVE)
-    taken = _images_to_come(leaving, snapshot)
-    rooms = {name: max(0, room - taken[name]) for name, room in rooms.items()}
-    spare = sum(
-        process.helper.spare_bytes + (0 if process.parked else process.host_copy_bytes)
-        for process in snapshot.processes
-        if process not in leaving
-    )
-    remedy = "Free memory, raise the limit, or use --disk"
-    if spare:
-        remedy += f". `ckpttui release` can free {size(spare)} of prepared images"
-
-    def figures(name: str) -> str:
-        return f"{name} has room for {size(rooms[name])}; the image needs {size(needs[name])}"
-
-    short = [name for name in rooms if rooms[name] < needs[name]]
-    for name in short:
-        if name in soft:
-            yield warn(HOST_ROOM, figures(name), "Beyond it the kernel slows the process down")
-        else:
-            yield risky(HOST_ROOM, figures(name), remedy)
-    if rooms and not short:
-        tightest = min(rooms, key=lambda name: rooms[name] - needs[name])
-        yield Check(HOST_ROOM, Verdict.PASS, figures(tightest))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckpttui.control.checks import refuse, risky, room, warn
+from ckpttui.control.checks import host_memory, refuse, risky, room, warn
 from ckpttui.control.checks.device_map import compatible, complete_map
 from ckpttui.control.plan import make_plan, override, route
 from ckpttui.errors import BadFile
@@ -206,12 +206,12 @@ def _memory_room(saved: Manifest, snapshot: Snapshot) -> Check:
     """Checks host memory and our own cgroup, which the loaded process will join."""
     if snapshot.memory_available_bytes is None:
         return risky(
-            room.HOST_ROOM, "Could not read how much host memory is available", "Try again"
+            host_memory.HOST_ROOM, "Could not read how much host memory is available", "Try again"
         )
     rooms = {x.name: x.room_bytes for x in cgroups.memory_limits(os.getpid()) if not x.soft}
     rooms["Host memory"] = snapshot.memory_available_bytes
     tightest = min(rooms, key=lambda name: rooms[name])
     figures = f"{tightest} has room for {size(rooms[tightest])}; the load needs {size(saved.bytes)}"
     if rooms[tightest] < saved.bytes * 1.01:  # Page tables need the extra 1%.
-        return risky(room.HOST_ROOM, figures, "Free memory or raise the limit")
-    return Check(room.HOST_ROOM, Verdict.PASS, figures)
+        return risky(host_memory.HOST_ROOM, figures, "Free memory or raise the limit")
+    return Check(host_memory.HOST_ROOM, Verdict.PASS, figures)
