@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import own_processes
 import pytest
 from helpers import has_driver, lacking, write_entry_point
 from hypothesis import settings
@@ -25,7 +26,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Under nohup or in the background these are ignored, and every child would inherit that."""
+    own_processes.mark_children()
+    own_processes.check_all_signals()
+    # Under nohup or in the background these are ignored, and every child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 

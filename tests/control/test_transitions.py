@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 from helpers import by_another_tool, cli, cli_json, eventually, listed, start_cli, state
+from own_processes import own
 from waits import frozen_jobs
 
 from ckpttui.control.plan import make_plan
@@ -323,5 +324,5 @@ def test_a_swap_moves_the_image_of_one_that_is_frozen_already_to_disk(rig, helpe
 
 def test_messages_name_the_script_and_not_the_path_of_its_python(rig):
     job = rig.start(8, "/opt/conda/envs/research-2026/bin/python3 /home/ml/train.py")
-    said = cli("lend", job.pid, "--", "kill", "-KILL", job.pid, code=1).stderr
+    said = cli("lend", job.pid, "--", "kill", "-KILL", own(job.pid), code=1).stderr
     assert f"{job.pid} (python3 /home/ml/train.py)" in said

@@ -27,6 +27,7 @@ from helpers import (
     usage,
     with_libcuda,
 )
+from own_processes import own
 
 from ckpttui.control.runner import run
 from ckpttui.errors import HelperUnavailable
@@ -158,7 +159,7 @@ def test_attach_survives_a_storm_of_signals_and_an_earlier_stop(rig):
     storm = f"""
 import ctypes, signal, time
 print(flush=True)
-while ctypes.CDLL(None).tgkill({job.pid}, {target.service.tid}, signal.SIGUSR1.value) == 0:
+while ctypes.CDLL(None).tgkill({own(job.pid)}, {target.service.tid}, signal.SIGUSR1.value) == 0:
     time.sleep(0.0005)
 """
     with subprocess.Popen([sys.executable, "-c", storm], stdout=subprocess.PIPE) as sender:

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from helpers import cli, cli_json, command, eventually, listed, start_cli, state, with_libcuda
+from own_processes import own
 from waits import frozen_jobs, queue
 
 import ckpttui
@@ -238,7 +239,8 @@ def test_a_loan_does_not_hold_up_the_loans_of_its_own_command(rig):
 
 def test_lend_fails_if_the_lent_process_dies(rig):
     job, survivor = rig.start(), rig.start()
-    said = cli("lend", job.pid, survivor.pid, "--", "kill", "-KILL", job.pid, code=1).stderr
+    killing = ("kill", "-KILL", own(job.pid))
+    said = cli("lend", job.pid, survivor.pid, "--", *killing, code=1).stderr
     assert f"{job.pid} (stand-in) died while frozen" in said and state(survivor.pid) == "running"
 
 

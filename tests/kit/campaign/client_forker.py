@@ -15,6 +15,7 @@ import traceback
 from contextlib import suppress
 
 import msgspec
+import own_processes
 import psutil
 
 from campaign.fault_injection import FaultInjector
@@ -33,12 +34,12 @@ def _reporter(fd, cycle):
 
 
 def _run_client(order):
-    serve, output = worker.serve, f"/proc/{os.getppid()}/fd/1"
+    serve, output, client = worker.serve, f"/proc/{os.getppid()}/fd/1", os.getpid()
 
     def serve_with_fault():
         report = _reporter(os.open(output, os.O_WRONLY), order.cycle)
         report("worker", os.getpid())
-        FaultInjector(order.fault, report).install()
+        FaultInjector(order.fault, report, client).install()
         serve()
 
     worker.serve = serve_with_fault
@@ -61,6 +62,7 @@ def _kill_hung_processes(*_):
 
 
 def main():
+    own_processes.check_all_signals()
     if safeguard := msgspec.json.decode(sys.stdin.readline())["without"]:
         take_out(safeguard)
     importlib.import_module("logging.handlers")  # or each worker that logs would import it

@@ -36,11 +36,11 @@ _CALLS = {
 
 
 class FaultInjector:
-    def __init__(self, fault, report):
-        self._fault, self._report = fault, report
+    def __init__(self, fault, report, client):
+        """`client` is the pid that the client gave itself. By now our parent may be another."""
+        self._fault, self._report, self._client = fault, report, client
         self._events, self._calls, self._failures = fault.events, fault.calls, fault.failures
         self._injected = None
-        self._client = os.getppid()
 
     def install(self):
         run = worker.run
