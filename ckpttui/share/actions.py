@@ -1,6 +1,6 @@
 """What a sharer does to processes. Each of these may block, so it runs on a thread of its own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -13,15 +13,20 @@ from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
 from ckpttui.host.system import Host
 from ckpttui.model import Goal, Process, ProcessId, Route, Step
-from ckpttui.model.events import Finished, Outcome, Plan, Request, StepFinished
+from ckpttui.model.events import Event, Finished, Outcome, Plan, Request, StepFinished
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.locks import Locks
 from ckpttui.settings.config import Config
 from ckpttui.share.hooks import run_hook
 from ckpttui.worker.client import WorkerClient
+from ckpttui.worker.pool import WorkerPool
 
 # A lock waits for running kernels, so a short one tests whether a quiet process is really at rest.
 _PROBING_LOCK_TIMEOUT = 0.5
+_LOST_NVML = (
+    "NVML fails in new processes, as after an upgrade of the driver's packages. Sleepers still "
+    "wake while this sharer runs, and it freezes nobody for being idle. Reboot soon"
+)
 _ABOUT_ROOM = (room.GPU_ROOM, room.ROOM_TO_CHECKPOINT, wake_rules.LENT, wake_rules.RESERVED)
 
 
@@ -47,6 +52,7 @@ class Actions:
     ) -> None:
         self.config, self._host, self._route = config, host, route
         self._own_id, self._log = own_id, log_line
+        self.workers = WorkerPool(host, on_lost_nvml=lambda: log_line(_LOST_NVML))
 
     def guard(self, process: Process) -> Failure | None:
         try:
@@ -81,17 +87,19 @@ class Actions:
         request = replace(request, wake=True, park_bytes=park_bytes)
         if probing:
             request = replace(request, lock_timeout=_PROBING_LOCK_TIMEOUT)
-        return _perform(request)
+        return _failure_in(self.workers.run(request))
 
     def thaw(
         self, processes: Sequence[Process], reason: str, keep_copy: bool = True, early: bool = False
     ) -> Failure | None:
         request = self._request(Goal.THAW, processes, reason)
-        return _perform(replace(request, keep_copy=keep_copy, room_is_coming=early))
+        request = replace(request, keep_copy=keep_copy, room_is_coming=early)
+        return _failure_in(self.workers.run(request))
 
     def copy_ahead(self, process: Process) -> Failure | None:
         request = self._request(Goal.PREPARE, [process], "copying ahead of need")
-        return _perform(replace(request, park=True, lock_timeout=_PROBING_LOCK_TIMEOUT))
+        request = replace(request, park=True, lock_timeout=_PROBING_LOCK_TIMEOUT)
+        return _failure_in(self.workers.run(request))
 
     def drop_copy(self, process: Process) -> Failure | None:
         with self._helper_of(process) as helper:
@@ -100,7 +108,11 @@ class Actions:
 
     def hand_over(self, processes: Sequence[Process]) -> Failure | None:
         """One worker stays behind, and thaws each of them as soon as it fits."""
-        return _perform(replace(self._request(Goal.THAW, processes, None), wait=True))
+        if self.workers.new_processes_lack_nvml():
+            forced = "once `nvidia-smi` works again, or with --force"
+            return Failure(f"no new process has NVML, so it can be thawed only {forced}")
+        request = replace(self._request(Goal.THAW, processes, None), wait=True)
+        return _failure_in(WorkerClient(request).events())
 
     def after_thaw(self, process: Process, reason: str) -> None:
         if problem := run_hook(self.config.share.after_thaw, process, reason, self._log):
@@ -134,9 +146,9 @@ class Actions:
         return request.for_exactly(each.id for each in processes)
 
 
-def _perform(request: Request) -> Failure | None:
+def _failure_in(events: Iterable[Event]) -> Failure | None:
     words, pids, at_lock, lacks_room = [], set(), False, False
-    for event in WorkerClient(request).events():
+    for event in events:
         if isinstance(event, Plan):
             words = [check.text for check in event.refusals]
             pids = {check.pid for check in event.refusals if check.pid}

@@ -13,7 +13,7 @@ from ckpttui.share import policy
 from ckpttui.share.jobs import Job, Kind
 from ckpttui.share.member import Member
 from ckpttui.share.policy import Delay, Holder, Waiter
-from ckpttui.share.room.capacity import LEAST_FREE, Capacity, bytes_wanted, margin
+from ckpttui.share.room.capacity import LEAST_FREE, Capacity, bytes_wanted, exceeds_cap, margin
 from ckpttui.share.room.evictions import parkable_bytes, unparkable_bytes
 from ckpttui.support.text import clip, duration, size
 
@@ -45,6 +45,7 @@ class Contest:
         self._margins = {x.uuid: margin(x) for x in shareable if not x.unified}
         self.promised: dict[ProcessId, waits.Room] = {}  # room that is being filled just now
         self.refused: dict[ProcessId, str] = {}  # requests for room that no eviction could help
+        self.unaided: list[ProcessId] = []  # requests that the driver alone is to answer
         self._wanted = self._sort_requests(polled_at)
         self._holders = self._find_holders()
         self.due: dict[tuple[ProcessId, ...], waits.Due] = {}
@@ -161,7 +162,12 @@ class Contest:
             gpu = self._snapshot.gpu(request.gpu_uuid)
             # While it moves, NVML's figure and the helper's are from different moments.
             is_judged = not (request.granted or self._is_moving(process))
-            if is_judged and (refusal := self._capacity.refusal(member, request, gpu)):
+            if not (self._terms.room_on_demand or exceeds_cap(member, request, gpu)):
+                if request.attempts > 1:
+                    self.refused[identity] = "room_on_demand is off"
+                elif not request.granted:
+                    self.unaided.append(identity)
+            elif is_judged and (refusal := self._capacity.refusal(member, request, gpu)):
                 self.refused[identity] = refusal
             elif gpu and not process.is_stopped:
                 # On a GPU that allows one context, nobody else has memory to give.

@@ -101,7 +101,7 @@ class Dispatcher:
         for member in contest.members_of(contest.growing - ready):
             if member.wait:
                 member.wait.needed_others = True
-        for holder in decision.idle:
+        for holder in () if self._actions.workers.has_lost_nvml else decision.idle:
             member = self._members[holder.id]
             parks = member.polls_nvml and self._actions.config.share.park
             count = parkable_bytes(member.process, snapshot) if parks else 0

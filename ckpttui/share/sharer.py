@@ -28,7 +28,7 @@ from ckpttui.share.long_waits import LongWaits
 from ckpttui.share.member import Member
 from ckpttui.share.membership import Membership
 from ckpttui.share.policy import Decision
-from ckpttui.share.room.capacity import Capacity
+from ckpttui.share.room.capacity import Capacity, exceeds_cap
 from ckpttui.share.room.demands import Demands, presence_file
 from ckpttui.share.settings import SettingsSource
 from ckpttui.support import log
@@ -36,10 +36,8 @@ from ckpttui.support.text import size
 from ckpttui.usage.account import Account
 from ckpttui.usage.recorder import UsageRecorder
 from ckpttui.wake.watcher import WakeWatcher
-from ckpttui.worker.client import keep_workers_ready
 
 _POLL_INTERVAL, _POLL_INTERVAL_WITH_A_WAITER, _SHORTEST_SLEEP = 2.0, 0.5, 0.02
-_WORKERS_READY = 2  # for a freeze, and the thaw that follows it
 _SHORTEST_LOGGED_WAIT = 1.0
 _LONGEST_START = 5.0
 _REFUSAL_LOG_INTERVAL = 10.0
@@ -74,7 +72,7 @@ class Sharer:
 
     def run(self) -> bool:
         """Until `stop`. Returns whether every sleeper was then seen to, as the settings ask."""
-        with closing(self._watcher), closing(self._usage):
+        with closing(self._watcher), closing(self._usage), closing(self._actions.workers):
             self._membership.open(self._watcher.poll())
             try:
                 while not self._stopping:
@@ -111,7 +109,7 @@ class Sharer:
         except (CkpttuiError, OSError) as error:  # the sleepers depend on our going on
             self._membership.log_once(f"Could not look at the host, and will try again: {error}")
         if not self._jobs.running:
-            keep_workers_ready(_WORKERS_READY)
+            self._actions.workers.keep_ready()
         processes = (member.process for member in self._members.values())
         listened_to = (each for each in processes if each.is_asleep or each.helper.demand)
         self._watcher.sleep(listened_to, regular, max(_SHORTEST_SLEEP, latest))
@@ -155,14 +153,18 @@ class Sharer:
         for process in self._membership.unwanted(snapshot):
             self._demands.decline(process)
         for identity, why in contest.refused.items():
-            self._refuse(self._members[identity], why)
+            self._refuse(self._members[identity], why, snapshot)
+        for identity in contest.unaided:
+            self._demands.answer(self._members[identity], granted=True)
         for member in self._members.values():
             if (demand := member.process.helper.demand) and demand.asked_after(polled_at):
                 self._watcher.notify()
 
-    def _refuse(self, member: Member, why: str) -> None:
-        self._demands.answer(member, granted=False)
+    def _refuse(self, member: Member, why: str, snapshot: Snapshot) -> None:
         request, now = member.process.room_request, clock.uptime()
+        if request and exceeds_cap(member, request, snapshot.gpu(request.gpu_uuid)):
+            self._demands.send_notice(member.process, f"ckpttui: out of GPU memory: {why}.")
+        self._demands.answer(member, granted=False)
         if request and now > member.refusal_logged_at + _REFUSAL_LOG_INTERVAL:
             member.refusal_logged_at = now
             what = "room for a context" if request.bytes is None else f"{size(request.bytes)} more"
@@ -245,9 +247,10 @@ class Sharer:
         self._finish_jobs()
         self._dispatcher.drop_host_copies()
         snapshot = self._finish_jobs()
-        if self._actions.config.share.keep_asleep:
-            if count := len(self._watcher.owned):
-                self._log(f"Leaving {count} asleep. They cannot wake until a sharer runs again")
+        keeps_asleep = self._actions.config.share.keep_asleep and self._watcher.owned
+        if keeps_asleep and not self._actions.workers.new_processes_lack_nvml():
+            count = len(self._watcher.owned)
+            self._log(f"Leaving {count} asleep. They cannot wake until a sharer runs again")
             return True
         free, fitting = waits.free_room(snapshot) if snapshot else {}, []
         for process in sorted(self._watcher.owned, key=lambda each: not each.waiting):

@@ -24,7 +24,7 @@ from ckpttui.share.sharer import Sharer
 from ckpttui.support.spawn import python_module
 from ckpttui.support.text import GIB, MIB
 from ckpttui.tour.displays import Command, Sight, Transfers
-from ckpttui.worker.client import WorkerClient, dismiss_ready_workers
+from ckpttui.worker.client import WorkerClient
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
@@ -80,7 +80,6 @@ class Stage:
             if thread.is_alive():
                 sharer.stop()
                 thread.join()
-            dismiss_ready_workers()
 
         self._cleanup.callback(stop)
         return stop

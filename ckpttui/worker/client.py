@@ -36,19 +36,15 @@ def start_worker_early() -> None:
         _started_early.append(_start(_fork_worker))
 
 
-def keep_workers_ready(count: int) -> None:
-    """Starts spare workers, so that later requests need not wait for an interpreter to start."""
-    with suppress(OSError):  # the next request tries again, and says what is wrong
-        while len(_started_early) < count:
-            _started_early.append(_start(_spawn_worker))
-
-
-def dismiss_ready_workers() -> None:
-    """For a process that goes on after it has kept workers ready."""
-    while started := _take_started():
-        started.requests.close()
-        started.events.close()
-        started.await_exit()
+def decode_event(line: bytes) -> Event:
+    """A line that is cut short means that the worker has died."""
+    if line.endswith(b"\n"):
+        return _decoder.decode(line)
+    died = (
+        "The process running the transition died. See `ckpttui list` for the states, "
+        f"and {log.path()} for anything that it said"
+    )
+    return Finished(Outcome.FAILED, error=died)
 
 
 class WorkerClient:
@@ -111,14 +107,7 @@ class WorkerClient:
             except KeyboardInterrupt:
                 self.stop_waiting()
                 raise
-            if line.endswith(b"\n"):
-                event = _decoder.decode(line)
-            else:
-                died = (
-                    "The process running the transition died. See `ckpttui list` for the states, "
-                    f"and {log.path()} for anything that it said"
-                )
-                event, self.died = Finished(Outcome.FAILED, error=died), True
+            event, self.died = decode_event(line), not line.endswith(b"\n")
             self._over = isinstance(event, Finished)
             if isinstance(event, Finished) and not (
                 self._lending and event.outcome is Outcome.DONE

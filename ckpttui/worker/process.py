@@ -22,7 +22,7 @@ from ckpttui.host import clock
 from ckpttui.host.nvml import warm_up
 from ckpttui.host.system import OWN_PROCESS_NAME, Host, name_this_thread, operator_name
 from ckpttui.model import Goal, LedgerEntry, Process, WakeRule
-from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request
+from ckpttui.model.events import Emit, Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records.broadcast import Broadcaster
 from ckpttui.support import log, text
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
 
-class _Outbox:
+class Outbox:
     """Sends events on a thread of its own: a client that does not read must not hold up a step."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class _Worker:
             signal.signal(number, lambda *_: self._cancelled.set())
 
     def serve(self, request: Request, orders: BinaryIO) -> None:
-        outbox, label = _Outbox(), request.label
+        outbox, label = Outbox(), request.label
         try:
             host = open_host()
             threading.Thread(target=self._read_orders, args=(orders,), daemon=True).start()
@@ -103,13 +103,13 @@ class _Worker:
         outbox.finish(label, finished, always_log=bool(self._waker) and not request.borrower)
         outbox.close()
 
-    def _take_on_rule(self, freeze: Request, host: Host, outbox: _Outbox) -> None:
+    def _take_on_rule(self, freeze: Request, host: Host, outbox: Outbox) -> None:
         if rule := rule_of(freeze):
             members = outbox.plan.members
             waker = self._start_waker(freeze, host, outbox)
             waker.begin(members, rule, to_thaw_later(freeze, members))
 
-    def _take_over(self, request: Request, host: Host, outbox: _Outbox) -> Finished:
+    def _take_over(self, request: Request, host: Host, outbox: Outbox) -> Finished:
         """A sharer that stops hands over the sleepers that do not fit. Each is due at once."""
         records = host.ledger.records_of(request.pids)
         members = [
@@ -122,7 +122,7 @@ class _Worker:
         waker.record()
         return Finished(Outcome.DONE)
 
-    def _start_waker(self, request: Request, host: Host, outbox: _Outbox) -> "Waker":
+    def _start_waker(self, request: Request, host: Host, outbox: Outbox) -> "Waker":
         from ckpttui.wake.waker import Waker
 
         def thaw(request: Request) -> Finished:
@@ -145,20 +145,27 @@ class _Worker:
         if self._waker:  # a lender closes the input when its command has ended
             self._waker.notify()
 
-    def _run_recorded(self, host: Host, outbox: _Outbox, request: Request) -> Finished:
-        broadcaster = Broadcaster(host.ledger.store, self._client)
+    def _run_recorded(self, host: Host, outbox: Outbox, request: Request) -> Finished:
+        return run_recorded(request, host, outbox.put, self._client, self._cancelled)
 
-        def announce(event: Event) -> None:
-            outbox.put(event)
-            broadcaster.send(event)
 
-        try:
-            recorder = Recorder(request, host, announce)
-            finished = recorder.finish(run(request, host, recorder.emit, self._cancelled))
-        except Exception as error:
-            finished = _failure(error)
-        broadcaster.send(finished)
-        return finished
+def run_recorded(
+    request: Request, host: Host, emit: Emit, client: int, cancelled: threading.Event | None = None
+) -> Finished:
+    """Runs a request as a transition in the history, which every screen but `client`'s follows."""
+    broadcaster = Broadcaster(host.ledger.store, client)
+
+    def announce(event: Event) -> None:
+        emit(event)
+        broadcaster.send(event)
+
+    try:
+        recorder = Recorder(request, host, announce)
+        finished = recorder.finish(run(request, host, recorder.emit, cancelled))
+    except Exception as error:
+        finished = _failure(error)
+    broadcaster.send(finished)
+    return finished
 
 
 def _failure(error: Exception) -> Finished:
@@ -166,18 +173,24 @@ def _failure(error: Exception) -> Finished:
     return Finished(Outcome.FAILED, error=words)
 
 
-def serve() -> None:
-    worker = _Worker()
-    signal.signal(signal.SIGHUP, lambda *_: None)
+def become_worker() -> None:
+    """From here on, no signal but SIGKILL cuts a transition short."""
+    for number in (*_ENDING_SIGNALS, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     faulthandler.enable(2)
     descriptors.raise_limit()
     name_this_thread(OWN_PROCESS_NAME)
+
+
+def serve() -> None:
+    become_worker()
+    worker = _Worker()
     orders = open(0, "rb", closefd=False)  # noqa: SIM115
     if (line := orders.readline()).endswith(b"\n"):  # or the client died before it had asked
         worker.serve(msgspec.json.decode(line, type=Request), orders)
 
 
 if __name__ == "__main__":
-    warm_up(open_gpus=True)  # A spare worker does this before its request comes.
+    warm_up(open_gpus=True)
     serve()
     os._exit(0)

@@ -2,8 +2,9 @@
 
 import pytest
 from helpers import cli, eventually, in_background, listed, state
-from sharers import claimed, sharing, write_config
+from sharers import claimed, newcomer, sharing, write_config
 
+from ckpttui.helper.status import StatusPage
 from ckpttui.model import State
 from ckpttui.support.text import MIB
 
@@ -68,6 +69,27 @@ def test_max_memory_caps_what_it_is_told_of_and_what_it_gets(rig, way):
         assert rig.simulation.free_bytes(0) == 196 * MIB
         eventually(lambda: "its max_memory is 64 MiB" in sharer.said())
         assert job.order("free") == job.order("allocate", mib=44, way=way) == 0
+
+
+@pytest.mark.parametrize("on_demand", ["true", "false"])
+def test_max_memory_counts_the_context_and_holds_without_room_on_demand(rig, on_demand):
+    rules('max_memory = "100MiB"', share=f"room_on_demand = {on_demand}")
+    with sharing("--all"):
+        claimed(rig, job := newcomer(rig))
+        assert job.order("make context") == 0
+        assert job.order("allocate", mib=100) == OUT_OF_MEMORY
+        with StatusPage.find(job.pid) as page:
+            assert b"its max_memory is 100 MiB" in page.read().notice.text
+        assert job.order("allocate", mib=90) == 0
+        assert listed(job.pid)["gpu_bytes"] == 100 * MIB
+
+
+def test_without_room_on_demand_nobody_is_moved_for_an_allocation(rig):
+    rules(share="room_on_demand = false")
+    idle, growing = rig.start(200, zeros=1), rig.start(10)
+    with sharing("--all"):
+        claimed(rig, idle, growing)
+        assert growing.order("allocate", mib=100) == OUT_OF_MEMORY and not steps(idle)
 
 
 def test_a_higher_priority_does_not_wait_out_a_turn(rig):

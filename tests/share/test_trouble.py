@@ -7,9 +7,10 @@ import subprocess
 import sys
 import termios
 
+import psutil
 import pytest
 from confinement import OWNER, becoming, start_as_owner
-from helpers import cli, command, customised, eventually, listed, state
+from helpers import ROOT, cli, command, customised, eventually, listed, state
 from sharers import asleep, sharing, two_that_do_not_fit
 
 from ckpttui.host import procfs
@@ -207,3 +208,33 @@ def test_a_stop_leaves_one_process_for_all_that_do_not_fit(rig):
         woken[0].close()
     eventually(lambda: not procfs.is_alive(waker))
     assert state(cancelled.pid) == "checkpointed"
+
+
+UPGRADED = """
+import os, pynvml
+from ckpttui.demo.gpu import SimulatedNvml
+def start(self):
+    if os.path.exists("{}"):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+SimulatedNvml.nvmlInit = start
+"""
+
+
+def test_sleepers_wake_and_nobody_else_sleeps_once_nvml_fails_in_new_processes(
+    make_rig, tmp_path, monkeypatch
+):
+    rig, upgraded = make_rig(), tmp_path / "upgraded"
+    *sleepers, last = [asleep(rig.start()) for _ in range(5)]
+    (tmp_path / "sitecustomize.py").write_text(UPGRADED.format(upgraded))
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)
+    with sharing("--all", "--idle", "1s", "--keep-asleep") as sharer:
+        sharer.await_status("asleep", *(each.pid for each in sleepers))
+        workers = eventually(psutil.Process(sharer.process.pid).children)
+        upgraded.touch()
+        for worker in workers:
+            worker.kill()
+        assert all(each.order("verify") for each in sleepers)
+        assert "NVML fails in new processes" in sharer.said()
+        eventually(lambda: (rig.seen(sleepers[0]).activity.gpu_idle_seconds or 0) > 4)
+        assert "Froze" not in sharer.said() and sharer.stop() == 0
+    assert last.order("report")["state"] == "running"

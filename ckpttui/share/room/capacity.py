@@ -43,6 +43,12 @@ def allowance(member: Member) -> int | None:
     return None if limit is None else max(0, limit - (member.process.footprint_bytes or 0))
 
 
+def exceeds_cap(member: Member, request: RoomRequest, gpu: Gpu | None) -> bool:
+    """A context takes at least two thirds of the room that is made for one."""
+    least = request.bytes or (bytes_wanted(request, gpu) * 2 // 3 if gpu else 0)
+    return (allowed := allowance(member)) is not None and least > allowed
+
+
 class Capacity:
     def __init__(self) -> None:
         self._unowned: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
@@ -85,8 +91,7 @@ class Capacity:
         if gpu is None or not self.knows(gpu):
             return "NVML cannot tell how much is free on its GPU"
         most = self.spare_beside([member.process], gpu.uuid) - LEAST_FREE
-        allowed = allowance(member)
-        if request.bytes is not None and allowed is not None and request.bytes > allowed:
+        if exceeds_cap(member, request, gpu):
             return f"its max_memory is {size(member.terms.max_memory)}"
         if request.attempts > _MOST_ATTEMPTS:
             return "the driver keeps refusing it, although there is room"

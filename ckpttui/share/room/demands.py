@@ -69,10 +69,8 @@ class Demands:
     ) -> None:
         """`promises` is the room that is being made for each process, which others leave alone."""
         self._promised_earlier, self._promised = self._promised, set(promises)
-        for identity in [x for x in self._claims if x not in members or not config.room_on_demand]:
+        for identity in [x for x in self._claims if x not in members]:
             self._claims.pop(identity).close()
-        if not config.room_on_demand:
-            return
         known, promised = list(filter(self._capacity.knows, gpus)), Counter[str]()
         for room in promises.values():
             promised.update({gpu: max(0, count) for gpu, count in room.items()})
@@ -98,9 +96,9 @@ class Demands:
                 for gpu in known
             ]
             with suppress(*_UNREACHABLE):
-                held = self._offer(
-                    identity, Offer(config.room_wait, member.terms.max_memory, offers)
-                )
+                cap, may_park = member.terms.max_memory, config.park and not member.exemption
+                offer = Offer(config.room_wait, cap, offers, config.room_on_demand, may_park)
+                held = self._offer(identity, offer)
                 if demand.figures_asked_at is not None and demand.figures_asked_at < polled_at:
                     held.confirm_figures(demand.figures_asked)
 
@@ -112,7 +110,8 @@ class Demands:
         held, request = self._claims.get(member.process.id), member.process.room_request
         if held and request:
             with suppress(*_UNREACHABLE):
-                held.answer(request.serial, granted, allowance(member))
+                # A context's size is known only afterwards, so the next allocation asks again.
+                held.answer(request.serial, granted, allowance(member) if request.bytes else 0)
 
     def decline(self, process: Process) -> None:
         with suppress(*_UNREACHABLE):
