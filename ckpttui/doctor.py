@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ckpttui.control.checks import guarding, hazards, host_memory, parking, room
+from ckpttui.control.checks import directory, guarding, hazards, host_memory, parking, room
 from ckpttui.control.plan import make_plan
 from ckpttui.driver.dialects import DIALECTS
 from ckpttui.errors import CkpttuiError, HelperUnavailable, Refused
@@ -165,6 +165,17 @@ def _criu() -> Finding:
     except criu.Unusable as error:
         return Finding("CRIU", Level.WARN, f"{error}. Only save and load need it", criu.HOW_TO_GET)
     return Finding("CRIU", Level.OK, f"{found.version} at {found.path}: root can save and load")
+
+
+def examine_spill_directory(path: str | None) -> list[Finding]:
+    """A bad one is no failure, since only an image that does not fit in host memory needs it."""
+    if not path:
+        return []
+    if refusal := directory.refusal(path):
+        unusable = f"no image can go to the config's spill_directory. {refusal.message}"
+        return [Finding("spill", Level.WARN, unusable, refusal.remedy)]
+    free = text.size(psutil.disk_usage(path).free)
+    return [Finding("spill", Level.OK, f"{path} has {free} free for images")]
 
 
 def examine_slurm(snapshot: Snapshot, store: Store, spill_directory: str | None) -> list[Finding]:

@@ -42,10 +42,10 @@ class Globals:
     def config(self) -> "Config":
         return self.read_config()
 
-    def read_config(self) -> "Config":
+    def read_config(self, path: Path | None = None) -> "Config":
         from ckpttui.settings.config import load_config
 
-        config = load_config(self.config_path)
+        config = load_config(path or self.config_path)
         guard = config.guard if self.guard is None else self.guard
         return replace(
             config, guard=guard, boost=config.boost if self.boost is None else self.boost

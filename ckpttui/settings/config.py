@@ -12,6 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
+from msgspec.structs import replace
+
 from ckpttui.model import Selection
 from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT, LONGEST_SECONDS
 from ckpttui.settings import tomlfile
@@ -137,14 +139,16 @@ class Selectors:
     container: Values = ()
     job: Values = ()
     all: Switch = False
-    tree: Switch = False
+    tree: Annotated[bool | None, _switch] = None
 
     def __post_init__(self) -> None:
         self.selection  # noqa: B018  (it raises `ValueError` for a bad value)
 
     @cached_property
     def selection(self) -> Selection:
-        return Selection(**{each.name: getattr(self, each.name) for each in fields(Selectors)})
+        given = {each.name: getattr(self, each.name) for each in fields(Selectors)}
+        given["tree"] = bool(self.tree)
+        return Selection(**given)
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,18 @@ class ShareRule(Selectors):
     idle: Annotated[float | None, positive_seconds] = None
     turn: Annotated[float | None, positive_seconds] = None
     max_memory: Annotated[int | None, _memory] = None
+
+    def selection_under(self, share: "ShareConfig", retitled: bool = False) -> Selection:
+        """Unless the rule sets `tree`, it looks at launchers if the sharer does.
+
+        It then also does so for a process that has overwritten its own command line.
+        """
+        inherits = self.tree is None and (share.tree or retitled)
+        return self._with_tree if inherits else self.selection
+
+    @cached_property
+    def _with_tree(self) -> Selection:
+        return replace(self.selection, tree=True)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ckpttui.support import files
 from ckpttui.support.text import KIB
 
 VERSION = 1
-_MAX_BYTES = 256 * KIB
+MAX_BYTES = 256 * KIB
 _MAX_VALUE_LENGTH = 4096
 _MAX_PROBLEM_LENGTH = 500
 # Closing quotes are optional, so that an unclosed string is scanned only once.
@@ -55,7 +55,7 @@ def read(path: Path, kind: type, pipes: bool = True) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        source = _standard_toml(files.read_text(path, _MAX_BYTES, pipes))
+        source = _standard_toml(files.read_text(path, MAX_BYTES, pipes))
     except OSError as error:
         raise BadSettings(f"Cannot read {path}: {error.strerror}") from None
     except ValueError as error:

@@ -18,6 +18,7 @@ def forecast(
 ) -> Iterator[str]:
     """`selected` have their traits, which tell whether the helper could be loaded."""
     now, members = snapshot.uptime or 0.0, {}
+    guarded = {each.id for each in selected if each.helper.guarded}
     for process in map(_as_if_shared, selected):
         own_terms = terms_of([process], terms, snapshot)
         member = Member(process, Sharing(process.id), Turn(now), own_terms, process)
@@ -27,7 +28,13 @@ def forecast(
         if member.obstacle:
             yield f"Would leave {process.label} alone: {member.obstacle}"
         elif process.state is State.RUNNING:
-            yield f"Would share {process.label}: {size(process.gpu_bytes)}, {_idleness(process)}"
+            figures = f"{size(process.gpu_bytes)}, {_idleness(process)}"
+            rule = f", under rule {own_terms.rule}" if own_terms.rule else ""
+            verb = "share" if process.id in guarded else "try to guard"
+            yield f"Would {verb} {process.label}: {figures}{rule}"
+    if untried := [x for x in members.values() if not (x.obstacle or x.process.id in guarded)]:
+        pids = ", ".join(str(each.process.pid) for each in untried)
+        yield f"Only trying shows whether the guard gets into {pids}. What follows assumes it does."
     processes = (members[x.id].process if x.id in members else x for x in snapshot.processes)
     snapshot = replace(snapshot, processes=tuple(processes))
     capacity = Capacity()

@@ -43,6 +43,7 @@ class Membership:
         self._said: set[str] = set()
         self._named: set[ProcessId] = set()
         self._left_out: set[ProcessId] = set()
+        self._log_warnings(settings)
 
     def open(self, snapshot: Snapshot) -> None:
         """Raises `Refused` if another sharer has the same selectors, or any of the processes."""
@@ -108,6 +109,7 @@ class Membership:
 
     def change_settings(self, settings: Settings, snapshot: Snapshot) -> None:
         self._config = settings.config.share
+        self._log_warnings(settings)
         for member in self.members.values():
             member.terms = terms_of(member.guises, self._config, snapshot)
         if settings.selection == self._selection:
@@ -166,6 +168,10 @@ class Membership:
         if line not in self._said:
             self._said.add(line)
             self._log(line)
+
+    def _log_warnings(self, settings: Settings) -> None:
+        for warning in settings.warnings:
+            self._log(f"warning: {warning}")
 
     def _rivals(self) -> dict[ProcessId, bool]:
         """The sharers whose processes we leave alone, and whether each may take one of ours.

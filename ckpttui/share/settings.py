@@ -18,14 +18,23 @@ _SETTLING_SECONDS = 0.5
 class Settings(NamedTuple):
     selection: Selection
     config: Config
+    warnings: tuple[str, ...] = ()  # about the parts of them that cannot work
 
 
 class SettingsSource:
-    def __init__(self, path: Path | None, load: Callable[[], Settings]) -> None:
-        """`load` raises `CkpttuiError` for a bad config, and so does this."""
+    def __init__(
+        self,
+        path: Path | None,
+        load: Callable[[], Settings],
+        load_first: Callable[[], Settings] | None = None,
+    ) -> None:
+        """Each loader raises `CkpttuiError` for a bad config, and so does this.
+
+        `load_first` takes the place of `load` at the start, when there are no old settings to keep.
+        """
         self._path, self._load = path, load
         self._stamp = self._read_stamp()
-        self.current = load()
+        self.current = (load_first or load)()
 
     def reload(self) -> str | None:
         """Returns a line for the log if the file has changed. A bad one changes nothing."""

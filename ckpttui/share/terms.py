@@ -16,6 +16,7 @@ class Terms(Struct, frozen=True):
     priority: int = 0
     max_memory: int | None = None
     exemption: str | None = None  # why it is never frozen
+    rule: int | None = None  # the number of the rule that matched
 
 
 def terms_of(guises: Sequence[Process], config: ShareConfig, snapshot: Snapshot) -> Terms:
@@ -24,11 +25,12 @@ def terms_of(guises: Sequence[Process], config: ShareConfig, snapshot: Snapshot)
     The first rule that matches counts. So does one that exempts, if it cannot be ruled out.
     """
     for number, rule in enumerate(config.rules, start=1):
-        answers = [meets(rule.selection, each, snapshot) for each in guises]
+        answers = [meets(rule.selection_under(config, x.retitled), x, snapshot) for x in guises]
         if True in answers:
             exemption = f"rule {number} exempts it" if rule.exempt else None
             idle, turn = rule.idle or config.idle, rule.turn or config.turn
-            return Terms(idle, turn, config.quiet, rule.priority, rule.max_memory, exemption)
+            priority, cap = rule.priority, rule.max_memory
+            return Terms(idle, turn, config.quiet, priority, cap, exemption, number)
         if rule.exempt and False not in answers:
             doubt = f"rule {number} may exempt it, since {answers[0]}"
             return Terms(config.idle, config.turn, config.quiet, exemption=doubt)

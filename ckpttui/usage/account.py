@@ -18,7 +18,7 @@ from ckpttui.errors import BadFile
 from ckpttui.host.system import Host
 from ckpttui.model.usage import GiveWay, UserUsage
 from ckpttui.support import paths
-from ckpttui.support.text import GIB
+from ckpttui.support.text import GIB, UNKNOWN
 
 VERSION = 1
 PERIOD, DAY = 300, 86400
@@ -37,12 +37,36 @@ CREATE TABLE IF NOT EXISTS give_ways (
     PRIMARY KEY (at, job, to_job)) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 """
-_ADD_TO_TOTALS = """
+_LATEST_TIME = 2**36  # later ones cannot be shown as a date
+
+
+def _is_figure(column: str) -> str:
+    """SQLite lets any column hold NULL, text or infinity. It orders text after every number."""
+    return f"{column} BETWEEN 0 AND 1e30"
+
+
+def _figure(column: str) -> str:
+    """A value that is no figure counts as 0, so that it spoils no sum."""
+    return f"CASE WHEN {_is_figure(column)} THEN {column} ELSE 0 END"
+
+
+def _adding(column: str) -> str:
+    return f"{column} = {_figure(column)} + {_figure(f'excluded.{column}')}"
+
+
+_ADD_TO_TOTALS = f"""
 ON CONFLICT (start, user) DO UPDATE SET
-    freed_byte_seconds = freed_byte_seconds + excluded.freed_byte_seconds,
-    sleeps = sleeps + excluded.sleeps, wakes = wakes + excluded.wakes,
-    longest_wait = max(longest_wait, excluded.longest_wait)"""
-_ADD_TO_WAITS = "ON CONFLICT (start, user, seconds) DO UPDATE SET count = count + excluded.count"
+    {_adding("freed_byte_seconds")}, {_adding("sleeps")}, {_adding("wakes")},
+    longest_wait = max({_figure("longest_wait")}, {_figure("excluded.longest_wait")})"""
+_ADD_TO_WAITS = f"ON CONFLICT (start, user, seconds) DO UPDATE SET {_adding('count')}"
+_READ_TOTALS = f"""
+SELECT CAST(user AS TEXT), total({_figure("freed_byte_seconds")}), total({_figure("sleeps")}),
+    total({_figure("wakes")}), max({_figure("longest_wait")})
+FROM totals WHERE start >= ? GROUP BY 1 ORDER BY 2 DESC, 1"""
+_READ_WAITS = f"""
+SELECT CAST(user AS TEXT), seconds, total(count) FROM waits
+WHERE start >= ? AND {_is_figure("seconds")} AND {_is_figure("count")} AND count >= 1
+GROUP BY 1, 2"""
 _OLD_DETAIL = f"WHERE start < ? AND start % {DAY} != 0"
 
 
@@ -72,7 +96,8 @@ class Account:
     def add(self, by_user: dict[str, Additions], at: float) -> None:
         start = int(at // PERIOD * PERIOD)
         with self._open() as database:
-            for user, new in by_user.items():
+            for name, new in by_user.items():
+                user = name.encode(errors="replace").decode()  # a name need not be UTF-8
                 totals = (new.freed_byte_seconds, new.sleeps, new.wakes, max(new.waits, default=0))
                 database.execute(
                     f"INSERT INTO totals VALUES (?, ?, ?, ?, ?, ?) {_ADD_TO_TOTALS}",
@@ -107,23 +132,16 @@ class Account:
         start = (since // period * period,)
         waits: dict[str, Counter[float]] = defaultdict(Counter)
         with self._open() as database:
-            for user, seconds, count in database.execute(
-                "SELECT user, seconds, sum(count) FROM waits WHERE start >= ? GROUP BY 1, 2", start
-            ):
-                waits[user][seconds] = count
-            totals = database.execute(
-                "SELECT user, sum(freed_byte_seconds), sum(sleeps), sum(wakes), max(longest_wait) "
-                "FROM totals WHERE start >= ? GROUP BY user ORDER BY 2 DESC, user",
-                start,
-            ).fetchall()
+            for user, seconds, count in database.execute(_READ_WAITS, start):
+                waits[user][seconds] = int(count)
+            totals = database.execute(_READ_TOTALS, start).fetchall()
         return [
             UserUsage(
                 user,
                 freed / GIB / 3600,
-                sleeps,
-                wakes,
-                min(_median(waits[user]), longest) if waits[user] else None,
-                longest if waits[user] else None,
+                int(sleeps),
+                int(wakes),
+                *_median_and_longest(waits[user], longest),
                 waits[user].total(),
             )
             for user, freed, sleeps, wakes, longest in totals
@@ -133,7 +151,14 @@ class Account:
         if not self.path.exists():
             return []
         with self._open() as database:
-            rows = database.execute("SELECT * FROM give_ways WHERE at >= ? ORDER BY at", (since,))
+            rows = database.execute(
+                "SELECT at, coalesce(CAST(user AS TEXT), :unknown), CAST(job AS TEXT), "
+                "coalesce(CAST(to_user AS TEXT), :unknown), CAST(to_job AS TEXT), "
+                f"CAST({_figure('gpu_bytes')} AS INTEGER), "
+                f"CASE WHEN {_is_figure('seconds')} THEN seconds END "
+                "FROM give_ways WHERE at BETWEEN :since AND :latest ORDER BY at",
+                {"unknown": UNKNOWN, "since": since, "latest": _LATEST_TIME},
+            )
             return [GiveWay(*row) for row in rows]
 
     def _compact(self, database: sqlite3.Connection, at: float) -> None:
@@ -167,6 +192,7 @@ class Account:
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, _LOCK_TIMEOUT)) as database:
+                database.text_factory = lambda text: text.decode(errors="replace")
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version > VERSION:
                     raise BadFile(f"{self.path} is from a later ckpttui. Upgrade to use it")
@@ -180,6 +206,14 @@ class Account:
             raise BadFile(f"Cannot use {self.path}: {error}. Move it away to start anew") from None
         except OSError as error:
             raise BadFile(f"Cannot use {self.path}: {error.strerror}") from None
+
+
+def _median_and_longest(waits: Counter[float], longest: float) -> tuple[float | None, float | None]:
+    """`longest` is exact, and 0 if it was lost. The waits are rounded."""
+    if not waits:
+        return None, None
+    longest = longest or max(waits)
+    return min(_median(waits), longest), longest
 
 
 def _median(counts: Counter[float]) -> float:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from helpers import cli, cli_json, customised, listed, state
+from sharers import write_config
 
 from ckpttui.host import procfs
 from ckpttui.model import Selection
@@ -49,3 +50,22 @@ def test_its_job_and_title_come_from_its_launcher(engine):
 def test_its_world_size_is_unknown_rather_than_absent(rig, engine):
     traits = rig.monitor.snapshot(Selection((engine.pid,))).process(engine.pid).traits
     assert traits.environment_lost and traits.world_size is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "tree", "reached"),
+    [
+        (["--match", "serve", "--tree"], "", ["retitled", "plain"]),
+        (["--all"], "", ["retitled"]),
+        (["--all"], "tree = true", ["retitled", "plain"]),
+        (["--all", "--tree"], "tree = false", []),
+    ],
+)
+def test_a_rule_for_a_launcher_reaches_its_worker(rig, engine, helper_built, flags, tree, reached):
+    launcher = [sys.executable, "-c", LAUNCHER, "serve", "model-a"]
+    plain = rig.start(title="worker", wrapper=launcher + customised(""))
+    write_config(f'[[share.rules]]\nmatch = "serve model-a"\npriority = 5\n{tree}')
+    lines = cli("share", *flags, "--dry-run").stdout.splitlines()
+    for name, child in {"retitled": engine, "plain": plain}.items():
+        (line,) = [each for each in lines if f" {child.pid} (" in each]
+        assert line.endswith("under rule 1") == (name in reached), line

@@ -154,7 +154,6 @@ def test_keep_asleep_wakes_nobody_and_idle_times_survive_it(rig):
         ('priority = "high"', "priority"),
         ('max_memory = "lots"', "max_memory"),
         ('match = "("', "match"),
-        ('user = "nobody-by-that-name"', "rule 1"),
         ("exmept = true", "exmept"),
     ],
 )

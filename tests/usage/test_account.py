@@ -7,6 +7,8 @@ import pytest
 from helpers import cli, cli_json, eventually
 from sharers import sharing
 
+from ckpttui.cli.serving import usage
+from ckpttui.model.usage import GiveWay
 from ckpttui.support.text import GIB
 from ckpttui.usage.account import DAY, PERIOD, Account, Additions
 
@@ -53,6 +55,11 @@ def test_a_name_stays_text_in_a_spreadsheet_and_a_terminal(account):
     assert "\x1b" not in row[0] + cli("usage").stdout
 
 
+def test_a_name_that_is_not_utf_8_is_recorded(account):
+    account.add({"jos\udce9": Additions(sleeps=1)}, time.time())
+    assert account.users()[0].user == "jos?"
+
+
 def test_old_periods_become_days_and_then_go(account):
     now = time.time()
     for age in (500, 100, 1, 0):
@@ -78,6 +85,36 @@ def test_a_damaged_account_is_named_and_sharing_goes_on(rig, account, helper_bui
         assert job.order("verify")
         eventually(lambda: "is not being written" in sharer.said())
     assert account.path.read_bytes() == b"not a database" * 100
+
+
+DAMAGE = ["NULL", "'words'", "x'ff'", "CAST(x'ff' AS TEXT)", "9e999", "-1", "9223372036854775807"]
+
+
+@pytest.mark.parametrize("value", DAMAGE)
+def test_one_damaged_value_in_any_column_ends_neither_reading_nor_recording(account, value):
+    now = time.time()
+
+    def record():
+        account.add({"ana": Additions(3600 * GIB, 1, 1, [2.0])}, now)
+
+    record()
+    account.record_give_way(GiveWay(now, "ana", "1", "bo", "2", GIB, 5.0))
+    sound = account.path.read_bytes()
+    with closing(sqlite3.connect(account.path)) as database:
+        columns = database.execute(
+            "SELECT t.name, c.name, c.pk FROM sqlite_master t, pragma_table_info(t.name) c"
+        ).fetchall()
+    for table, column, is_key in columns:
+        if is_key and value == "NULL":
+            continue  # SQLite refuses that itself
+        account.path.write_bytes(sound)
+        with closing(sqlite3.connect(account.path)) as database, database:
+            database.execute(f"UPDATE {table} SET {column} = {value}")
+        usage._print_tables(account.users(), account.give_ways())
+        record()
+        (ana,) = [each for each in account.users() if each.user == "ana"]
+        assert min(ana.freed_gib_hours, ana.sleeps, ana.wakes, ana.waits) >= 1, column
+        assert ana.wait_seconds_max >= ana.wait_seconds_median >= 2, column
 
 
 def test_a_later_versions_account_is_left_alone(account):

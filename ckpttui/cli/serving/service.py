@@ -109,6 +109,9 @@ def _try_out(command: list[str], environment: dict[str, str]) -> None:
         reason = last_line.removeprefix("Error: ").removeprefix("ckpttui: ")
         kind = BadSettings if done.returncode == common.USAGE else CkpttuiError
         raise kind(f"The service would not start. {reason}")
+    for line in done.stderr.decode(errors="replace").split("\n"):
+        if line.startswith("warning: "):
+            common.print_err(line)
 
 
 def _warn_if_not_roots(files: list[Path]) -> None:

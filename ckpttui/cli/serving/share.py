@@ -3,13 +3,11 @@
 import dataclasses
 import os
 import queue
-import shutil
 import signal
 import sys
 import threading
 import time
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +17,11 @@ from msgspec.structs import replace
 from ckpttui.cli import common, selecting
 from ckpttui.errors import BadSelection, BadSettings
 from ckpttui.model import Selection
-from ckpttui.monitor.selecting import check_names
-from ckpttui.settings.config import ShareConfig, command_words, default_path, positive_seconds
+from ckpttui.settings.config import Config, command_words, default_path, positive_seconds
+from ckpttui.share import host_checks, last_config
+from ckpttui.share.settings import Settings, SettingsSource
 
 if TYPE_CHECKING:
-    from ckpttui.share.settings import Settings
     from ckpttui.share.sharer import Sharer
 
 _MOST_UNPRINTED_LINES = 10_000
@@ -96,21 +94,19 @@ def share(
       ckpttui share --match 'transformers serve' --turn 10s
       ckpttui --demo share --match llm- --idle 5s --turn 5s
     """
-    from ckpttui.share.settings import SettingsSource
-
     options.boost = options.boost if boost is None else boost
     on_screen = options.demo and sys.stdin.isatty() and sys.stdout.isatty()
     if on_screen:
         given["notice"] = False  # a stand-in's stderr is the terminal that the screen is drawn on
     given = {k: v for k, v in (given | {"idle": selection.idle}).items() if v is not None}
     named = replace(selection, pids=pids, idle=None, tree=tree)
-    load = partial(_load_settings, options, named, given)
-    settings = SettingsSource(options.config_path or default_path(), load)
+    loader = _SettingsLoader(options, named, given)
     if options.host.simulated:
         common.print_err(common.SIMULATED)
     if dry_run:
-        return _forecast(options, settings.current.selection, settings.current.config.share)
+        return _forecast(options, loader.read())
     options.require_writable()
+    settings = SettingsSource(loader.path, loader.load, loader.load_first)
     from ckpttui.share.sharer import Sharer
 
     if options.demo:
@@ -128,47 +124,70 @@ def share(
     raise click.exceptions.Exit(common.DONE if all_well else common.FAILED)
 
 
-def _load_settings(options: common.Globals, named: Selection, given: dict[str, Any]) -> "Settings":
+class _SettingsLoader:
     """Reads the config, and puts the command line's selectors and options over it."""
-    from ckpttui.share.settings import Settings
 
-    config = options.read_config()
-    share = dataclasses.replace(config.share, **given)
-    selection = named
-    if not (named.pids or named.has_selectors):
-        selection = replace(share.selection, tree=named.tree or share.tree)
-    if not (selection.pids or selection.has_selectors):
-        raise BadSelection(
-            "Say which processes to share: pids, --match, --user, --gpu, --container, --job or "
-            "--all, here or in the config's [share]"
-        )
-    if not config.guard:
-        raise BadSettings("Only the guard can tell when a process has work. Switch it on")
-    for hook in filter(None, (share.before_freeze, share.after_thaw, share.on_wait)):
-        if not shutil.which(hook[0]):
-            raise BadSettings(f"There is no program {hook[0]!r} to run. Give its full path")
-    snapshot = options.monitor().snapshot(Selection())
-    check_names(selection, snapshot)
-    for number, rule in enumerate(share.rules, start=1):
+    def __init__(self, options: common.Globals, named: Selection, given: dict[str, Any]) -> None:
+        self.path = options.config_path or default_path()
+        self._options, self._named, self._given = options, named, given
+
+    def read(self) -> Settings:
+        return self._checked(self._options.read_config(), tolerant=False)
+
+    def load(self, tolerant: bool = False) -> Settings:
+        """Also keeps a copy of the config, for a restart."""
+        with nullcontext() if self._options.demo else last_config.kept_if_usable(self.path):
+            return self._checked(self._options.read_config(), tolerant)
+
+    def load_first(self) -> Settings:
+        """If sleepers have nobody else to wake them, it makes do with what can be used."""
+        if not host_checks.has_stranded_sleepers(self._options.monitor().snapshot()):
+            return self.load()
         try:
-            check_names(rule.selection, snapshot)
-        except BadSelection as error:
-            raise BadSettings(f"In rule {number} of the config: {error}") from None
-    options.config = config
-    return Settings(selection, dataclasses.replace(config, share=share))
+            return self.load(tolerant=True)
+        except (BadSettings, BadSelection) as error:
+            copy = last_config.path_of_copy(self.path)
+            if not os.path.exists(copy):
+                raise
+            settings = self._checked(self._options.read_config(copy), tolerant=True)
+            kept = f"Keeping the last sharer's settings, since its sleepers are waiting. {error}"
+            return settings._replace(warnings=(kept, *settings.warnings))
+
+    def _checked(self, config: Config, tolerant: bool) -> Settings:
+        named, share = self._named, dataclasses.replace(config.share, **self._given)
+        selection = named
+        if not (named.pids or named.has_selectors):
+            selection = replace(share.selection, tree=named.tree or bool(share.tree))
+        if not (selection.pids or selection.has_selectors):
+            raise BadSelection(
+                "Say which processes to share: pids, --match, --user, --gpu, --container, --job or "
+                "--all, here or in the config's [share]"
+            )
+        if not config.guard:
+            raise BadSettings("Only the guard can tell when a process has work. Switch it on")
+        snapshot = self._options.monitor().snapshot(Selection())
+        errors = list(host_checks.errors(selection, share, snapshot))
+        if errors and not tolerant:
+            raise errors[0]
+        self._options.config = config
+        config = dataclasses.replace(config, share=dataclasses.replace(share, tree=selection.tree))
+        warnings = (*map(str, errors), *host_checks.warnings(selection, config, snapshot))
+        return Settings(selection, config, warnings)
 
 
-def _forecast(options: common.Globals, selection: Selection, rules: ShareConfig) -> None:
+def _forecast(options: common.Globals, settings: Settings) -> None:
     from ckpttui.share.forecast import forecast
 
+    for warning in settings.warnings:
+        common.print_err(f"warning: {warning}")
     monitor = options.monitor()
     snapshot = monitor.snapshot()
-    found = selecting.find(selection, snapshot)
+    found = selecting.find(settings.selection, snapshot)
     if not found.selected:
         return common.print_out("No CUDA process matches now. It would wait for one.")
     traits = {each.id: each.traits for each in monitor.snapshot(Selection(found.pids)).processes}
     selected = tuple(replace(each, traits=traits.get(each.id)) for each in found.selected)
-    for line in forecast(selected, snapshot, rules):
+    for line in forecast(selected, snapshot, settings.config.share):
         common.print_out(line)
     return None
 

@@ -1,0 +1,28 @@
+"""Whether a directory can take images. Unlike the other checks, this reads the file system."""
+
+import os
+
+from ckpttui.control.checks import refuse
+from ckpttui.helper import image_file
+from ckpttui.model.events import Check
+from ckpttui.support.text import size
+
+DISK = "disk"
+
+
+def refusal(directory: str, need: int = 0) -> Check | None:
+    """`need` is how many bytes have to be free in it."""
+    try:
+        found = os.statvfs(os.path.join(directory, "."))
+    except OSError as error:
+        return refuse(DISK, f"Cannot use {directory}: {error.strerror}", "Name another directory")
+    free = found.f_bavail * found.f_frsize
+    if image_file.is_in_memory(directory):
+        in_ram = f"{directory} is on tmpfs or a RAM disk, which is host memory"
+        return refuse(DISK, in_ram, "Name a directory on a disk")
+    if not os.access(directory, os.W_OK | os.X_OK):
+        return refuse(DISK, f"You cannot write to {directory}", "Name another directory")
+    if free < need:
+        full = f"{directory} has {size(free)} free; the image may need {size(need)}"
+        return refuse(DISK, full, "Free some space, or name another directory")
+    return None
