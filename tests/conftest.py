@@ -35,8 +35,31 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--no-skips", action="store_true", help="fail a skipped test, unless it needs a GPU"
+        "--no-skips",
+        action="store_true",
+        help="fail a skipped test, unless it needs a GPU or --privileged",
     )
+    parser.addoption(
+        "--privileged",
+        action="store_true",
+        help="also run the tests that use root: they make cgroups, mounts and namespaces, "
+        "and start systemd, Slurm and CRIU",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses among them
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "root" in item.fixturenames:
+            item.add_marker(pytest.mark.privileged)
+        if is_left_out_as_privileged(item):
+            item.add_marker(pytest.mark.skip("needs root and --privileged"))
+        elif item.get_closest_marker("privileged") and os.geteuid() != 0:
+            item.add_marker(pytest.mark.skip("needs root"))
+
+
+def is_left_out_as_privileged(node):
+    return node.get_closest_marker("privileged") and not node.config.getoption("--privileged")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -51,9 +74,10 @@ def pytest_make_collect_report(collector):
 
 def fail_if_skipped(report, node):
     needs_gpu = node.get_closest_marker("gpu") or node.path.is_relative_to(GPU_TESTS)
-    if report.skipped and node.config.getoption("--no-skips") and not needs_gpu:
+    excused = needs_gpu or is_left_out_as_privileged(node)
+    if report.skipped and node.config.getoption("--no-skips") and not excused:
         reason = vars(report).pop("wasxfail", None) or report.longrepr
-        report.outcome, report.longrepr = "failed", f"Only GPU tests may be skipped: {reason}"
+        report.outcome, report.longrepr = "failed", f"This test may not be skipped: {reason}"
     return report
 
 
@@ -163,8 +187,7 @@ def disk(tmp_path):
 
 @pytest.fixture
 def root():
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
+    """Makes a test privileged, as the marker does. A fixture that needs root asks for it."""
 
 
 @pytest.fixture

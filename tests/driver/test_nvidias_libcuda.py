@@ -3,6 +3,7 @@
 `scripts/fetch-libcuda` puts them in place.
 """
 
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from ckpttui.model import Route, Step
 from ckpttui.workloads.child import Child
 
 CONTROL_NODE = Path("/dev/nvidiactl")  # as root, the library creates it even with no driver
+pytestmark = [pytest.mark.privileged] if os.geteuid() == 0 else []
 BRANCHES = [575, 590, 595]
 PROGRAM = """
 import ctypes, json, os, sys
@@ -48,7 +50,7 @@ def start():
         return job
 
     with ExitStack() as cleanup:
-        if not CONTROL_NODE.exists():
+        if os.geteuid() == 0 and not CONTROL_NODE.exists():
             cleanup.callback(CONTROL_NODE.unlink, missing_ok=True)
         yield start
 

@@ -1,6 +1,6 @@
 """CRIU's own CUDA plugin, with ckpttui as its cuda-checkpoint. The scene is NVIDIA's CRIU sample.
 
-It needs root, and scripts/fetch-criu --cuda-plugin.
+It needs root, --privileged and scripts/fetch-criu --cuda-plugin.
 """
 
 import subprocess
@@ -50,7 +50,7 @@ class Sample:
 
 
 @pytest.fixture
-def sample(tmp_path, monkeypatch):
+def sample(root, tmp_path, monkeypatch):
     if not (PLUGINS / "cuda_plugin.so").exists():
         pytest.skip("needs CRIU's CUDA plugin: run scripts/fetch-criu --cuda-plugin")
     with ExitStack() as cleanup:

@@ -93,19 +93,24 @@ def test_more_than_the_card_has_fails_and_freezes_nobody(pytorch, nvml):
 
 
 @pytest.mark.parametrize("way", ["plainly", "env"])
-def test_how_often_a_newcomer_is_shared_before_it_allocates(pytorch, way):
+def test_a_newcomer_is_shared_before_it_allocates(pytorch, way):
     """Its limit is below its first allocation, so the allocation fails if the sharer was first."""
     pytest.importorskip("jax")
     write_config('[[share.rules]]\nmatch = "growing"\nmax_memory = "900MiB"')
     variables = cli_json("env") if way == "env" else {}
     variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-    trials = 10 if way == "plainly" else 2
+    # One that starts plainly races with the sharer, which is said to win it nearly always.
+    trials, least = (10, 8) if way == "plainly" else (2, 2)
+    frameworks = ("driver", "torch", "jax")
+    for job in side_by_side(lambda x: growing(x, variables), frameworks):
+        with job:
+            assert job.order("first block"), "with no sharer, the allocation must succeed"
     with sharing(*OURS) as sharer:
         await_start(sharer)
-        for framework in ("driver", "torch", "jax"):
+        for framework in frameworks:
             before_allocation = 0
             for job in side_by_side(lambda x: growing(x, variables), [framework] * trials):
                 with job:
                     before_allocation += not job.order("first block")
             print(f"{framework}, {way}: {before_allocation} of {trials} before the allocation")
-            assert before_allocation == trials or way == "plainly"
+            assert before_allocation >= least

@@ -1,6 +1,6 @@
 """A real server is saved once and loaded twice. Run with -s for the times.
 
-It needs scripts/fetch-criu, root, and 12 GiB on the disk of pytest's --basetemp.
+It needs scripts/fetch-criu, root, --privileged, and 12 GiB on the disk of pytest's --basetemp.
 """
 
 import json
@@ -72,6 +72,7 @@ def show_logs(*paths):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.privileged
 def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, monkeypatch):
     model, saved, output = tmp_path / "model", tmp_path / "saved", tmp_path / "server.log"
     with ExitStack() as cleanup, ExitStack() as on_failure:

@@ -8,7 +8,6 @@ import socket
 import sys
 from contextlib import contextmanager, suppress
 
-import pytest
 from helpers import ROOT, customised, lacking
 
 from ckpttui.control.saving.plan import LOADABLE_SIMULATION_VARIABLE
@@ -63,8 +62,6 @@ standin._carry_out = leave_stdin
 @contextmanager
 def real_criu(monkeypatch):
     """Puts scripts/fetch-criu's copy on PATH, and makes loaded processes children of this one."""
-    if os.geteuid():
-        pytest.skip("CRIU needs root")
     monkeypatch.setenv("PATH", f"{ROOT}/.criu/bin", prepend=os.pathsep)
     try:
         criu.find()

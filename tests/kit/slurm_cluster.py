@@ -5,7 +5,6 @@ the freezer and --mem is enforced. n2 tracks them by parentage, and suspends the
 """
 
 import json
-import os
 import select
 import shlex
 import socket
@@ -85,8 +84,8 @@ def eventually(condition):
 
 @contextmanager
 def running_cluster():
-    if os.geteuid() != 0 or not SLURM.exists():
-        lacking("needs root, and Slurm from scripts/fetch-slurm")
+    if not SLURM.exists():
+        lacking("needs Slurm from scripts/fetch-slurm")
     with ExitStack() as cleanup:
         # This is on a disk, for the images, and short enough for a socket's name.
         directory = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))

@@ -30,7 +30,7 @@ from ckpttui.support.text import MIB
 
 
 @pytest.fixture(autouse=True)
-def criu(rig, tmp_path, monkeypatch, helper_built):
+def criu(root, rig, tmp_path, monkeypatch, helper_built):
     with real_criu(monkeypatch):
         tell_gpu_of_loads(rig, tmp_path, monkeypatch)
         yield

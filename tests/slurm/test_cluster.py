@@ -10,6 +10,8 @@ from slurm_cluster import NODES, eventually, running_cluster
 
 from ckpttui.support.text import MIB
 
+pytestmark = pytest.mark.privileged
+
 RETURNER = "ckpttui.slurm.epilog"
 
 

@@ -82,6 +82,7 @@ def test_the_fatal_call_is_not_made_without_the_guard(stage, monkeypatch):
     assert "It is not guarded" in results_of("Sharing", stage)[0]
 
 
+@pytest.mark.privileged
 def test_a_counter_is_saved_ended_and_loaded(stage, rig, tmp_path, monkeypatch, helper_built):
     def start_counter_to_save():
         child = rig.start(wrapper=customised(LOADABLE), counter=True)
