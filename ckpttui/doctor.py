@@ -183,6 +183,8 @@ def examine_slurm(snapshot: Snapshot, store: Store, spill_directory: str | None)
     if not commands.find("scontrol"):
         return []
     if not site.is_configured():
+        if not site.runs_a_daemon():
+            return []  # Slurm's commands are installed, and nothing uses them
         unseen = "no slurm.conf was found, so its settings were not checked"
         return [Finding("Slurm", Level.WARN, unseen, "Set SLURM_CONF")]
     try:

@@ -87,7 +87,7 @@ class Recorder:
             bytes=_size(timeline),
             boosted=timeline.boosted,
             simulated=host.simulated,
-            members=tuple(Member(each.pid, each.user, each.command) for each in plan.members),
+            members=tuple(Member(each.pid, each.user, each.name) for each in plan.members),
             settings=Settings(
                 ckpttui=__version__,
                 driver=host.nvml.driver_version(),

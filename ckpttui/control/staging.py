@@ -27,8 +27,11 @@ from ckpttui.model.events import (
 
 
 def check(request: Request, members: list[Process], snapshot: Snapshot) -> Iterator[Check]:
-    """Checks a prepare. A release needs no check. Pure."""
+    """Checks a prepare or a release. Pure."""
     if request.goal is Goal.RELEASE:
+        for pid in (each.pid for each in members if each.parked_bytes):
+            kept = f"{pid} is parked, so its host copy is the only copy of its memory, and stays"
+            yield checks.warn("state", kept, f"`ckpttui thaw {pid}` gives it back", pid)
         return
     for member in members:
         pid, obstacle = member.pid, member.traits and member.traits.helper_obstacle
@@ -74,7 +77,8 @@ def run(
                 else:
                     helper.stop_keeping_the_image()
                     release(member.pid, helper, emit)
-                    helper.drop_copy()
+                    if not member.parked_bytes:
+                        helper.drop_copy()
         except (CkpttuiError, OSError) as error:
             words = str(error)
             if isinstance(error, HelperUnavailable):

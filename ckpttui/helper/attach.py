@@ -29,6 +29,11 @@ _LOADER_TIMEOUT = 3.0
 _MUTEX, _RECURSIVE = struct.Struct("=5I"), 1  # the start of a pthread_mutex_t, and its kind
 _SECCOMP_FILTER_MODE = 2
 _WITHOUT_PTRACE = "Start the program with `ckpttui run` instead"
+_UNREADABLE_FILTER = (
+    "it has a seccomp filter, which only root on the host can read. Run ckpttui there. "
+    f"Or: {_WITHOUT_PTRACE.lower()}"
+)
+_CAP_SYS_ADMIN = 1 << 21
 
 
 def obstacle(target: Target) -> str | None:
@@ -36,6 +41,8 @@ def obstacle(target: Target) -> str | None:
     try:
         _check(target)
         os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
+        if procfs.status(target.id.pid, target.service.tid).number("Seccomp"):
+            _require_right_to_read_filters()
     except (HelperUnavailable, OSError) as error:
         # When ckpttui itself is short of something, the attach may still succeed later.
         return None if getattr(error, "errno", None) in _SHORTAGES else _explain(error)
@@ -159,6 +166,13 @@ def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, i
     )
 
 
+def _require_right_to_read_filters() -> None:
+    """The kernel shows a filter only to a process with CAP_SYS_ADMIN and no filter of its own."""
+    own = procfs.status(os.getpid())
+    if own.number("Seccomp") or not int(own.words("CapEff")[0], 16) & _CAP_SYS_ADMIN:
+        raise HelperUnavailable(_UNREADABLE_FILTER)
+
+
 def _check_seccomp(target: Target, thread: IdleThread) -> None:
     mode = procfs.status(target.id.pid, target.service.tid).number("Seccomp")
     if not mode:
@@ -168,10 +182,7 @@ def _check_seccomp(target: Target, thread: IdleThread) -> None:
     except OSError:
         programs = []
     if not programs:
-        raise HelperUnavailable(
-            "it has a seccomp filter, which only root on the host can read. Run ckpttui there. "
-            f"Or: {_WITHOUT_PTRACE.lower()}"
-        )
+        raise HelperUnavailable(_UNREADABLE_FILTER)
     if blocked := seccomp.first_obstacle(programs):
         raise HelperUnavailable(f"its seccomp filter may not allow {blocked}")
 

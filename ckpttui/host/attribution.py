@@ -1,8 +1,12 @@
 """Matches NVML's pids with the processes in /proc. The two need not share a PID namespace."""
 
+import os
+
 from msgspec.structs import replace
 
+from ckpttui.host.orphans import Orphan
 from ckpttui.model import Gpu, Process, Share, State, total_bytes
+from ckpttui.support.command_line import shorten
 from ckpttui.support.text import size
 
 # A process that has only called cuInit maps this much of a GPU. One with a context maps about 30.
@@ -39,10 +43,23 @@ def attribute(
     return [replace(each, shares=shares_of(each)) for each in cuda], unmatched
 
 
-def describe_unmatched(unmatched: tuple[Share, ...]) -> str:
+def describe_unmatched(unmatched: tuple[Share, ...], orphans: tuple[Orphan, ...]) -> str:
     pids = sorted({share.pid for share in unmatched})
     some = ", ".join(map(str, pids[:4])) + (", …" if len(pids) > 4 else "")
+    held = f"{some}: {size(total_bytes(unmatched))}"
+    listed = f"NVML lists pids that have ended or cannot be seen from here ({held})"
+    if not orphans:
+        return f"{listed}. {how_to_see_every_pid()}."
+    first, others = orphans[0], f" and {len(orphans) - 1} more" if orphans[1:] else ""
     return (
-        f"NVML lists pids that cannot be seen from here ({some}: {size(total_bytes(unmatched))}). "
-        "In a container, use --pid=host; under hidepid, use sudo."
+        f"{listed}. A CUDA process has ended, and its GPU memory is kept by what it forked: "
+        f"{first.id.pid} ({shorten(first.command, 40)}){others}. "
+        f"To free it, run: kill {' '.join(str(each.id.pid) for each in orphans)}"
     )
+
+
+def how_to_see_every_pid() -> str:
+    advice = "In a container, use --pid=host"
+    if os.geteuid():
+        return f"{advice}; under hidepid, or to find another user's forked child, use sudo"
+    return advice

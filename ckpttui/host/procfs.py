@@ -23,7 +23,7 @@ EVENT_THREAD_NAME = "cuda-EvtHandlr"
 MAX_COMMAND_BYTES = 4096
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 GONE = (FileNotFoundError, ProcessLookupError)
-_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+_PF_EXITING, _PF_FORKNOEXEC, _PF_SIGNALED = 0x4, 0x40, 0x400
 _KILL_BIT = 1 << (signal.SIGKILL - 1)
 
 
@@ -45,6 +45,7 @@ class Stat(NamedTuple):
     started: int
     virtual_bytes: int
     exiting: bool  # this one thread has ended, is ending, or has been told to
+    only_forked: bool = False  # it has not called exec since
 
     @property
     def dead(self) -> bool:
@@ -68,6 +69,7 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         started=int(fields[19]),
         virtual_bytes=int(fields[20]),
         exiting=bool(flags & (_PF_EXITING | _PF_SIGNALED) or pending_signals & _KILL_BIT),
+        only_forked=bool(flags & _PF_FORKNOEXEC),
     )
 
 

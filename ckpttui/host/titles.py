@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpttui.host import cgroups, procfs
+from ckpttui.host.served_models import served_model
 from ckpttui.model import Launcher
 from ckpttui.support.text import clip
 
@@ -22,6 +24,8 @@ _LAUNCHERS = re.compile(
     r"(user|ssh|sshd|cron|crond|atd|getty|serial-getty|slurmd|containerd|docker|tmux|screen|"
     r"[\w.-]*terminal[\w.-]*)(@.*)?"
 )
+# From Slurm 26.05, a job's cgroup is named by its SLUID, which does not hold the job's number.
+_SLUID_CGROUP = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?=/|$)", re.MULTILINE)
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError)
 
 
@@ -41,14 +45,16 @@ class _PodmanContainer(msgspec.Struct):
     names: list[str] = []
 
 
-def names_of(pid: int) -> Names:
+def names_of(pid: int, launchers: tuple[Launcher, ...] = ()) -> Names:
     """The title is the most specific name: a notebook may run in a job, and that in a container."""
     groups, environment = procfs.read(pid, "cgroup"), _inherited_environment(pid)
     container = cgroups.container_id(groups)
     job = _slurm_job(pid, groups, environment)
     pod = _pod(container, environment)
     container_name = pod or (container and (_docker_name(container) or _podman_name(container)))
+    models = (served_model(each.command) for each in launchers)
     names = {
+        "model": next(filter(None, models), None),
         "notebook": os.path.basename(environment.get("JPY_SESSION_NAME", "")),
         "job": job,
         "pod": pod,
@@ -91,16 +97,37 @@ def _inherited_environment(pid: int) -> dict[str, str]:
 
 
 def _slurm_job(pid: int, groups: str, environment: dict[str, str]) -> str | None:
-    """The environment comes last, since a job can clear it or change it."""
+    """Its job's number or, if only that can be read, its job's SLUID.
+
+    The environment comes last, since a job can clear it or change it.
+    """
     if found := re.search(r"slurm.*/job_([0-9]+)\b", groups):
         return found[1]
-    for ancestor in procfs.ancestors(pid):
+    sluid = _sluid(groups)
+    # A process that has outlived its parent need not descend from its job's slurmstepd.
+    for each in itertools.chain(procfs.ancestors(pid), _step_daemons(sluid) if sluid else ()):
         with suppress(PermissionError, *procfs.GONE):
-            step = re.match(r"slurmstepd: \[([0-9]{1,20})\.", procfs.command(ancestor))
-            if step and procfs.status(ancestor).uid == 0:
+            step = re.match(r"slurmstepd: \[([0-9]{1,20})\.", procfs.command(each))
+            if step and procfs.status(each).uid == 0:
                 return step[1]
     job = environment.get("SLURM_JOB_ID", "")
-    return job if re.fullmatch(r"[0-9]{1,20}", job) else None
+    return job if re.fullmatch(r"[0-9]{1,20}", job) else sluid
+
+
+def _sluid(groups: str) -> str | None:
+    found = _SLUID_CGROUP.search(groups)
+    return found[1] if found else None
+
+
+def _step_daemons(sluid: str) -> Iterator[int]:
+    """Each step's slurmstepd runs in a cgroup below its job's."""
+    for pid in procfs.pids():
+        with suppress(PermissionError, *procfs.GONE):
+            if (
+                procfs.stat(pid).name == "slurmstepd"
+                and _sluid(procfs.read(pid, "cgroup")) == sluid
+            ):
+                yield pid
 
 
 def _pod(container: str | None, environment: dict[str, str]) -> str | None:

@@ -12,6 +12,7 @@ from ckpttui.model.sharing import Sharing
 from ckpttui.model.states import AWAY, Alarm, State, Step
 from ckpttui.model.wake import WakeRule
 from ckpttui.support.command_line import shorten
+from ckpttui.support.text import clip
 
 
 class Limit(Struct, frozen=True):
@@ -154,8 +155,14 @@ class Process(Struct, frozen=True):
         return self.id.pid
 
     @property
+    def name(self) -> str:
+        """Its command. One that it has overwritten says little, so its title then comes first."""
+        return f"{self.title}, {self.command}" if self.retitled and self.title else self.command
+
+    @property
     def label(self) -> str:
-        return f"{self.pid} ({shorten(self.command, 30)})"
+        title = f"{clip(self.title, 50)}, " if self.retitled and self.title else ""
+        return f"{self.pid} ({title}{shorten(self.command, 30)})"
 
     @property
     def target(self) -> Target | None:

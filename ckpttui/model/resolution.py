@@ -113,7 +113,9 @@ def _is_not_excluded(selection: Selection, process: Process) -> bool:
 def _in_job(wanted: tuple[str, ...], process: Process) -> Answer:
     if process.job is None:
         return _RETITLED if process.retitled else False
-    return process.job in wanted or "*" in wanted
+    if process.job in wanted or "*" in wanted:
+        return True
+    return False if process.job.isdecimal() else "the number of its job cannot be read"
 
 
 def _in_container(wanted: str, process: Process, snapshot: Snapshot) -> Answer:

@@ -95,14 +95,16 @@ class ProcessReader:
         return self.holdings
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
-        names, ancestors = titles.names_of(self._id.pid), procfs.ancestors(self._id.pid)
+        ancestors = procfs.ancestors(self._id.pid)
+        launchers = titles.launchers_of(ancestors)
+        names = titles.names_of(self._id.pid, launchers)
         return Process(
             id=self._id,
             user=system.user_name(status.uid),
             command=stat.name,
             uid=status.uid,
             ancestors=ancestors,
-            launchers=titles.launchers_of(ancestors),
+            launchers=launchers,
             retitled=titles.is_retitled(self._id.pid) and not procfs.has_exited(self._id),
             container=names.container,
             container_name=names.container_name,

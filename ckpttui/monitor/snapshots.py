@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from ckpttui.driver import Driver
 from ckpttui.driver.peer import NO_PERMISSION
 from ckpttui.errors import CkpttuiError, ProcessGone
-from ckpttui.host import attribution, clock, procfs, system
+from ckpttui.host import attribution, clock, orphans, procfs, system
 from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
-from ckpttui.host.faults import read_failure_from
+from ckpttui.host.faults import how_to_get_permission, read_failure_from
 from ckpttui.host.holdings import holder_name
 from ckpttui.model import (
     Death,
@@ -39,6 +39,7 @@ from ckpttui.support.text import UNKNOWN
 T = TypeVar("T")
 
 _SCAN_DEADLINE = 3.0
+_ORPHANS_MAX_AGE = 5.0
 
 
 class Monitor:
@@ -54,6 +55,9 @@ class Monitor:
         self._found: dict[int, Threads] = {}
         self._trackers: dict[int, Tracker] = {}
         self._others: dict[int, Process] = {}
+        self._orphans: tuple[orphans.Orphan, ...] = ()
+        self._orphans_sought_for: set[int] = set()
+        self._orphans_sought_at = 0.0
 
     def sibling(self, patient: bool = True) -> "Monitor":
         """For another thread."""
@@ -105,10 +109,14 @@ class Monitor:
         warnings += list(
             {x.cause: f"{x.message}. {x.remedy}." for x in read_failures.values()}.values()
         )
-        if unmatched:
-            warnings.append(attribution.describe_unmatched(unmatched))
+        holder_names = self._holder_names(gpus) if selection else {}
+        if unseen := {share.pid for share in unmatched}:
+            if keepers := self._find_orphans(unseen):
+                holder_names |= dict.fromkeys(unseen, orphans.holder_name(keepers))
+            warnings.append(attribution.describe_unmatched(unmatched, keepers))
         if foreign := sum(process.problem == NO_PERMISSION for process in processes):
-            warnings.append(f"No permission to ask {foreign} of the processes. Run with sudo.")
+            remedy = how_to_get_permission()
+            warnings.append(f"No permission to ask {foreign} of the processes. {remedy}.")
         (memory_total, memory_available), machine = system.memory(), os.uname()
         snapshot = Snapshot(
             taken_at=time.time(),
@@ -130,7 +138,7 @@ class Monitor:
             read_failures=tuple(read_failures.values()),
             ledger_problem=ledger_problem,
             nvml_failed=nvml.failed,
-            holder_names=self._holder_names(gpus) if selection else {},
+            holder_names=holder_names,
             other_processes=() if self._patient else self._other_processes(gpus),
         )
         snapshot = self._with_sharing(snapshot)
@@ -246,6 +254,19 @@ class Monitor:
                 known = self._last_seen(pid) or Process(ProcessId(pid, 0), UNKNOWN, UNKNOWN)
                 rows.append(replace(known, problem=failure.cause))
         return rows
+
+    def _find_orphans(self, unseen: set[int]) -> tuple[orphans.Orphan, ...]:
+        """It reads every process of the host, so the answer is kept for a while."""
+        is_old = time.monotonic() > self._orphans_sought_at + _ORPHANS_MAX_AGE
+        try:
+            if is_old or unseen != self._orphans_sought_for:
+                cuda = {pid for pid, threads in self._found.items() if threads.service_tid}
+                find = partial(orphans.find, self._host.device_prefix, cuda)
+                self._orphans = self._in_time("orphans", _SCAN_DEADLINE, find)
+                self._orphans_sought_for, self._orphans_sought_at = unseen, time.monotonic()
+            return tuple(each for each in self._orphans if procfs.is_alive(each.id))
+        except OSError:
+            return ()  # the warning then names only the pids that NVML lists
 
     def _holder_names(self, gpus: tuple[Gpu, ...]) -> dict[int, str]:
         names = {}

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ CONFIG_FILES = ("/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf", "/run/slur
 _TIMEOUT = 15.0
 _MAX_SCRIPT_BYTES = 1 << 20
 _SHORTEST_PROLOG_TIMEOUT = 600
+_DAEMONS = ("slurmd", "slurmctld")
 _HOOKS = ("Prolog", "Epilog")
 
 
@@ -36,6 +38,15 @@ class Advice(NamedTuple):
 def is_configured() -> bool:
     """Without a config, Slurm's commands search DNS for a controller, which can take long."""
     return bool(os.environ.get("SLURM_CONF")) or any(map(os.path.exists, CONFIG_FILES))
+
+
+def runs_a_daemon() -> bool:
+    """Whether this host is a node or a controller, wherever its config is."""
+    for pid in procfs.pids():
+        with suppress(OSError):
+            if procfs.stat(pid).name in _DAEMONS:
+                return True
+    return False
 
 
 def read() -> Site:

@@ -1,11 +1,12 @@
 """Processes that call setproctitle, which overwrites their command line and their environment."""
 
+import json
 import os
 import sys
 
 import pytest
-from helpers import cli, cli_json, customised, listed, state
-from sharers import write_config
+from helpers import cli, cli_json, customised, eventually, listed, state
+from sharers import sharing, write_config
 
 from ckpttui.host import procfs
 from ckpttui.model import Selection
@@ -37,7 +38,7 @@ def test_tree_finds_it_by_its_launcher(rig, engine):
 
 def test_without_tree_it_is_named_as_left_out(engine):
     said = cli("freeze", "--match", "serve model-a", "--yes", code=3).stderr
-    assert f"{engine.pid} (VLLM::EngineCore) is left out" in said and "Add --tree" in said
+    assert f"{engine.pid} (job 8812, VLLM::EngineCore) is left out" in said and "Add --tree" in said
     (doubt,) = [x for x in cli_json("list", "--match", "other")["warnings"] if "left out" in x]
     assert "has overwritten the command line" in doubt
 
@@ -69,3 +70,26 @@ def test_a_rule_for_a_launcher_reaches_its_worker(rig, engine, helper_built, fla
     for name, child in {"retitled": engine, "plain": plain}.items():
         (line,) = [each for each in lines if f" {child.pid} (" in each]
         assert line.endswith("under rule 1") == (name in reached), line
+
+
+def test_two_servers_workers_are_named_by_their_models_everywhere(rig, helper_built, tmp_path):
+    (vllm := tmp_path / "vllm").write_text(
+        "import json, os, subprocess; subprocess.run(json.loads(os.environ['WORKER']))"
+    )
+    environment = os.environ | {"WORKER": json.dumps(customised(RETITLE))}
+    workers = {}
+    for model in ("small", "large"):
+        # The stand-in's own command comes after these words, and the script ignores it.
+        launcher = [sys.executable, str(vllm), "serve", f"org/{model}", "--port", "8001"]
+        child = rig.start(title="VLLM::EngineCore", wrapper=launcher, environment=environment)
+        workers[f"model {model}:8001"] = child.pid
+    with sharing("--match", "vllm serve", "--tree", "--idle", "0.2s") as sharer:
+        sharer.await_status("asleep", *workers.values())
+        eventually(lambda: sharer.said().count("Froze") == 2)
+        log = sharer.said()
+    table, history = cli("list").stdout, cli("history").stdout
+    for title, pid in workers.items():
+        assert (listed(pid)["title"], listed(pid)["command"]) == (title, "VLLM::EngineCore")
+        assert f"Sharing {pid} ({title}, VLLM::EngineCore)" in log
+        assert all(title in line for line in log.splitlines() if f" {pid} " in line)
+        assert title in table and title in history

@@ -4,7 +4,8 @@ import os
 import shutil
 
 import pytest
-from helpers import cli, cli_json, eventually, in_background, with_libcuda
+from confinement import HARMLESS_RULES, filtering
+from helpers import cli, cli_json, customised, eventually, in_background, with_libcuda
 from sharers import asleep, parkable, sharing, write_config
 
 from ckpttui.model import Selection
@@ -108,6 +109,14 @@ def test_a_dry_run_says_would_share_only_of_one_that_is_guarded(rig, helper_buil
     said = cli("share", "--all", "--dry-run").stdout
     assert f"Would share {guarded.pid} " in said and f"Would share {odd.pid} " not in said
     assert f"Would try to guard {odd.pid} " in said and f"the guard gets into {odd.pid}." in said
+
+
+def test_a_dry_run_foresees_a_seccomp_filter_that_it_may_not_read(rig, helper_built):
+    # An ordinary user may install a filter only after giving up new privileges.
+    confined = "import ctypes; ctypes.CDLL(None).prctl(38, 1, 0, 0, 0)" + filtering(HARMLESS_RULES)
+    job = rig.start(wrapper=customised(confined))
+    said = cli("share", "--all", "--dry-run", preexec_fn=lambda: exec(confined, {})).stdout
+    assert f"Would leave {job.pid} " in said and "cannot be guarded: it has a seccomp" in said
 
 
 @pytest.mark.parametrize("fault", [None, "No such file", "Not a directory"])

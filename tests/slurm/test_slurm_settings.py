@@ -1,10 +1,13 @@
 """What is read from Slurm, what `doctor` makes of it, and the hooks' own bad input."""
 
 import os
+import shutil
+import subprocess
 
 import pytest
 from helpers import cli, cli_json
 
+from ckpttui import doctor
 from ckpttui.model import Gpu
 from ckpttui.slurm import commands, site
 from ckpttui.slurm.commands import Partition
@@ -82,9 +85,24 @@ def slurm_messages():
     return [each["message"] for each in cli_json("doctor")["findings"] if each["topic"] == "Slurm"]
 
 
+def test_doctor_speaks_of_slurm_only_where_it_is_in_use(rig, broken_slurm, monkeypatch, tmp_path):
+    def messages():
+        found = doctor.examine_slurm(rig.monitor.snapshot(), rig.host.ledger.store, None)
+        return [each.message for each in found]
+
+    monkeypatch.setattr(site, "CONFIG_FILES", ())
+    monkeypatch.setattr(site, "_DAEMONS", (name := f"slurmd{os.getpid()}",))  # not the host's own
+    assert messages() == []
+    (tmp_path / name).symlink_to(shutil.which("sh"))
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [tmp_path / name, "-c", "echo; read x"], stdin=pipe, stdout=pipe
+    ) as daemon:
+        daemon.stdout.readline()
+        assert "no slurm.conf was found" in messages()[0] and not broken_slurm.exists()
+
+
 def test_doctor_says_when_it_could_not_ask_slurm(rig, broken_slurm, monkeypatch):
-    if not site.is_configured():
-        assert "no slurm.conf was found" in slurm_messages()[0] and not broken_slurm.exists()
     monkeypatch.setenv("SLURM_CONF", "/nowhere")
     assert slurm_messages() == ["its settings could not be read: scontrol failed: no controller"]
 

@@ -115,4 +115,6 @@ prepare = _command(
     "Load the helper and set host memory aside for the next freeze.",
     "4121",
 )
-release = _command(Goal.RELEASE, "", "Give back a prepared or kept image, or a host copy.", "4121")
+release = _command(
+    Goal.RELEASE, "", "Give back a prepared or kept image, or a spare host copy.", "4121"
+)

@@ -40,7 +40,7 @@ class InspectScreen(Page):
 
     def redraw(self) -> None:
         process = self._process
-        self.frame(f"{process.pid} {one_line(process.command)}", self._host.simulated)
+        self.frame(f"{process.pid} {one_line(process.name)}", self._host.simulated)
         report = _report(self.found, palette_of(self)) if self.found else paint.line(self._problem)
         self.query_one("#report", Painted).show(report)
 

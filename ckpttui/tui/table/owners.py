@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from msgspec.structs import asdict, replace
 
+from ckpttui.host.attribution import how_to_see_every_pid
 from ckpttui.model import Gpu, Process, ProcessId, Share, Snapshot
 from ckpttui.support.py310 import StrEnum
 from ckpttui.support.text import MIB, UNKNOWN
@@ -22,8 +23,8 @@ EXPLANATIONS = {
     Kind.GRAPHICS: "It uses the GPU for graphics, which the driver cannot freeze.",
     Kind.MPS_CLIENT: "It uses the GPU through an MPS server, which the driver cannot freeze.",
     Kind.NOT_VISIBLE: (
-        "NVML lists this pid, but it cannot be seen from here. "
-        "In a container, use --pid=host; under hidepid, use sudo."
+        "NVML lists this pid, but it cannot be seen from here, or it has ended and a child that "
+        f"it forked keeps the memory. {how_to_see_every_pid()}."
     ),
     Kind.NO_PROCESS: (
         "NVML names no process for this memory. It is the driver's own, "
@@ -57,6 +58,8 @@ def other_owners(snapshot: Snapshot, remainder_by_gpu: bool = False) -> list[Oth
             if (share.pid, gpu.uuid) not in in_rows:
                 held.setdefault((kind, share.pid), []).append(share)
     known = {each.pid: each for each in snapshot.other_processes}
+    for pid in snapshot.holder_names.keys() - known.keys():
+        known[pid] = Process(ProcessId(pid, 0), UNKNOWN, snapshot.holder_names[pid])
     owners = [_owner(kind, pid, shares, known.get(pid)) for (kind, pid), shares in held.items()]
     rests = {
         gpu.index: Share(0, gpu.uuid, gpu.unlisted_bytes)

@@ -163,7 +163,7 @@ def _origin(process: Process, snapshot: Snapshot) -> list[str]:
     """Who started it, when, where and how."""
     age = f" {COLUMNS['age'].cell(process, snapshot)} ago" if process.started_at else ""
     place = f" in container {process.container}" if process.container else ""
-    return [f"Started by {process.user}{age}{place}:", shorten(process.command, 140)]
+    return [f"Started by {process.user}{age}{place}:", shorten(process.name, 140)]
 
 
 def _guard(process: Process, palette: Palette) -> Remark:
