@@ -13,6 +13,11 @@ class DriverError(CkpttuiError):
         self.code = code
 
 
+class NoPermission(DriverError):
+    def __init__(self) -> None:
+        super().__init__("no permission: it belongs to another user. Run ckpttui with sudo")
+
+
 class NoAnswer(DriverError):
     """The service thread did not answer in time. It may answer later."""
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from ckpttui.measure.timeline import StepRecord, Timeline
-from ckpttui.model import Goal, Gpu, Pending, Process, Snapshot, State, WakeRule, waits
+from ckpttui.model import Goal, Gpu, Pending, Process, Snapshot, State, WakeRule
 from ckpttui.model.events import Finished, Standing
+from ckpttui.room import obstacles
 
 SCHEMA = 1
 
@@ -149,7 +150,7 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         thaws_on_work=rule.on_work,
         thaws_at=booted_at + rule.due_at if rule.due_at and rule.seconds else None,
         lent_to=process.ledger.loans[0].pid if process.ledger.loans else None,
-        waiting_for=waits.why_waiting(process, snapshot),
+        waiting_for=obstacles.why_waiting(process, snapshot),
         last_work_call=process.helper.last_work_call,
         waiting_for_bytes=process.room_request.bytes if process.room_request else None,
         parked=process.parked,
@@ -164,7 +165,7 @@ def _queued(process: Process, snapshot: Snapshot) -> Pending | None:
     rule, now = process.ledger.wake, snapshot.uptime or 0.0
     if process.ledger.pending or not (rule and rule.owner) or (rule.shared and process.sharing):
         return process.ledger.pending
-    reason = waits.why_waiting(process, snapshot) or f"It {rule.outlook(now)}"
+    reason = obstacles.why_waiting(process, snapshot) or f"It {rule.outlook(now)}"
     return Pending(
         rule.owner, rule.operator, Goal.THAW, snapshot.taken_at - now + rule.since, reason
     )

@@ -4,8 +4,9 @@ import click
 
 from ckpttui import schema
 from ckpttui.cli import common, selecting
-from ckpttui.model import Selection, waits
+from ckpttui.model import Selection
 from ckpttui.monitor.selecting import select
+from ckpttui.room import obstacles
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.support import text
 
@@ -61,7 +62,7 @@ def list_command(options: common.Globals, selection: Selection, as_json: bool) -
     elif snapshot.gpus and not snapshot.warnings:
         warnings.append("No CUDA process is running. Start one, or try `ckpttui --demo`.")
     problems = [f"{each.pid}: {each.problem}." for each in processes if each.problem]
-    reasons = ((each.pid, waits.why_waiting(each, snapshot)) for each in processes)
+    reasons = ((each.pid, obstacles.why_waiting(each, snapshot)) for each in processes)
     problems += [f"{pid} waits. {reason}." for pid, reason in reasons if reason]
     for warning in warnings + problems:
         common.print_err(warning)

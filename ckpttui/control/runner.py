@@ -255,7 +255,7 @@ class Runner:
     def _needs_only_room(self) -> bool:
         """Whether the request could go on if a sharer made room on its members' GPUs."""
         request, for_room = self._request, {room.GPU_ROOM, wake_rules.RESERVED, turns.TURN}
-        returns = request.goal in (Goal.THAW, Goal.RESTORE) and not request.device_map
+        returns = request.goal in (Goal.THAW, Goal.RESTORE, Goal.SWAP) and not request.device_map
         return returns and all(check.name in for_room for check in self._plan.refusals)
 
     def _give_up(self, how: str) -> Finished:

@@ -15,11 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ckpttui.errors import DriverError, NoAnswer, ProcessGone
+from ckpttui.errors import DriverError, NoAnswer, NoPermission, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.model import Target
 
-NO_PERMISSION = "no permission: it belongs to another user. Run ckpttui with sudo"
 LIVENESS_INTERVAL = 0.05
 _REPLACED = "its service thread has gone, as when a process starts another program with exec"
 _NO_MAIN_THREAD = "its main thread has ended, so /proc no longer shows its pipes"
@@ -151,7 +150,7 @@ def plain_errors(target: Target) -> Iterator[None]:
         if _has_lost_its_main_thread(target.id.pid):
             raise DriverError(_NO_MAIN_THREAD) from None
         if isinstance(error, PermissionError):
-            raise DriverError(NO_PERMISSION) from None
+            raise NoPermission from None
         if isinstance(error, DriverError):
             raise
         reason = error.strerror or "it closed the pipe"

@@ -21,6 +21,7 @@ class Demand(Struct, frozen=True):
     figures_asked_at: float | None = None  # while that question has no answer
     awaits_sharer: bool = False  # it makes no context until a sharer has taken or declined it
     is_claimed: bool = False  # some sharer has given it terms
+    signalled_at: float | None = None  # when SIGINT or SIGTERM last found it away or waiting
 
     def asked_after(self, moment: float) -> bool:
         """Whether it has a question from after that moment which has no answer yet."""

@@ -20,6 +20,7 @@ class Sharing(Struct, frozen=True):
     waited_seconds: float = 0.0  # from a held call to running again, over all its wakes
     stays: tuple[Stay, ...] = ()  # the latest, oldest first
     waits_for: str | None = None  # who or what keeps its work waiting
+    sharer_is_stopped: bool = False  # whoever reads the roster adds this
 
     @property
     def status(self) -> str:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import psutil
 
-from ckpttui.driver.peer import NO_PERMISSION, request_and_answer_fds
-from ckpttui.errors import CkpttuiError, ProcessGone
+from ckpttui.driver.peer import request_and_answer_fds
+from ckpttui.errors import CkpttuiError, NoPermission, ProcessGone
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines, Overdue
@@ -34,7 +34,7 @@ def inspect(process: Process, host: Host, earlier: Inspection | None = None) -> 
     except Overdue:
         raise CkpttuiError("/proc is slow to answer for it") from None
     except PermissionError:
-        raise CkpttuiError(NO_PERMISSION) from None
+        raise NoPermission from None
     except (*procfs.GONE, psutil.NoSuchProcess):
         raise ProcessGone from None
     except (OSError, psutil.Error) as error:

@@ -10,7 +10,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ckpttui.driver import Driver
-from ckpttui.driver.peer import NO_PERMISSION
 from ckpttui.errors import CkpttuiError, ProcessGone
 from ckpttui.host import attribution, clock, orphans, procfs, system
 from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
@@ -30,6 +29,7 @@ from ckpttui.model import (
     Snapshot,
     State,
 )
+from ckpttui.model.usage import with_waits_under_way
 from ckpttui.monitor.idleness import IdleTracker
 from ckpttui.monitor.other_processes import read_other_process
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
@@ -114,7 +114,7 @@ class Monitor:
             if keepers := self._find_orphans(unseen):
                 holder_names |= dict.fromkeys(unseen, orphans.holder_name(keepers))
             warnings.append(attribution.describe_unmatched(unmatched, keepers))
-        if foreign := sum(process.problem == NO_PERMISSION for process in processes):
+        if foreign := sum(process.is_forbidden for process in processes):
             remedy = how_to_get_permission()
             warnings.append(f"No permission to ask {foreign} of the processes. {remedy}.")
         (memory_total, memory_available), machine = system.memory(), os.uname()
@@ -168,11 +168,12 @@ class Monitor:
             for borrower in each.ledger.loans
             if each.state is not State.RUNNING and not _is_us_or_our_ancestor(borrower.pid)
         )
+        processes = tuple(replace(x, sharing=shared.get(x.id)) for x in snapshot.processes)
         return replace(
             snapshot,
-            processes=tuple(replace(x, sharing=shared.get(x.id)) for x in snapshot.processes),
+            processes=processes,
             reservations=(*loans, *rosters.reservations(live)),
-            usage=rosters.usage(live),
+            usage=tuple(with_waits_under_way(rosters.usage(live), processes)),
         )
 
     def _in_time(self, key: Hashable, seconds: float, function: Callable[[], T]) -> T:

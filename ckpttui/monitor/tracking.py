@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ckpttui.driver import Driver
-from ckpttui.errors import DriverError, ProcessGone
+from ckpttui.errors import DriverError, NoPermission, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.held_calls import driver_holds_a_call
@@ -25,7 +25,6 @@ BUSY = "its service thread is busy with a step"
 STOPPED = "it is stopped, so it cannot be asked"
 NO_SERVICE_THREAD = "it has no service thread. Checkpointing needs driver 570 or later"
 NO_SERVICE_THREAD_YET = "it has no service thread. It may still be starting"
-ENDING = "it is ending"
 
 READ_DEADLINE = 1.0
 _ASK_DEADLINE = 1.0
@@ -46,7 +45,7 @@ class Tracker:
         self._problem: str | None = None
         self._signs_when_asked: Hashable = None
         self._asked_at = 0.0
-        self._failed = False
+        self._failed = self._is_forbidden = False
         self._waiting_seen_at: float | None = None
         self._gpu_uuids: tuple[str, ...] = ()
 
@@ -56,7 +55,7 @@ class Tracker:
             is_recent = (driver_branch(self._host.nvml.driver_version()) or 0) >= _FIRST_BRANCH
             missing = NO_SERVICE_THREAD_YET if is_recent else NO_SERVICE_THREAD
             if procfs.is_known_to_have_exited(process.id):
-                missing = ENDING
+                process, missing = replace(process, is_ending=True), "it is ending"
             return self._with_waiting(replace(process, problem=missing))
         if target.service.busy:
             self._signs_when_asked = None
@@ -80,7 +79,7 @@ class Tracker:
             self._signs_when_asked, self._asked_at = signs, time.monotonic()
             try:
                 self._state = self._driver.state(target, _ASK_DEADLINE)
-                self._problem, self._failed = None, False
+                self._problem, self._failed, self._is_forbidden = None, False, False
             except ProcessGone as error:
                 # Dropping a living process would split its group, so /proc has the last word.
                 if procfs.has_exited(process.id):
@@ -88,13 +87,12 @@ class Tracker:
                 self._state, self._problem, self._signs_when_asked = None, str(error), None
             except DriverError as error:
                 self._state, self._problem = None, str(error)
-                self._failed = True
+                self._failed, self._is_forbidden = True, isinstance(error, NoPermission)
         # The helper may know why the driver gives no answer.
         problem = self._problem and (process.problem or self._problem)
         is_parked = self._state is State.RUNNING and process.parked_bytes
-        process = replace(
-            process, state=State.PARKED if is_parked else self._state, problem=problem
-        )
+        state = State.PARKED if is_parked else self._state
+        process = replace(process, state=state, problem=problem, is_forbidden=self._is_forbidden)
         return self._with_waiting(replace(process, alarm=self._alarm(process)))
 
     def with_gpus(self, process: Process, gpus: tuple[Gpu, ...]) -> Process:

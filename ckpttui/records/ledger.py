@@ -16,9 +16,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ckpttui.host import clock, procfs
-from ckpttui.host.system import operator_name
 from ckpttui.model import Death, Goal, ProcessId, Record
 from ckpttui.records.store import Document, Found, Store, remove, some_of
+from ckpttui.support.text import UNKNOWN
 
 NAME = re.compile(r"ckpttui-([0-9]{1,10})-([0-9]{1,20})-[0-9a-f]+\.json")
 _SWEEP_INTERVAL = 1.0
@@ -114,7 +114,7 @@ class Ledger:
 
     def amend(self, process: ProcessId, record: Record | None, **changes: Any) -> None:
         """Writes a record that was read earlier, or a new one, with these fields changed."""
-        record = record or Record(process, 0, operator_name(), Goal.FREEZE)
+        record = record or Record(process, 0, UNKNOWN, Goal.FREEZE)
         # Readers assume that a record's times match the wall clock at the time of the write.
         if freezer := record.freezer:
             at = clock.on_todays_clock(freezer.at, record)

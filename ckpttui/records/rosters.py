@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+
+from msgspec.structs import replace
 
 from ckpttui.host import procfs
 from ckpttui.model import Process, ProcessId, Reservation, Selection, Sharing
@@ -45,10 +48,17 @@ def sharing_of(
     """A roster counts for a process only if root or the process's owner wrote it."""
     owners, found = {each.id: each.uid for each in processes}, {}
     for roster in reversed(rosters):
+        is_stopped = _is_stopped(roster.content.sharer)
         for process, sharing in roster.content.members:
             if process in owners and roster.author in (0, owners[process]):
-                found[process] = sharing
+                found[process] = replace(sharing, sharer_is_stopped=True) if is_stopped else sharing
     return found
+
+
+def _is_stopped(process: ProcessId) -> bool:
+    with suppress(OSError):
+        return procfs.stat(process.pid).state in "Tt"
+    return False
 
 
 def reservations(rosters: list[Entry[Roster]]) -> list[Reservation]:

@@ -1,11 +1,12 @@
 """What a sharer does to processes. Each of these may block, so it runs on a thread of its own."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import NamedTuple
+from contextlib import closing, contextmanager, suppress
 
 from msgspec.structs import replace
 
+from ckpttui.arbiter.events import CheckThaw, Evict, Failure, Order, Thaw
 from ckpttui.control.checks import room, wake_rules
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.plan import make_plan
@@ -18,6 +19,7 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.locks import Locks
 from ckpttui.settings.config import Config
 from ckpttui.share.hooks import run_hook
+from ckpttui.support import log
 from ckpttui.worker.client import WorkerClient
 from ckpttui.worker.pool import WorkerPool
 
@@ -29,18 +31,11 @@ _LOST_NVML = (
 )
 _ABOUT_ROOM = (room.GPU_ROOM, room.ROOM_TO_CHECKPOINT, wake_rules.LENT, wake_rules.RESERVED)
 
-
-class Failure(NamedTuple):
-    words: str
-    pids: frozenset[int] = frozenset()  # those that it is known to be about
-    took_steps: bool = False
-    at_lock: bool = False
-    permanent: bool = False
-    lacks_room: bool = False  # nothing else was in its way
+_Action = Callable[[], Failure | None]
 
 
 class Actions:
-    """Each method returns `None` if it succeeded. It may also raise `CkpttuiError` or `OSError`."""
+    """An action returns `None` if it succeeded. It may also raise `CkpttuiError` or `OSError`."""
 
     def __init__(
         self,
@@ -49,12 +44,41 @@ class Actions:
         route: Route,
         own_id: ProcessId,
         log_line: Callable[[str], None],
+        on_end: Callable[[], None],
     ) -> None:
         self.config, self._host, self._route = config, host, route
-        self._own_id, self._log = own_id, log_line
+        self._own_id, self._log, self._on_end = own_id, log_line, on_end
         self.workers = WorkerPool(host, on_lost_nvml=lambda: log_line(_LOST_NVML))
+        self._after_thaw_hooks: dict[ProcessId, threading.Thread] = {}
 
-    def guard(self, process: Process) -> Failure | None:
+    def close(self) -> None:
+        self.workers.close()
+        for hook in self._after_thaw_hooks.values():
+            hook.join()
+
+    def in_background(self, action: _Action, conclude: Callable[[Failure | None], None]) -> None:
+        """No action waits for another, or holds up the loop."""
+
+        def run() -> None:
+            conclude(_outcome_of(action))
+            self._on_end()
+
+        if not _start_thread(run):
+            conclude(Failure("no thread can be started"))
+
+    def carry_out(self, order: Order) -> Failure | None:
+        match order:
+            case Evict():
+                return self._evict(order)
+            case Thaw(processes, _, reason, overlaps, keep_copy):
+                request = self._request(Goal.THAW, processes, reason)
+                request = replace(request, keep_copy=keep_copy, room_is_coming=overlaps)
+                return _failure_in(self.workers.run(request))
+            case CheckThaw(processes):
+                return self._check_thaw(processes)
+        return self._guard(*order.processes)
+
+    def _guard(self, process: Process) -> Failure | None:
         try:
             with self._helper_of(process) as helper:
                 obstacle = helper.switch_guard(on=True)
@@ -62,8 +86,7 @@ class Actions:
             return Failure(str(error), permanent=not isinstance(error, HelperHindered))
         return Failure(obstacle, permanent=True) if obstacle else None
 
-    def check_thaw(self, processes: Sequence[Process]) -> Failure | None:
-        """Whether anything but room is known to stand in its way. Nobody is evicted if so."""
+    def _check_thaw(self, processes: Sequence[Process]) -> Failure | None:
         request = self._request(Goal.THAW, processes, None)
         snapshot = Monitor(self._host, self._route).snapshot(request.selection)
         plan = make_plan(request, snapshot)
@@ -75,25 +98,20 @@ class Actions:
                     helper.verify_file()
         return None
 
-    def freeze(
-        self, processes: Sequence[Process], reason: str, probing: bool, park_bytes: int | None
-    ) -> Failure | None:
-        """With `park_bytes` it parks, and freezes only if that fails."""
-        for process in (each for each in processes if not each.parked):
-            if problem := run_hook(self.config.share.before_freeze, process, reason, self._log):
+    def _evict(self, order: Evict) -> Failure | None:
+        """A park that fails becomes a freeze."""
+        command = self.config.share.before_freeze
+        for process in (each for each in order.processes if command and not each.parked):
+            if earlier := self._after_thaw_hooks.get(process.id):
+                earlier.join()  # the commands for one process run in order
+            if problem := run_hook(command, process, order.reason, self._log):
                 failed = f"the command before a freeze failed: {problem}"
                 return Failure(failed, frozenset([process.pid]), took_steps=True)
-        request = self._request(Goal.PARK if park_bytes else Goal.FREEZE, processes, reason)
-        request = replace(request, wake=True, park_bytes=park_bytes)
-        if probing:
+        goal = Goal.PARK if order.park_bytes else Goal.FREEZE
+        request = self._request(goal, order.processes, order.reason)
+        request = replace(request, wake=True, park_bytes=order.park_bytes)
+        if order.probing:
             request = replace(request, lock_timeout=_PROBING_LOCK_TIMEOUT)
-        return _failure_in(self.workers.run(request))
-
-    def thaw(
-        self, processes: Sequence[Process], reason: str, keep_copy: bool = True, early: bool = False
-    ) -> Failure | None:
-        request = self._request(Goal.THAW, processes, reason)
-        request = replace(request, keep_copy=keep_copy, room_is_coming=early)
         return _failure_in(self.workers.run(request))
 
     def copy_ahead(self, process: Process) -> Failure | None:
@@ -112,15 +130,27 @@ class Actions:
             forced = "once `nvidia-smi` works again, or with --force"
             return Failure(f"no new process has NVML, so it can be thawed only {forced}")
         request = replace(self._request(Goal.THAW, processes, None), wait=True)
-        return _failure_in(WorkerClient(request).events())
+        return _outcome_of(lambda: _failure_in(WorkerClient(request).events()))
 
-    def after_thaw(self, process: Process, reason: str) -> None:
-        if problem := run_hook(self.config.share.after_thaw, process, reason, self._log):
-            self._log(f"The command after the thaw of {process.label} failed: {problem}")
+    def after_thaw(self, process: Process, was_asleep: bool) -> None:
+        reason = "it is running again" if was_asleep else "it was not frozen after all"
+        if hook := self._start_hook(
+            self.config.share.after_thaw, "after the thaw", process, reason
+        ):
+            alive = {k: x for k, x in self._after_thaw_hooks.items() if x.is_alive()}
+            self._after_thaw_hooks = alive | {process.id: hook}
 
     def on_wait(self, process: Process, reason: str) -> None:
-        if problem := run_hook(self.config.share.on_wait, process, reason, self._log):
-            self._log(f"The command for the wait of {process.label} failed: {problem}")
+        self._start_hook(self.config.share.on_wait, "for the wait", process, reason)
+
+    def _start_hook(
+        self, command: Sequence[str], occasion: str, process: Process, reason: str
+    ) -> threading.Thread | None:
+        def run() -> None:
+            if problem := run_hook(command, process, reason, self._log):
+                self._log(f"The command {occasion} of {process.label} failed: {problem}")
+
+        return _start_thread(run) if command else None
 
     @contextmanager
     def _helper_of(self, process: Process) -> Iterator[HelperSession]:
@@ -144,6 +174,22 @@ class Actions:
             automatic=True,
         )
         return request.for_exactly(each.id for each in processes)
+
+
+def _start_thread(run: Callable[[], None]) -> threading.Thread | None:
+    with suppress(RuntimeError):  # no more threads are allowed
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        return thread
+    return None
+
+
+def _outcome_of(action: _Action) -> Failure | None:
+    try:
+        return action()
+    except (CkpttuiError, OSError) as error:
+        return Failure(str(error))
+    except Exception as error:
+        return Failure(log.unexpected(error))
 
 
 def _failure_in(events: Iterable[Event]) -> Failure | None:

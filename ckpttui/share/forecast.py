@@ -4,72 +4,69 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ckpttui.model import Process, Sharing, Snapshot, State, waits
+from ckpttui.arbiter import reports
+from ckpttui.arbiter.events import CheckThaw, Done, Evict, Observed
+from ckpttui.arbiter.states import Arbiter
+from ckpttui.arbiter.step import step
+from ckpttui.model import Process, ProcessId, Snapshot, State
 from ckpttui.settings.config import ShareConfig
-from ckpttui.share.contest import Contest
-from ckpttui.share.member import Member, Turn
-from ckpttui.share.room.capacity import Capacity
 from ckpttui.share.terms import terms_of
 from ckpttui.support.text import GIB, age, size
 
+_SHARER = ProcessId(0, 0)
+_STEPS = 2  # the first checks the thaws and promises their room, and the second orders the moves
+
 
 def forecast(
-    selected: tuple[Process, ...], snapshot: Snapshot, terms: ShareConfig
+    selected: tuple[Process, ...], snapshot: Snapshot, config: ShareConfig
 ) -> Iterator[str]:
     """`selected` have their traits, which tell whether the helper could be loaded."""
-    now, members = snapshot.uptime or 0.0, {}
-    guarded = {each.id for each in selected if each.helper.guarded}
-    for process in map(_as_if_shared, selected):
-        own_terms = terms_of([process], terms, snapshot)
-        member = Member(process, Sharing(process.id), Turn(now), own_terms, process)
-        members[process.id] = member
-        member.unguardable = _guard_obstacle(process)
-        member.observe(process, now)
-        if member.obstacle:
-            yield f"Would leave {process.label} alone: {member.obstacle}"
+    members = {x.id: (_as_if_shared(x), terms_of([x], config, snapshot)) for x in selected}
+    processes = (members[x.id][0] if x.id in members else x for x in snapshot.processes)
+    seen = Observed(replace(snapshot, processes=tuple(processes)), members, config, began_at=0.0)
+    arbiter, orders = Arbiter(_SHARER), list[Evict]()
+    for _ in range(_STEPS):
+        arbiter, effects = step(arbiter, seen)
+        orders += (each for each in effects if isinstance(each, Evict))
+        for check in (each for each in effects if isinstance(each, CheckThaw)):
+            arbiter, _ = step(arbiter, Done(check, seen.now))
+    untried = []
+    for process in selected:
+        member = arbiter.members[process.id]
+        if member.immovable:
+            yield f"Would leave {process.label} alone: {member.immovable.reason}"
         elif process.state is State.RUNNING:
             figures = f"{size(process.gpu_bytes)}, {_idleness(process)}"
-            rule = f", under rule {own_terms.rule}" if own_terms.rule else ""
-            verb = "share" if process.id in guarded else "try to guard"
+            rule = f", under rule {member.terms.rule}" if member.terms.rule else ""
+            verb = "share" if process.helper.guarded else "try to guard"
             yield f"Would {verb} {process.label}: {figures}{rule}"
-    if untried := [x for x in members.values() if not (x.obstacle or x.process.id in guarded)]:
-        pids = ", ".join(str(each.process.pid) for each in untried)
+            untried += [] if process.helper.guarded else [str(process.pid)]
+    if untried:
+        pids = ", ".join(untried)
         yield f"Only trying shows whether the guard gets into {pids}. What follows assumes it does."
-    processes = (members[x.id].process if x.id in members else x for x in snapshot.processes)
-    snapshot = replace(snapshot, processes=tuple(processes))
-    capacity = Capacity()
-    capacity.update(snapshot, members)
-    contest = Contest(snapshot, members, waits.find_due(snapshot), (), terms, capacity, 0.0)
-    decision = contest.decide()
-    for grant in decision.grants:
-        reason = contest.due[grant.waiter.ids].reason
-        for holder in grant.leaving:
-            held = sum(holder.memory.values())
-            yield f"Would freeze {holder.id.pid}, freeing {size(held)}: {reason}"
-        yield f"Would thaw {contest.names(grant.waiter.ids)}: {reason}"
     freed, byte_seconds = 0, 0.0
-    for holder in decision.idle:
-        held = sum(holder.memory.values())
-        yield f"Would freeze {holder.id.pid}, freeing {size(held)}: idle for {age(holder.idle)}"
-        freed += held
-        byte_seconds += held * (holder.idle - holder.idle_limit)
+    for order in orders:
+        for process in order.processes:
+            count = order.park_bytes or process.gpu_bytes or 0
+            verb = "park" if order.park_bytes else "freeze"
+            yield f"Would {verb} {process.pid}, freeing {size(count)}: {order.reason}"
+            overdue = (process.activity.gpu_idle_seconds or 0) - members[process.id][1].idle
+            freed += count if overdue >= 0 else 0
+            byte_seconds += count * max(0, overdue)
+    for identity in arbiter.promised.keys() & members.keys():
+        yield f"Would thaw {reports.names([members[identity][0]])}, which is due"
     yield (
         f"That frees {freed / GIB:.2f} GiB-hours for each hour that they stay idle. "
         f"Sharing would have freed {byte_seconds / GIB / 3600:.2f} GiB-hours of theirs so far."
     )
 
 
-def _guard_obstacle(process: Process) -> str | None:
-    return (
-        process.helper.guard_obstacle or (process.traits and process.traits.helper_obstacle) or None
-    )
-
-
 def _as_if_shared(process: Process) -> Process:
     """Guarded if it can be, and with any wake rule that a sharer would take over."""
-    rule = process.ledger.recorded_wake
-    entry = replace(process.ledger, wake=rule and replace(rule, owner=rule.owner or process.id))
-    helper = replace(process.helper, guarded=not _guard_obstacle(process))
+    rule, traits = process.ledger.recorded_wake, process.traits
+    entry = replace(process.ledger, wake=rule and replace(rule, owner=_SHARER))
+    obstacle = process.helper.guard_obstacle or (traits.helper_obstacle if traits else None)
+    helper = replace(process.helper, guarded=not obstacle, guard_obstacle=obstacle)
     return replace(process, helper=helper, ledger=entry)
 
 

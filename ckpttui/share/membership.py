@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ckpttui.driver.peer import NO_PERMISSION
 from ckpttui.errors import Refused
 from ckpttui.host import procfs
 from ckpttui.model import (
@@ -23,7 +22,7 @@ from ckpttui.model.usage import UserUsage
 from ckpttui.records import rosters
 from ckpttui.records.rosters import Roster
 from ckpttui.records.store import Store, new_name, remove
-from ckpttui.share.member import Member, Turn
+from ckpttui.share.member import Member
 from ckpttui.share.settings import Settings
 from ckpttui.share.terms import terms_of
 
@@ -36,7 +35,7 @@ class Membership:
         self._selection, self._config = settings.selection, settings.config.share
         self._store, self._log = store, log_line
         self._own_id, self._file_name = procfs.identify(os.getpid()), new_name(Roster)
-        self._inherited: dict[ProcessId, Sharing] = {}
+        self.inherited: dict[ProcessId, Sharing] = {}
         self._inherited_members: set[ProcessId] = set()
         self._outdated_rosters: list[str] = []
         self._published: Roster | None = None
@@ -55,7 +54,7 @@ class Membership:
                 if same and (ours or entry.author == 0):
                     raise Refused(f"Process {roster.sharer.pid} is sharing these already. {advice}")
             elif ours:
-                self._inherited.update(roster.members)
+                self.inherited.update(roster.members)
                 self._inherited_members.update(each for each, _ in roster.members if same)
                 if same or not any(procfs.may_be_alive(each) for each, _ in roster.members):
                     self._outdated_rosters.append(entry.path)
@@ -84,7 +83,7 @@ class Membership:
             if sharing and rivals.get(sharing.sharer):
                 self._drop(identity, f"No longer sharing {label}: another sharer has it")
             elif identity in present:
-                continue
+                member.process = present[identity]
             elif unread & {None, identity.pid} and procfs.is_alive(identity):
                 member.process = replace(member.process, state=None, problem="it cannot be seen")
             else:
@@ -92,18 +91,21 @@ class Membership:
                     identity, losses.get(identity, f"No longer sharing {label}: it has ended")
                 )
 
-    def review(self, snapshot: Snapshot) -> None:
-        """Applies the rules, and drops those that have turned out not to be selected."""
+    def review(self, snapshot: Snapshot, away: set[ProcessId]) -> None:
+        """Applies the rules, and drops those that have turned out not to be selected.
+
+        Those that the arbiter still knows as `away` stay for now.
+        """
         for identity, member in list(self.members.items()):
-            process, guises = member.process, member.guises
+            process, past_names = member.process, member.past_names
             if self._config.rules:
-                member.terms = terms_of(guises, self._config, snapshot)
-            if member.is_provisional and guises[0].gpu_uuids:
+                member.terms = terms_of(past_names, self._config, snapshot)
+            if member.is_provisional and past_names[0].gpu_uuids:
                 member.is_provisional = False
-                on_our_gpus = meets(Selection(gpu=self._selection.gpu), guises[0], snapshot)
+                on_our_gpus = meets(Selection(gpu=self._selection.gpu), past_names[0], snapshot)
                 member.is_deselected = on_our_gpus is False
             at_rest = process.state is State.RUNNING and not process.ledger.in_transition
-            if member.is_deselected and at_rest and not member.owes_after_thaw:
+            if member.is_deselected and at_rest and identity not in away:
                 self._drop(identity, f"No longer sharing {process.label}: it is not selected")
                 self._left_out.add(identity)
 
@@ -111,11 +113,11 @@ class Membership:
         self._config = settings.config.share
         self._log_warnings(settings)
         for member in self.members.values():
-            member.terms = terms_of(member.guises, self._config, snapshot)
+            member.terms = terms_of(member.past_names, self._config, snapshot)
         if settings.selection == self._selection:
             return
         self._selection, self._inherited_members, self._left_out = settings.selection, set(), set()
-        first = [each.guises[-1] for each in self.members.values()]
+        first = [each.past_names[-1] for each in self.members.values()]
         others = [each for each in snapshot.processes if each.id not in self.members]
         found = resolve(
             self._selection, replace(snapshot, processes=(*first, *others)), os.getpid()
@@ -130,7 +132,7 @@ class Membership:
             each
             for each in snapshot.processes
             if each.helper.demand and each.helper.demand.awaits_sharer
-            if each.id not in self.members or not self._config.room_on_demand
+            if each.id not in self.members
         ]
         others = (
             [x for x in rosters.live(self._store) if x.content.sharer != self._own_id]
@@ -143,18 +145,16 @@ class Membership:
         return waiting
 
     def publish(
-        self, reservations: tuple[Reservation, ...] = (), usage: tuple[UserUsage, ...] = ()
+        self,
+        sharings: list[tuple[ProcessId, Sharing]],
+        reservations: tuple[Reservation, ...],
+        usage: tuple[UserUsage, ...],
     ) -> None:
         """Raises `OSError`."""
-        for member in self.members.values():
-            if (obstacle := member.obstacle) != member.sharing.left_alone:
-                member.sharing = replace(member.sharing, left_alone=obstacle)
-                if obstacle:
-                    self._log(f"Leaving {member.process.label} alone: {obstacle}")
         roster = Roster(
             sharer=self._own_id,
             selection=self._selection,
-            members=[(identity, member.sharing) for identity, member in self.members.items()],
+            members=sharings,
             reservations=reservations,
             usage=usage,
         )
@@ -206,20 +206,18 @@ class Membership:
         if process.sharing and process.sharing.sharer in rivals:
             self.log_once(f"Leaving {process.label} alone: another sharer has it")
             return False
-        if process.problem == NO_PERMISSION:
+        if process.is_forbidden:
             self.log_once(f"Leaving {process.label} alone: no permission. Run with sudo")
             return False
-        earlier = self._inherited.pop(process.id, Sharing(self._own_id))
-        sharing = replace(earlier, sharer=self._own_id, left_alone=None, waits_for=None)
-        began = sharing.stays[-1].began if sharing.stays else snapshot.uptime or 0.0
-        turn, terms = Turn(began, sharing.wakes > 0), terms_of([process], self._config, snapshot)
-        self.members[process.id] = Member(process, sharing, turn, terms, first_seen=process)
+        terms = terms_of([process], self._config, snapshot)
+        self.members[process.id] = Member(process, terms, first_seen=process)
         self._log(f"Sharing {process.label}")
         return True
 
     def _drop(self, identity: ProcessId, line: str) -> None:
         del self.members[identity]
         self._inherited_members.discard(identity)
+        self.inherited.pop(identity, None)
         self._log(line)
 
 

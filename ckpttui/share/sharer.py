@@ -1,6 +1,7 @@
-"""The loop of `ckpttui share`: the watcher says who is due, and the policy who makes room."""
+"""The loop of `ckpttui share`: it tells the arbiter what happens, and carries its effects out."""
 
 import math
+import queue
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,39 +9,31 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from ckpttui.arbiter import events
+from ckpttui.arbiter.events import Done, Effect, Failure, Observed, Order, Stopping
+from ckpttui.arbiter.states import Arbiter, Running
+from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
-from ckpttui.host.system import Host
-from ckpttui.model import (
-    AWAY,
-    Process,
-    Reservation,
-    Route,
-    Snapshot,
-    State,
-    waits,
-)
-from ckpttui.share.actions import Actions, Failure
-from ckpttui.share.contest import Contest
-from ckpttui.share.dispatch import Dispatcher, new_rule
-from ckpttui.share.jobs import Job, Kind
-from ckpttui.share.long_waits import LongWaits
-from ckpttui.share.member import Member
+from ckpttui.host.system import Host, operator_name
+from ckpttui.model import Process, Route, Snapshot, State, WakeRule
+from ckpttui.share.actions import Actions
+from ckpttui.share.copying import Copier
 from ckpttui.share.membership import Membership
-from ckpttui.share.policy import Decision
-from ckpttui.share.room.capacity import Capacity, exceeds_cap
-from ckpttui.share.room.demands import Demands, presence_file
+from ckpttui.share.offers import Offers, presence_file
 from ckpttui.share.settings import SettingsSource
 from ckpttui.support import log
-from ckpttui.support.text import size
+from ckpttui.support.text import age
 from ckpttui.usage.account import Account
 from ckpttui.usage.recorder import UsageRecorder
 from ckpttui.wake.watcher import WakeWatcher
 
-_POLL_INTERVAL, _POLL_INTERVAL_WITH_A_WAITER, _SHORTEST_SLEEP = 2.0, 0.5, 0.02
-_SHORTEST_LOGGED_WAIT = 1.0
-_LONGEST_START = 5.0
-_REFUSAL_LOG_INTERVAL = 10.0
+_POLL_INTERVAL, _POLL_INTERVAL_WITH_A_WAITER, _SHORTEST_SLEEP = 2.0, 0.5, 0.002
+_LONGEST_START, _SHORTEST_START_POLL = 5.0, 0.02
+
+
+def _new_rule() -> WakeRule:
+    return WakeRule(on_work=True, operator=operator_name(), since=clock.uptime(), shared=True)
 
 
 class Sharer:
@@ -49,20 +42,17 @@ class Sharer:
     ) -> None:
         """`log_line` gets each line of the log, from any thread. It must not block."""
         self._print, self._host, self._settings = log_line, host, settings
-        self._watcher = WakeWatcher(host, route, concerns=lambda _: True)
+        self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
-        self._members, log_once = self._membership.members, self._membership.log_once
-        config = settings.current.config
-        self._actions = Actions(config, host, route, self._watcher.own_id, self._log)
-        self._capacity = Capacity()
-        self._demands = Demands(host.ledger.directory, self._capacity, log_once)
+        config, log_once = settings.current.config, self._membership.log_once
+        self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
+        self._copier = Copier(self._actions, self._log)
+        self._offers = Offers(host.ledger.directory, log_once)
         self._usage = UsageRecorder(Account.of(host), log_once)
-        self._long_waits = LongWaits(self._actions, self._demands)
-        self._dispatcher = Dispatcher(
-            self._members, self._watcher, self._actions, self._demands, self._usage, self._log
-        )
-        self._jobs, self._describe = self._dispatcher.jobs, self._dispatcher.describe
+        self._arbiter = Arbiter(watcher.own_id)
+        self._done: queue.SimpleQueue[Done] = queue.SimpleQueue()
         self._starting_since: dict[int, float] = {}
+        self._unrecordable: str | None = None
         self._stopping = False
 
     def stop(self) -> None:
@@ -72,130 +62,120 @@ class Sharer:
 
     def run(self) -> bool:
         """Until `stop`. Returns whether every sleeper was then seen to, as the settings ask."""
-        with closing(self._watcher), closing(self._usage), closing(self._actions.workers):
+        with closing(self._watcher), closing(self._usage), closing(self._actions):
             self._membership.open(self._watcher.poll())
             try:
                 while not self._stopping:
                     self._run_once()
             finally:
-                self._demands.close()
+                self._stopping = True
+                self._offers.close()
                 all_well = self._hand_over()
-                self._dispatcher.await_hooks()
         return all_well
 
     def _run_once(self) -> None:
-        regular, latest = _POLL_INTERVAL, math.inf
+        latest = math.inf
         self._watch_for_newcomers()
         try:
-            polled_at, snapshot = time.monotonic(), self._poll()
-            self._dispatcher.guard_newcomers()
-            self._apply_settings(snapshot)
-            self._capacity.update(snapshot, self._members)
-            due, terms = self._watcher.due(snapshot), self._actions.config.share
-            jobs, capacity = self._jobs.running, self._capacity
-            contest = Contest(snapshot, self._members, due, jobs, terms, capacity, polled_at)
-            decision = contest.decide()
-            self._publish(decision, contest)
-            self._tell_helpers(decision, contest, snapshot, polled_at)
-            self._dispatcher.carry_out(decision, contest, snapshot)
-            latest = min(
-                decision.seconds_valid,
-                self._long_waits.announce(self._members.values()),
-                self._seconds_to_next_retry(),
-                self._seconds_to_check_on_starts(snapshot),
-            )
-            if contest.due:
-                regular = _POLL_INTERVAL_WITH_A_WAITER
+            snapshot = self._observe()
+            latest = min(self._arbiter.next_step_at - clock.uptime(), self._start_poll(snapshot))
+            self._tend_host_copies(snapshot)
         except (CkpttuiError, OSError) as error:  # the sleepers depend on our going on
-            self._membership.log_once(f"Could not look at the host, and will try again: {error}")
-        if not self._jobs.running:
+            self._membership.log_once(f"Could not read the host, and will try again: {error}")
+        members = self._arbiter.members.values()
+        if not any(each.is_moving for each in members):
             self._actions.workers.keep_ready()
-        processes = (member.process for member in self._members.values())
-        listened_to = (each for each in processes if each.is_asleep or each.helper.demand)
+        regular = _POLL_INTERVAL_WITH_A_WAITER if any(x.wait for x in members) else _POLL_INTERVAL
+        listened_to = (x.process for x in members if x.process.is_asleep or x.process.helper.demand)
         self._watcher.sleep(listened_to, regular, max(_SHORTEST_SLEEP, latest))
 
-    def _watch_for_newcomers(self) -> None:
-        """cuInit opens these devices. A process that starts with the helper opens our own file."""
-        self._demands.announce()
-        devices = (f"{self._host.device_prefix}{name}" for name in ("ctl", "-uvm"))
-        self._watcher.watch_opens([*devices, str(presence_file(self._host.ledger.directory))])
+    def _observe(self) -> Snapshot:
+        """Orders that have ended come first, so that the snapshot shows what they did."""
+        while not self._done.empty():
+            self._conclude(self._done.get())
+        copying, began_at = frozenset(self._copier.busy), time.monotonic()
+        snapshot = self._watcher.poll()
+        if snapshot.ledger_problem:
+            raise CkpttuiError(snapshot.ledger_problem)
+        self._update_members(snapshot)
+        members, config = self._membership.members, self._actions.config.share
+        seen = Observed(
+            snapshot,
+            {k: (x.process, x.terms_in_force) for k, x in members.items()},
+            config,
+            began_at,
+            self._membership.inherited,
+            copying,
+            self._unrecordable,
+            freezes_idle=not self._actions.workers.has_lost_nvml,
+            is_stopping=self._stopping,
+        )
+        self._arbiter, effects = step(self._arbiter, seen)
+        self._publish_roster()
+        if self._unrecordable and not seen.unrecordable:
+            effects = [self._unless_eviction(each, self._unrecordable) for each in effects]
+        if not self._stopping:
+            # This comes before any eviction, so that no member takes the room that one makes.
+            self._offers.publish(self._arbiter, seen)
+            for process in self._membership.unwanted(snapshot):
+                self._offers.decline(process)
+        self._carry_out(effects)
+        self._usage.count_sleepers(x.process for x in members.values() if x.process.is_asleep)
+        demands = filter(None, (each.process.helper.demand for each in members.values()))
+        if any(demand.asked_after(began_at) for demand in demands):
+            self._watcher.notify()
+        return snapshot
 
-    def _seconds_to_check_on_starts(self, snapshot: Snapshot) -> float:
-        """Nothing announces the end of a cuInit, so one that has just begun is polled."""
-        now = time.monotonic()
-        self._starting_since = {x: self._starting_since.get(x, now) for x in snapshot.starting}
-        age = now - max(self._starting_since.values(), default=-math.inf)
-        return age / 8 if age < _LONGEST_START else math.inf
+    def _unless_eviction(self, effect: Effect, problem: str) -> Effect:
+        if not isinstance(effect, events.Evict):
+            return effect
+        self._report_done(effect, Failure(problem))
+        return events.Log(f"Freezing nothing: {problem}")
 
-    def _seconds_to_next_retry(self) -> float:
-        retries = (each.retry_at - clock.uptime() for each in self._members.values())
-        return min((each for each in retries if each > 0), default=math.inf)
+    def _conclude(self, done: Done) -> None:
+        if isinstance(done.order, events.Evict) and not done.failure:
+            for process in done.order.processes:
+                self._watcher.own(replace(process, state=State.RUNNING), _new_rule())
+        self._arbiter, effects = step(self._arbiter, done)
+        self._carry_out(effects)
 
-    def _apply_settings(self, snapshot: Snapshot) -> None:
+    def _carry_out(self, effects: list[Effect]) -> None:
+        config = self._actions.config.share
+        for effect in effects:
+            match effect:
+                case Order():
+                    action = partial(self._actions.carry_out, effect)
+                    self._actions.in_background(action, partial(self._report_done, effect))
+                case events.Answer():
+                    self._offers.answer(effect)
+                case events.FailHeldCalls(process):
+                    self._offers.fail_held_calls(process)
+                case events.Resumed(process, was_asleep):
+                    self._actions.after_thaw(process, was_asleep)
+                case events.LongWait(process, seconds, reason):
+                    if config.notice:
+                        waited = f"this process has waited {age(seconds)} for the GPU"
+                        self._offers.send_notice(process, f"ckpttui: {waited}. {reason}.")
+                    self._actions.on_wait(process, reason)
+                case events.Count(user, sleeps, wakes, waited_seconds):
+                    self._usage.add(user, sleeps, wakes, waited_seconds)
+                case events.Log(line):
+                    self._log(line)
+
+    def _report_done(self, order: Order, failure: Failure | None) -> None:
+        self._done.put(Done(order, clock.uptime(), failure))
+
+    def _update_members(self, snapshot: Snapshot) -> None:
+        losses = {each.process.id: each.loss for each in self._watcher.endings if each.loss}
+        self._membership.update(snapshot, losses)
         if news := self._settings.reload():
             self._log(news)
             self._actions.config = self._settings.current.config
             self._membership.change_settings(self._settings.current, snapshot)
-            self._watcher.notify()
-        self._membership.review(snapshot)
-
-    def _tell_helpers(
-        self, decision: Decision, contest: Contest, snapshot: Snapshot, polled_at: float
-    ) -> None:
-        """This comes before any freeze, so that no member takes the room that one makes."""
-        promises = contest.promised | {
-            x.waiter.ids[0]: dict(x.waiter.need)
-            for x in decision.grants
-            if x.waiter.ids[0] not in contest.restoring
-        }
-        config = self._actions.config.share
-        self._demands.publish(self._members, snapshot.gpus, promises, config, polled_at)
-        for process in self._membership.unwanted(snapshot):
-            self._demands.decline(process)
-        for identity, why in contest.refused.items():
-            self._refuse(self._members[identity], why, snapshot)
-        for identity in contest.unaided:
-            self._demands.answer(self._members[identity], granted=True)
-        for member in self._members.values():
-            if (demand := member.process.helper.demand) and demand.asked_after(polled_at):
-                self._watcher.notify()
-
-    def _refuse(self, member: Member, why: str, snapshot: Snapshot) -> None:
-        request, now = member.process.room_request, clock.uptime()
-        if request and exceeds_cap(member, request, snapshot.gpu(request.gpu_uuid)):
-            self._demands.send_notice(member.process, f"ckpttui: out of GPU memory: {why}.")
-        self._demands.answer(member, granted=False)
-        if request and now > member.refusal_logged_at + _REFUSAL_LOG_INTERVAL:
-            member.refusal_logged_at = now
-            what = "room for a context" if request.bytes is None else f"{size(request.bytes)} more"
-            self._log(f"{self._describe(member.process)} cannot have {what}: {why}")
-
-    def _poll(self) -> Snapshot:
-        """Ended jobs are taken first, so that the snapshot shows what they did."""
-        self._dispatcher.conclude_ended_jobs()
-        snapshot = self._watcher.poll()
-        if snapshot.ledger_problem:
-            raise CkpttuiError(snapshot.ledger_problem)
-        now, self._dispatcher.gpus = snapshot.uptime or 0.0, snapshot.gpus
-        losses = {each.process.id: each.loss for each in self._watcher.endings if each.loss}
-        self._membership.update(snapshot, losses)
-        busy = self._dispatcher.moving()
-        for process in snapshot.processes:
-            if member := self._members.get(process.id):
-                self._take_over_rule(process)
-                member.is_being_moved = process.id in busy
-                if member.is_being_moved:
-                    member.process = process
-                    continue
-                had_wait, waited = member.wait is not None, member.observe(process, now)
-                if woken := waited is not None:
-                    self._usage.add(process.user, wakes=1, waited=waited if had_wait else None)
-                if member.owes_after_thaw and process.state is State.RUNNING:
-                    self._dispatcher.run_after_thaw(member, woken)
-        self._dispatcher.log_concluded_jobs()
-        members = self._members.values()
-        self._usage.count_sleepers(each.process for each in members if each.process.is_asleep)
-        return snapshot
+        known = self._arbiter.members.items()
+        self._membership.review(snapshot, {k for k, x in known if not isinstance(x.place, Running)})
+        for member in self._membership.members.values():
+            self._take_over_rule(member.process)
 
     def _take_over_rule(self, process: Process) -> None:
         """That of an earlier sharer, or of a worker that has died."""
@@ -203,91 +183,76 @@ class Sharer:
         if not rule or rule.owner == self._watcher.own_id or process.state is State.RUNNING:
             return
         if rule.shared and rule.seconds in (None, 0) and not rule.borrower:
-            self._watcher.own(process, new_rule())
+            self._watcher.own(process, _new_rule())
         elif rule.shared or not process.ledger.wake:
             self._watcher.own(process, replace(rule, shared=True))
         else:
             return
         self._watcher.notify()
 
-    def _publish(self, decision: Decision, contest: Contest) -> None:
-        """Tells the host who waits for what, and whose the room is that comes free."""
-        reasons = dict(contest.held_up)
-        for delay in decision.delays:
-            reasons.update(dict.fromkeys(delay.waiter.ids, contest.explain(delay)))
-        waiting = self._dispatcher.moving() | {identity for ids in contest.due for identity in ids}
-        for identity, member in self._members.items():
-            if identity not in waiting and not member.process.ledger.in_transition:
-                member.wait = None
-            self._note_wait(member, reasons.get(identity))
-        reservations = [
-            Reservation(tuple(grant.waiter.need), grant.waiter.ids[0], ready=grant.ready)
-            for grant in decision.grants
-        ]
-        thaws = (job for job in self._jobs.running if job.kind is Kind.THAW and not job.is_stalled)
-        reservations += (Reservation(tuple(job.room), job.members[0].process.id) for job in thaws)
+    def _publish_roster(self) -> None:
+        sharings = [(identity, each.sharing) for identity, each in self._arbiter.members.items()]
         try:
-            self._membership.publish(tuple(reservations), self._usage.recent)
-            self._dispatcher.may_freeze = True
+            self._membership.publish(sharings, self._arbiter.reservations, self._usage.recent)
+            self._unrecordable = None
         except OSError as error:
-            # A freeze that goes unrecorded could not be taken up after a kill.
-            self._dispatcher.may_freeze, where = False, self._host.ledger.directory
-            self._membership.log_once(f"Freezing nothing: {error.strerror} in {where}")
+            where = self._host.ledger.directory
+            self._unrecordable = f"its freeze could not be recorded: {error.strerror} in {where}"
 
-    def _note_wait(self, member: Member, reason: str | None) -> None:
-        wait, member.sharing = member.wait, replace(member.sharing, waits_for=reason)
-        if not (reason and wait) or clock.uptime() < wait.since + _SHORTEST_LOGGED_WAIT:
-            return
-        if len(wait.told) < 3 and reason not in wait.told:
-            wait.told.add(reason)
-            self._log(f"{self._describe(member.process)} waits. {reason}")
+    def _tend_host_copies(self, snapshot: Snapshot) -> None:
+        known = self._arbiter.members
+        at_rest = [x for k, x in self._membership.members.items() if not known[k].is_busy]
+        is_calm = not any(each.wait or each.is_busy for each in known.values())
+        self._copier.tend(at_rest, snapshot, is_calm and self._actions.config.share.park)
+
+    def _watch_for_newcomers(self) -> None:
+        """cuInit opens these devices. A process that starts with the helper opens our own file."""
+        self._offers.announce()
+        devices = (f"{self._host.device_prefix}{name}" for name in ("ctl", "-uvm"))
+        self._watcher.watch_opens([*devices, str(presence_file(self._host.ledger.directory))])
+
+    def _start_poll(self, snapshot: Snapshot) -> float:
+        """The seconds until the next poll of a cuInit, whose end nothing announces."""
+        now = time.monotonic()
+        self._starting_since = {x: self._starting_since.get(x, now) for x in snapshot.starting}
+        seconds = now - max(self._starting_since.values(), default=-math.inf)
+        return max(_SHORTEST_START_POLL, seconds / 8) if seconds < _LONGEST_START else math.inf
 
     def _hand_over(self) -> bool:
         """Thaws the sleepers that fit, the waiting first. One worker stays on for the others."""
-        self._finish_jobs()
-        self._dispatcher.drop_host_copies()
-        snapshot = self._finish_jobs()
-        keeps_asleep = self._actions.config.share.keep_asleep and self._watcher.owned
+        self._finish_orders()
+        self._copier.drop_all(self._membership.members.values())
+        snapshot, owned = self._finish_orders(), self._watcher.owned
+        keeps_asleep = self._actions.config.share.keep_asleep and owned
         if keeps_asleep and not self._actions.workers.new_processes_lack_nvml():
-            count = len(self._watcher.owned)
-            self._log(f"Leaving {count} asleep. They cannot wake until a sharer runs again")
+            self._log(f"Leaving {len(owned)} asleep. They cannot wake until a sharer runs again")
             return True
-        free, fitting = waits.free_room(snapshot) if snapshot else {}, []
-        for process in sorted(self._watcher.owned, key=lambda each: not each.waiting):
-            healthy = process.state in AWAY and not process.alarm
-            if snapshot and healthy and not waits.in_the_way([process], snapshot, free):
-                fitting.append(process)
-                need = waits.room_needed([process], snapshot)
-                free |= {gpu: free[gpu] - count for gpu, count in need.items()}
-        if fitting:
-            job = Job(Kind.THAW, [self._members[x.id] for x in fitting if x.id in self._members])
-            job.reason = "stopping"
-            self._jobs.start(job, partial(self._actions.thaw, fitting, job.reason, keep_copy=False))
-            self._finish_jobs()
-        return self._queue_thaws(self._watcher.owned)
-
-    def _finish_jobs(self) -> Snapshot | None:
-        """Waits for those that can end, and returns the host as it is then."""
-        snapshot = None
-        while True:
-            with suppress(CkpttuiError, OSError):  # then an earlier look has to do
-                snapshot = self._poll()
-                self._membership.publish()
-            if all(job.is_stalled for job in self._jobs.running):
-                return snapshot
-            self._watcher.sleep((), _POLL_INTERVAL_WITH_A_WAITER, _POLL_INTERVAL)
-
-    def _queue_thaws(self, sleepers: list[Process]) -> bool:
-        try:
-            failure = self._actions.hand_over(sleepers) if sleepers else None
-        except CkpttuiError as error:
-            failure = Failure(str(error))
+        if snapshot:
+            self._arbiter, effects = step(self._arbiter, Stopping(snapshot, tuple(owned)))
+            self._carry_out(effects)
+            self._finish_orders()
+        for member in self._arbiter.members.values():
+            if member.wait:
+                self._usage.add(member.process.user, waited=clock.uptime() - member.wait.since)
+        sleepers = self._watcher.owned
+        failure = self._actions.hand_over(sleepers) if sleepers else None
         for process in sleepers:
             if failure:
                 self._log(f"{process.label} stays frozen: {failure.words}. Use `ckpttui thaw`")
             else:
                 self._log(f"The thaw of {process.label} is queued")
         return not failure
+
+    def _finish_orders(self) -> Snapshot | None:
+        """Waits for those that can end, and returns the host as it is then."""
+        snapshot = None
+        while True:
+            with suppress(CkpttuiError, OSError):  # then an earlier snapshot has to do
+                snapshot = self._observe()
+            going = (x for x in self._arbiter.members.values() if not x.process.is_stopped)
+            if not any(x.is_moving or x.chore or x.process.id in self._copier.busy for x in going):
+                return snapshot
+            self._watcher.sleep((), _POLL_INTERVAL_WITH_A_WAITER, _POLL_INTERVAL)
 
     def _log(self, line: str) -> None:
         log.write(f"share: {line}")

@@ -2,30 +2,19 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
+from ckpttui.arbiter.events import Terms
 from ckpttui.model import Process, Snapshot
 from ckpttui.model.resolution import meets
 from ckpttui.settings.config import ShareConfig
 
 
-class Terms(Struct, frozen=True):
-    idle: float
-    turn: float
-    quiet: float
-    priority: int = 0
-    max_memory: int | None = None
-    exemption: str | None = None  # why it is never frozen
-    rule: int | None = None  # the number of the rule that matched
-
-
-def terms_of(guises: Sequence[Process], config: ShareConfig, snapshot: Snapshot) -> Terms:
-    """`guises` is one process, with each command line that it is known by.
+def terms_of(past_names: Sequence[Process], config: ShareConfig, snapshot: Snapshot) -> Terms:
+    """`past_names` is one process, with each command line that it is known by.
 
     The first rule that matches counts. So does one that exempts, if it cannot be ruled out.
     """
     for number, rule in enumerate(config.rules, start=1):
-        answers = [meets(rule.selection_under(config, x.retitled), x, snapshot) for x in guises]
+        answers = [meets(rule.selection_under(config, x.retitled), x, snapshot) for x in past_names]
         if True in answers:
             exemption = f"rule {number} exempts it" if rule.exempt else None
             idle, turn = rule.idle or config.idle, rule.turn or config.turn

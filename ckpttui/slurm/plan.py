@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State, waits
+from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State
+from ckpttui.room.account import Account, needed
+from ckpttui.room.obstacles import no_room
 from ckpttui.slurm.jobs import Job, JobState, Queue
 from ckpttui.slurm.node_state import Displaced, NodeState
 from ckpttui.support.text import size
@@ -180,7 +182,6 @@ def _for_suspension(
         for each in members
         if not (each.shares or each.ledger.in_transition) and each.image.footprint
     ]
-    need, free = waits.room_needed(frozen, snapshot), waits.free_room(snapshot)
-    for gpu in (each for each in snapshot.gpus if need.get(each.uuid, 0) > free[each.uuid]):
-        return Wait(waits.no_room(gpu, snapshot))
+    if gpu := Account(snapshot).short_gpu(need := needed(frozen, snapshot)):
+        return Wait(no_room(gpu, need[gpu.uuid], snapshot).text)
     return Resume(job)

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from ckpttui.model import AWAY, Gpu, Process, Snapshot, State, waits
+from ckpttui.model import AWAY, Gpu, Process, Snapshot, State
 from ckpttui.model.events import Request
+from ckpttui.room import obstacles
 from ckpttui.support import text
 
 # A shorter pause is more likely a wait between two steps of work.
@@ -55,7 +56,7 @@ def fits_already(process: Process, snapshot: Snapshot) -> bool:
     """Whether a frozen or parked process could be thawed with nobody frozen for it."""
     if process.state not in AWAY or process.image_bytes is None or not snapshot.gpus:
         return False
-    return waits.in_the_way([process], snapshot, waits.free_room(snapshot)) is None
+    return obstacles.in_the_way([process], snapshot) is None
 
 
 def _gpus_in_common(leaving: Process, returning: Process, snapshot: Snapshot) -> list[Gpu]:

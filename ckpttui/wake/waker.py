@@ -18,10 +18,12 @@ from ckpttui.host.system import Host
 from ckpttui.model import Process, ProcessId, Snapshot, WakeRule, waits
 from ckpttui.model.events import Emit, Finished, Notice, Outcome, Request
 from ckpttui.records.locks import Locks
+from ckpttui.room.account import Account, Room, needed
+from ckpttui.room.obstacles import Obstacle, in_the_way
 from ckpttui.support import log
 from ckpttui.wake.watcher import Cause, WakeWatcher
 
-_POLL_INTERVAL, _LOOK_INTERVAL_IN_A_LOAN, _LOOK_INTERVAL_WHILE_DUE = 5.0, 1.0, 0.2
+_POLL_INTERVAL, _POLL_INTERVAL_IN_A_LOAN, _POLL_INTERVAL_WHILE_DUE = 5.0, 1.0, 0.2
 _PAUSE_AFTER_REFUSAL = 1.0
 
 # Runs a request as a transition of its own in the history.
@@ -30,7 +32,7 @@ RunRequest = Callable[[Request], Finished]
 
 class _Thaw(NamedTuple):
     due: waits.Due
-    room: waits.Room
+    room: Room
     result: Future[Finished]
 
 
@@ -76,15 +78,16 @@ class Waker:
         with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
             while True:
                 self._collect_thaws()
-                interval = _LOOK_INTERVAL_IN_A_LOAN if self._request.borrower else _POLL_INTERVAL
+                interval = _POLL_INTERVAL_IN_A_LOAN if self._request.borrower else _POLL_INTERVAL
                 try:
                     snapshot = self._poll()
                     if self._dismissed or self._start_thaws(snapshot, pool):
-                        interval = _LOOK_INTERVAL_WHILE_DUE
+                        interval = _POLL_INTERVAL_WHILE_DUE
                     if not self._thaws and self._is_over():
                         break
                 except (CkpttuiError, OSError) as error:  # one bad look must not end the sleep
-                    self._report_obstacle((), f"The processes could not be examined: {error}")
+                    unexamined = Obstacle(f"The processes could not be examined: {error}")
+                    self._report_obstacle((), unexamined)
                 sleepers = (x for x in self._watcher.owned if x.is_asleep and x.id not in self._due)
                 self._watcher.sleep(sleepers, interval, math.inf)
         self._watcher.close()
@@ -109,23 +112,23 @@ class Waker:
 
     def _start_thaws(self, snapshot: Snapshot, pool: ThreadPoolExecutor) -> bool:
         """Returns whether anybody is due, and has to wait."""
-        free, under_way = waits.free_room(snapshot), set[ProcessId]()
-        for thaw in self._thaws:
-            under_way.update(thaw.due.ids)
-            free |= {gpu: free.get(gpu, 0) - count for gpu, count in thaw.room.items()}
-        someone_waits = False
+        account, someone_waits = Account(snapshot), False
+        under_way = {each for thaw in self._thaws for each in thaw.due.ids}
+        for thaw in (
+            each for each in self._thaws if account.targets.keys().isdisjoint(each.due.ids)
+        ):
+            account.promise(thaw.room)
         all_due = self._watcher.due(snapshot)
         self._due = {each for due in all_due for each in due.ids}
         for due in all_due:
             if due.owner != self._watcher.own_id or not under_way.isdisjoint(due.ids):
                 continue
-            obstacle = waits.in_the_way(due.members, snapshot, free)
+            obstacle = in_the_way(due.members, snapshot, account)
             if obstacle or clock.uptime() < self._not_before.get(due.ids, 0):
                 someone_waits = True
                 self._report_obstacle(due.ids, obstacle)
                 continue
-            room = waits.room_needed(due.members, snapshot)
-            free |= {gpu: free[gpu] - count for gpu, count in room.items()}
+            account.promise(room := needed(due.members, snapshot))
             request = replace(self._request.thaw_of(due.ids, due.reason), wait=False)
             self._thaws.append(_Thaw(due, room, pool.submit(self._run, request)))
             self._thaws[-1].result.add_done_callback(lambda _: self.notify())
@@ -138,7 +141,8 @@ class Waker:
             lost_a_member = not all(map(procfs.may_be_alive, ids))
             if finished.outcome is Outcome.REFUSED or (finished.error and lost_a_member):
                 self._not_before[ids] = clock.uptime() + _PAUSE_AFTER_REFUSAL
-                self._report_obstacle(ids, finished.error)
+                if ids not in self._told:  # the figures in a refusal change with each attempt
+                    self._report_obstacle(ids, Obstacle(finished.error or "It was refused"))
                 continue
             self._watcher.disown(ids)
             if self._finished.outcome is not Outcome.FAILED:
@@ -175,10 +179,10 @@ class Waker:
                 if locks.take_process(process.pid) and (record := self._ledger.record_of(process)):
                     self._ledger.amend(process, record, **changes)
 
-    def _report_obstacle(self, ids: tuple[ProcessId, ...], obstacle: str | None) -> None:
+    def _report_obstacle(self, ids: tuple[ProcessId, ...], obstacle: Obstacle | None) -> None:
         # A change of holder would otherwise be told for each of hundreds of waiting processes.
-        kind = obstacle and obstacle.partition(",")[0]
-        if kind and kind != self._told.get(ids):
-            self._told[ids] = kind
-            self._emit(Notice(f"Waiting: {obstacle}", queued=True))
-            log.write(f"The thaw of {' '.join(str(each.pid) for each in ids)} waits: {obstacle}")
+        if obstacle and obstacle.cause != self._told.get(ids):
+            self._told[ids] = obstacle.cause
+            self._emit(Notice(f"Waiting: {obstacle.text}", queued=True))
+            pids = " ".join(str(each.pid) for each in ids)
+            log.write(f"The thaw of {pids} waits: {obstacle.text}")

@@ -32,7 +32,6 @@ from ckpttui.model import (
     waits,
 )
 from ckpttui.monitor.snapshots import Monitor
-from ckpttui.monitor.tracking import ENDING
 from ckpttui.records.locks import Locks
 from ckpttui.wake.notifier import Notifier
 
@@ -138,25 +137,24 @@ class WakeWatcher:
                 self._frozen[process.pid] = process, counters.get(process.pid)
             if record and record.wake and record.wake.owner == self.own_id:
                 known = self._owned.get(process.id)
-                if known and process.problem == ENDING:
+                if known and process.is_ending:
                     continue  # the last look knew more of it
                 if not known or (record.uptime or 0) >= known.known_at:
                     self._owned[process.id] = _Owned(process, record, record.uptime or 0)
         for identity, owned in list(self._owned.items()):
             if cause := self._ending(owned, processes.get(identity), snapshot):
                 self._end(owned, processes.get(identity), cause)
-            elif identity in processes and processes[identity].problem != ENDING:
+            elif identity in processes and not processes[identity].is_ending:
                 processes[identity] = self._with_our_record(owned, processes[identity])
+        rules = filter(None, (each.ledger.wake for each in processes.values()))
+        times = (rule.due_at or 0 for rule in rules)
+        self._next_due_at = min((x for x in times if x > (snapshot.uptime or 0)), default=math.inf)
         return replace(snapshot, processes=tuple(processes.values()))
 
     def due(self, snapshot: Snapshot) -> list[waits.Due]:
         """Whoever is due, each with the time at which we first found it so."""
         found = waits.find_due(snapshot)
         self._due_since = {x.ids: self._due_since.get(x.ids, x.since) for x in found}
-        rules = (each.ledger.wake for each in snapshot.processes)
-        times = (rule.due_at for rule in rules if rule and rule.due_at is not None)
-        now = snapshot.uptime or 0
-        self._next_due_at = min((at for at in times if at > now), default=math.inf)
         found = [replace(each, since=self._due_since[each.ids]) for each in found]
         return sorted(found, key=lambda each: each.since)
 
@@ -200,7 +198,7 @@ class WakeWatcher:
         record = process.ledger.record
         if process.ledger.in_transition:
             return None
-        if process.problem == ENDING:  # a death is told once the process has gone
+        if process.is_ending:  # a death is told once the process has gone
             return Cause.THAWED if self._was_thawed(owned) else None
         if process.state is State.RUNNING or (process.ledger.outdated and owned.record.work):
             return Cause.THAWED

@@ -56,7 +56,7 @@ def test_it_does_not_pass_for_one_that_has_changed_its_title(rig):
 
 
 @pytest.mark.parametrize("slowly", [False, True])
-def test_one_that_is_thawed_and_ends_between_two_looks_did_not_die_frozen(rig, slowly):
+def test_one_that_is_thawed_and_ends_between_two_polls_did_not_die_frozen(rig, slowly):
     job, ledger = asleep(rig.start()), rig.host.ledger
     with sharing("--all") as sharer:
         sharer.await_status("asleep", job.pid)

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import select
+import signal
 
 import pytest
-from helpers import customised, eventually, in_background, listed
+from helpers import cli_json, customised, eventually, in_background, listed
 from sharers import asleep, claimed, sharing, write_config
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -72,3 +73,16 @@ def test_the_hook_runs_and_the_notice_does_no_harm(rig, tmp_path, stderr):
         assert not select.select([reader], [], [], 0)[0]
     if stderr != "a closed pipe":
         os.close(reader)
+
+
+def test_a_wait_under_way_is_in_the_account_and_a_stopped_sharer_is_named(rig):
+    job, holder = rig.start(10), hog(rig)
+    with sharing(*LONG_TURNS) as sharer:
+        claimed(rig, holder, job)
+        done = in_background(job.order, "allocate", mib=100)
+        eventually(lambda: (listed(job.pid)["waiting_seconds"] or 0) > 1)
+        assert cli_json("usage")["users"][0]["wait_seconds_max"] > 1
+        assert rig.monitor.snapshot().usage[0].wait_seconds_max > 1
+        sharer.process.send_signal(signal.SIGSTOP)
+        assert listed(job.pid)["waiting_for"].endswith(f"kill -CONT {sharer.process.pid}")
+    assert done.result() == 2

@@ -4,19 +4,13 @@ import os
 import random
 import signal
 import time
-from contextlib import closing
 
 import pytest
 from helpers import cli, cli_json, command, eventually, in_background, listed, side_by_side, state
 from sharers import asleep, claimed, newcomer, sharing, write_config
 
 from ckpttui.helper.status import StatusPage
-from ckpttui.model import ProcessId, Sharing, State
-from ckpttui.settings.config import ShareConfig
-from ckpttui.share.member import Member, Turn
-from ckpttui.share.room.capacity import Capacity
-from ckpttui.share.room.demands import Demands
-from ckpttui.share.terms import terms_of
+from ckpttui.model import State
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -248,12 +242,14 @@ def test_a_thaw_leaves_the_room_that_the_next_checkpoint_needs(make_rig):
             assert all(side_by_side(lambda job: job.order("verify"), jobs))
 
 
-def test_room_is_entered_only_after_a_look_that_follows_its_reservation(rig, tmp_path):
-    """An allocation between a snapshot and the reservation would otherwise share that room."""
-    job, sharer_id = rig.start(wrapper=command("run", "--")), ProcessId(os.getpid(), 0)
-    seen, config = eventually(lambda: (x := rig.seen(job)).helper.guarded and x), ShareConfig()
-    members = {seen.id: Member(seen, Sharing(sharer_id), Turn(0), terms_of([], config, None), seen)}
-    with closing(Demands(tmp_path, Capacity(), print)) as demands:
-        for is_safe in (False, True):
-            demands.publish(members, (), {sharer_id: {}}, config, polled_at=0)
-            assert demands.was_reserved_for(sharer_id) is is_safe
+def test_the_memory_of_a_stopped_process_is_neither_promised_nor_waited_for(rig):
+    stopped, job = rig.start(150, zeros=1), rig.start(20, zeros=1)
+    with sharing("--all") as sharer:
+        claimed(rig, stopped, job)
+        stopped.process.send_signal(signal.SIGSTOP)
+        assert job.order("figures")["free"] == (256 - 150 - 20 - 28) * MIB
+        assert job.order("allocate", mib=100) == OUT_OF_MEMORY
+        sharer.await_status("left alone", stopped.pid)
+        stopped.process.send_signal(signal.SIGCONT)
+        sharer.await_status("awake", stopped.pid)
+        assert job.order("allocate", mib=100) == 0

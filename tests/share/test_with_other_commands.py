@@ -4,8 +4,8 @@ import os
 import signal
 
 import pytest
-from helpers import cli, eventually, listed, start_cli, state
-from sharers import asleep, sharing, two_that_do_not_fit
+from helpers import by_another_tool, cli, eventually, listed, start_cli, state
+from sharers import asleep, claimed, sharing, two_that_do_not_fit
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -79,3 +79,18 @@ def test_it_tells_who_is_in_the_way(rig):
         assert f"{job.pid} waits. There is no room on GPU 0, which is held by" in cli("list").stderr
         hog.close()
         assert job.order("verify")
+
+
+@pytest.mark.parametrize("way", ["another tool", "thaw --force", "swap --wait"])
+def test_it_makes_room_for_a_thaw_whoever_began_it(make_rig, way):
+    rig = make_rig(mib=128)
+    job, small = rig.start(70), rig.start(4)
+    cli("freeze", job.pid)
+    other = rig.start(70)
+    with sharing("--all") as sharer:
+        claimed(rig, other, small)
+        if way == "another tool":
+            by_another_tool(job.pid, "restore", "unlock")
+        else:
+            cli(*way.split(), *[small.pid] * (way == "swap --wait"), job.pid)
+        assert job.order("verify") and f"Froze {other.pid}" in sharer.said()

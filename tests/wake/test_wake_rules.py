@@ -15,8 +15,9 @@ from waits import frozen_jobs, queue
 import ckpttui
 from ckpttui.control.runner import run
 from ckpttui.host import procfs
-from ckpttui.model import Goal, waits
+from ckpttui.model import Goal
 from ckpttui.model.events import Request
+from ckpttui.room import obstacles
 from ckpttui.support import log
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -36,7 +37,7 @@ def await_exit(process):
 
 def waits_for(rig, job):
     snapshot = rig.monitor.snapshot()
-    return waits.why_waiting(snapshot.process(job.pid), snapshot)
+    return obstacles.why_waiting(snapshot.process(job.pid), snapshot)
 
 
 def await_no_room(rig, job):

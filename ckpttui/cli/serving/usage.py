@@ -10,7 +10,8 @@ from msgspec.structs import astuple
 
 from ckpttui import schema
 from ckpttui.cli import common
-from ckpttui.model.usage import GiveWay, UserUsage
+from ckpttui.model import Process
+from ckpttui.model.usage import GiveWay, UserUsage, with_waits_under_way
 from ckpttui.records import rosters
 from ckpttui.settings.config import positive_seconds
 from ckpttui.support import text
@@ -43,6 +44,7 @@ def usage(options: common.Globals, since: float | None, as_json: bool, as_csv: b
         raise click.UsageError("Give only one of --json and --csv")
     account, start = Account.of(options.host), time.time() - since if since else 0
     users, give_ways = account.users(start), account.give_ways(start)
+    users = with_waits_under_way(users, _in_own_sharers(options))
     if options.host.simulated:
         common.print_err(common.SIMULATED)
     if os.geteuid() and any(x.author == 0 for x in rosters.live(options.host.ledger.store)):
@@ -58,6 +60,13 @@ def usage(options: common.Globals, since: float | None, as_json: bool, as_csv: b
         common.print_err("Each demo starts with no usage. Press u in `ckpttui --demo share --all`.")
     else:
         common.print_err("No usage is recorded for this period. `ckpttui share` records it.")
+
+
+def _in_own_sharers(options: common.Globals) -> list[Process]:
+    live = rosters.live(options.host.ledger.store)
+    own = {each.content.sharer for each in live if each.author == os.geteuid()}
+    processes = options.monitor().snapshot().processes if own else ()
+    return [each for each in processes if each.sharing and each.sharing.sharer in own]
 
 
 def _print_csv(users: list[UserUsage]) -> None:

@@ -3,23 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
 from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.checks.device_map import is_from_another_host
-from ckpttui.model import Gpu, Process, Share, Snapshot, State, Step
+from ckpttui.model import Gpu, Process, Snapshot
 from ckpttui.model.events import Check, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
-from ckpttui.model.waits import GPU_MARGIN, room_needed, taken_so_far
-from ckpttui.room.budget import HOST_RESERVE, in_other_transitions, most_held
-from ckpttui.support.command_line import shorten
+from ckpttui.room import account, obstacles
+from ckpttui.room.budget import most_held
 from ckpttui.support.text import MIB, size
 
 GPU_ROOM = "gpu-room"
 _RETURN, ROOM_TO_CHECKPOINT = "way-back", "checkpoint-room"
 _HOLDERS_NAMED = 3
-# A freeze leaves `HOST_RESERVE` free. The thaw asks for less, so that it passes afterwards.
-_UNIFIED_RESERVE = HOST_RESERVE // 2
 _WORTH_NAMING = 16 * MIB
 
 
@@ -47,7 +42,7 @@ def on_gpus(
             unknown = f"The size of {process.pid}'s image is unknown"
             yield risky(GPU_ROOM, unknown, "Make sure that its GPU is empty", process.pid)
         elif process.parked:
-            needs.update(room_needed([process], snapshot))
+            needs.update(account.needed([process], snapshot))
         elif process.image_is_estimate:
             # An image is larger than its footprint, so it needs no margin.
             for uuid in _possible_destinations(process, snapshot, pairs):
@@ -59,7 +54,9 @@ def on_gpus(
                 yield warn(GPU_ROOM, guess, caveat, process.pid)
         else:
             for share in process.image.footprint:
-                needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (share.bytes or 0) + GPU_MARGIN
+                needs[pairs.get(share.gpu_uuid, share.gpu_uuid)] += (
+                    share.bytes or 0
+                ) + account.THAW_MARGIN
     for uuid, need in needs.items():
         gpu = snapshot.gpu(uuid)
         if (
@@ -95,20 +92,8 @@ def _no_context(
 
 
 def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> list[Process]:
-    """Lists what other transitions are restoring.
-
-    NVML omits a process until that is over.
-    """
-    unread, found = {failure.pid for failure in snapshot.read_failures}, []
-    for each in in_other_transitions(returning, snapshot):
-        record, service = each.ledger.record, each.service
-        assert record
-        coming = each.ledger.in_transition and record.destination is not State.CHECKPOINTED
-        unfinished = each.pid in unread or (service and (service.busy or service.stopped))
-        restoring = record.step is Step.RESTORE and (each.ledger.in_transition or unfinished)
-        if record.freezer and (coming or restoring) and not each.shares:
-            found.append(replace(each, state=State.CHECKPOINTED))
-    return [each for each in found if gpu in snapshot.gpus_of(each)]
+    restoring = account.being_restored(snapshot, returning)
+    return [each for each in restoring if gpu in snapshot.gpus_of(each)]
 
 
 def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
@@ -134,7 +119,7 @@ def for_return(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
     """Refuses a freeze if `on_gpus` would always refuse the thaw."""
     for process in leaving:
         pid, gpus = process.pid, snapshot.gpus_of(process)
-        blind = [gpu for gpu in gpus if _free_bytes(gpu, snapshot) is None]
+        blind = [gpu for gpu in gpus if account.free_bytes(gpu, snapshot) is None]
         unified = [gpu for gpu in gpus if gpu.unified]
         if blind or (not gpus and _may_have_gpus(snapshot)):
             where = f"GPU {_indexes(blind)}" if blind else "the GPU"
@@ -171,27 +156,21 @@ def _possible_destinations(
     return [pairs.get(gpu.uuid, gpu.uuid) for gpu in snapshot.gpus_of(process)]
 
 
-def _free_bytes(gpu: Gpu, snapshot: Snapshot) -> int | None:
-    if gpu.unified and snapshot.memory_available_bytes is not None:
-        return max(0, snapshot.memory_available_bytes - _UNIFIED_RESERVE)
-    return gpu.free_bytes
-
-
 def _on_gpu(
     gpu: Gpu | None, need: int, returning: list[Process], leaving: list[Process], snapshot: Snapshot
 ) -> Check:
     if gpu is None:
         missing = "The GPU that it was on is not among those that NVML shows"
         return risky(GPU_ROOM, missing, "See `nvidia-smi`, or name another with --device-map")
-    if (free := _free_bytes(gpu, snapshot)) is None:
+    if (free := account.free_bytes(gpu, snapshot)) is None:
         unknown = f"NVML cannot tell how much is free on GPU {gpu.index}"
         return risky(
             GPU_ROOM, unknown + (f" ({gpu.problem})" if gpu.problem else ""), "See `nvidia-smi`"
         )
     gone = {process.pid for process in leaving if process.shares is not None}
     others = _being_restored(gpu, returning, snapshot)
-    to_come = room_needed(others, snapshot).get(gpu.uuid, 0) - taken_so_far(others, gpu)
-    free -= min(free, max(0, to_come))
+    promised = account.needed(others, snapshot).get(gpu.uuid, 0)
+    free -= min(free, account.still_to_take(others, promised, gpu))
     hoped_for = 0
     if not gpu.unified:  # With unified memory, the image fills what a freeze frees.
         free += sum(each.bytes or 0 for each in gpu.shares or () if each.pid in gone)
@@ -225,15 +204,10 @@ def _on_gpu(
 def _holders(
     gpu: Gpu, gone: set[int], restoring: list[Process], snapshot: Snapshot
 ) -> Iterator[str]:
-    def label(share: Share) -> str:
-        if (process := snapshot.process(share.pid)) and process.shares:
-            return process.label
-        name = snapshot.holder_names.get(share.pid)
-        return f"{share.pid} ({shorten(name, 30)})" if name else str(share.pid)
-
     staying = [share for share in (*(gpu.shares or ()), *gpu.other_shares) if share.pid not in gone]
     staying.sort(key=lambda share: -(share.bytes or 0))
-    yield from (f"{label(share)} holds {size(share.bytes)}" for share in staying[:_HOLDERS_NAMED])
+    for share in staying[:_HOLDERS_NAMED]:
+        yield f"{obstacles.holder_label(share.pid, snapshot)} holds {size(share.bytes)}"
     if rest := staying[_HOLDERS_NAMED:]:
         yield f"{len(rest)} more hold {size(sum(share.bytes or 0 for share in rest))}"
     yield from (f"{each.label} is being restored" for each in restoring)

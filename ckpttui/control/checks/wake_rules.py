@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ckpttui.control.checks import refuse, risky, warn
-from ckpttui.model import AWAY, Process, Snapshot, waits
+from ckpttui.model import AWAY, Process, Snapshot
 from ckpttui.model.events import Check, Request
+from ckpttui.room import obstacles
 from ckpttui.support.text import size
 
 _SCHEDULE = "schedule"
@@ -46,9 +47,9 @@ def for_thaw(
     request: Request, returning: list[Process], gpu_uuids: set[str], snapshot: Snapshot
 ) -> Iterator[Check]:
     """A reservation holds up a waiting or automatic thaw. For any other, a loan only warns."""
-    if not (reservation := waits.reservation_against(returning, gpu_uuids, snapshot)):
+    if not (reservation := obstacles.reservation_against(returning, gpu_uuids, snapshot)):
         return
-    message = waits.describe_reservation(reservation)
+    message = obstacles.describe_reservation(reservation)
     if request.respects_reservations:
         yield risky(LENT if reservation.loan else RESERVED, message, "Thaw it without --wait")
     elif reservation.loan:

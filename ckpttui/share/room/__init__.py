@@ -1,1 +1,1 @@
-"""How a sharer finds room: what each process may have, and who gives how much back."""
+"""Decides what a sharer keeps in host memory."""

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from ckpttui.arbiter.evictions import parkable_bytes
 from ckpttui.model import Limit, Process, Snapshot, State
 from ckpttui.share.member import Member
-from ckpttui.share.room.evictions import parkable_bytes
 from ckpttui.support.text import GIB
 
 IDLE_BEFORE_COPY = 3.0

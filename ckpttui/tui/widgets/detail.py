@@ -4,7 +4,8 @@ import textwrap
 
 from rich.text import Text
 
-from ckpttui.model import AWAY, LADDER, Alarm, Process, Snapshot, State, waits
+from ckpttui.model import AWAY, LADDER, Alarm, Process, Snapshot, State
+from ckpttui.room import obstacles
 from ckpttui.settings.columns import COLUMNS, NOTHING, compact, state_mark, state_words
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
@@ -125,7 +126,7 @@ def _urgent_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> l
         ago = text.age(snapshot.taken_at - entry.pending.since)
         queued = f"{entry.pending.operator} queued a {entry.pending.goal} {ago} ago."
         remarks.append((queued, palette.locked))
-    if obstacle := waits.why_waiting(process, snapshot):
+    if obstacle := obstacles.why_waiting(process, snapshot):
         remarks.append((obstacle, palette.locked))
     elif entry.wake and not entry.wake.shared:
         remarks.append((f"It {entry.wake.outlook(snapshot.uptime)}.", palette.accent))

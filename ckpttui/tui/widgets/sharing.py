@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ckpttui.model import Process, Snapshot, State, Step, waits
+from ckpttui.model import Process, Snapshot, State, Step
 from ckpttui.model.usage import UserUsage
+from ckpttui.room import obstacles
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.tui import paint
@@ -100,7 +101,7 @@ def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) 
         and not process.helper.waiting_bytes
     ):
         return paint.line((f"{who} is being thawed", f"bold {palette.locked}"))
-    need, why = f"{who} needs {wanted(process)}", waits.why_waiting(process, snapshot) or ""
+    need, why = f"{who} needs {wanted(process)}", obstacles.why_waiting(process, snapshot) or ""
     if len(f"{need}. {why}") > width:
         for other in snapshot.processes:
             titled = f"{other.pid} ({text.clip(other.title or '', 40)})"

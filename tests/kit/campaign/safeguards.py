@@ -5,11 +5,11 @@ As a program, it is `ckpttui` without the safeguard that its first argument name
 
 import sys
 
+from ckpttui.arbiter.round import Round
 from ckpttui.control.checks import room
 from ckpttui.control.execution import Execution
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.helper.status import Option
-from ckpttui.share.dispatch import Dispatcher
 
 
 def _do_nothing(*_, **__):
@@ -23,7 +23,7 @@ _SAFEGUARDS = {
     "room check": [(room, "on_gpus", _do_nothing), (HelperSession, "options", _NEVER_WAITING)],
     "rollback": [(Execution, "_undo", _do_nothing)],
     "guard": [(HelperSession, "switch_guard", _do_nothing)],
-    "eviction": [(Dispatcher, "_make_room", _do_nothing)],
+    "eviction": [(Round, "_make_room", _do_nothing)],
 }
 
 

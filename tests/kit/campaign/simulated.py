@@ -9,7 +9,7 @@ from ckpttui.demo.fleet import start_stand_in
 from ckpttui.demo.gpu import Slot
 from ckpttui.host import procfs
 from ckpttui.model.gpu import CHECKPOINT_ROOM
-from ckpttui.model.waits import GPU_MARGIN
+from ckpttui.room.account import THAW_MARGIN
 from ckpttui.support.text import MIB
 
 # All but 2 MiB of each can be parked, and the first size is the least for that.
@@ -60,8 +60,8 @@ class SimulatedCard:
     trees_when_full = 2
     extra_faults = (orders.FAILING_STEP, orders.ROOM_TAKEN)
     # Room for nothing, for one restore, for a checkpoint until a job returns, and for a first park.
-    leftovers = (0, _JOB_BYTES + GPU_MARGIN + 5 * MIB, CHECKPOINT_ROOM + MIB, _FIRST_PARK_ROOM)
-    leftover_when_shared = _SHARED_JOB_BYTES + GPU_MARGIN - 5 * MIB  # no room for another job
+    leftovers = (0, _JOB_BYTES + THAW_MARGIN + 5 * MIB, CHECKPOINT_ROOM + MIB, _FIRST_PARK_ROOM)
+    leftover_when_shared = _SHARED_JOB_BYTES + THAW_MARGIN - 5 * MIB  # no room for another job
 
     def __init__(self, simulation):
         self._simulation = simulation

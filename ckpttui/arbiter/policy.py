@@ -1,4 +1,4 @@
-"""Who leaves the GPU next, and who comes back. Pure. Times are seconds up to now."""
+"""Who leaves the GPU next, and who comes back. Times are seconds up to now."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from ckpttui.model import ProcessId
+from ckpttui.room.account import Room
 
-Room = Mapping[str, int]  # bytes, by GPU
+# One that was let in during another's pause keeps the GPU for this share of a turn, up to a limit.
+_LOAN_SHARE, _LONGEST_LOAN = 0.1, 2.0
 
 
 class Holder(Struct, frozen=True):
@@ -15,9 +17,11 @@ class Holder(Struct, frozen=True):
 
     id: ProcessId
     memory: Room
-    least_turn: float  # it keeps the GPU for this long while it is busy
-    least_quiet: float  # a pause of this length ends its turn
-    idle_limit: float  # after this long without work it is frozen, even if nobody waits
+    least_turn: float = 0.0  # it keeps the GPU for this long while it is busy
+    least_quiet: float = 0.0  # in a pause of this length, others may have the GPU
+    # This is enough if its last work came before the waiter's, as with one client of both.
+    least_quiet_at_hand_over: float = math.inf
+    idle_limit: float = math.inf  # after this long without work it is frozen for nobody
     priority: int = 0
     turn: float = 0.0  # how long it has had the GPU
     quiet: float = 0.0  # since it last submitted work, some of which may still be running
@@ -26,6 +30,7 @@ class Holder(Struct, frozen=True):
     was_overdue: bool = False  # it waited for so long that no priority cuts its turn short
     pinned: bool = False  # it cannot be moved just now
     may_park: bool = False
+    is_context: bool = False  # of a parked process. Only a freeze frees it, so it goes last
 
 
 class Waiter(Struct, frozen=True):
@@ -38,6 +43,8 @@ class Waiter(Struct, frozen=True):
     by_hand: bool = False  # a person asks for it
     goes_first: bool = False  # that request waits for nobody's turn
     overdue: bool = False  # it has waited for so long that priorities no longer hold it back
+    has_promise: bool = False  # others are making way for it, and must not get that room back
+    lent_turn: float | None = None  # the age of a turn that it left early, and that is not over
 
 
 class Grant(Struct, frozen=True):
@@ -68,7 +75,7 @@ class Decision(Struct, frozen=True):
 def decide(
     holders: Sequence[Holder], waiters: Iterable[Waiter], free: Room, coming: Room
 ) -> Decision:
-    """`coming` is what the freezes that are under way will add to `free`."""
+    """`coming` is what the moves that are under way will add to `free`."""
     staying, free_now = list(holders), dict(free)
     free_soon = {gpu: count + coming.get(gpu, 0) for gpu, count in free.items()}
     room_for_all = {gpu: _room_on(gpu, free_soon, holders) for gpu in free}
@@ -121,6 +128,7 @@ def decide(
             most, first = spare.get(gpu, (left, waiter))
             spare[gpu] = min(most, left), first
     resting = [each for each in staying if not each.pinned and each.id not in waiting]
+    resting = [x for x in resting if all(x.id != y.id for grant in grants for y in grant.leaving)]
     idle = sorted((x for x in resting if x.idle >= x.idle_limit), key=lambda each: -each.idle)
     times += (each.idle_limit - each.idle for each in resting if each not in idle)
     return Decision(grants, delays, idle, min(times, default=math.inf))
@@ -134,15 +142,20 @@ def seconds_protected(holder: Holder, waiter: Waiter) -> float:
         return 0.0
     to_end_of_turn = holder.least_turn - holder.turn
     to_quiet = holder.least_quiet - holder.quiet
+    if holder.quiet >= waiter.waited:
+        to_quiet = min(to_quiet, holder.least_quiet_at_hand_over - holder.quiet)
+    if (waiter.lent_turn or 0) > holder.turn and not holder.asked_for:
+        to_end_of_turn = min(holder.least_turn * _LOAN_SHARE, _LONGEST_LOAN) - holder.turn
     if holder.asked_for and not waiter.by_hand:
         to_quiet = max(to_quiet, to_end_of_turn)
     outranked = waiter.priority < holder.priority and not waiter.overdue
     return max(0.0, to_quiet if outranked else min(to_quiet, to_end_of_turn))
 
 
-def _place_in_line(waiter: Waiter) -> tuple[bool, bool, int, float]:
+def _place_in_line(waiter: Waiter) -> tuple[float, ...]:
+    ahead = not waiter.goes_first, not waiter.has_promise, not waiter.overdue
     priority = 0 if waiter.overdue else waiter.priority
-    return not waiter.goes_first, not waiter.overdue, -priority, -waiter.waited
+    return *ahead, -priority, waiter.lent_turn is None, -waiter.waited
 
 
 def _behind_an_earlier_one(waiter: Waiter, spare: Mapping[str, tuple[int, Waiter]]) -> Delay | None:
@@ -171,7 +184,7 @@ def _short_gpu(waiter: Waiter, free: Room, leaving: Sequence[Holder]) -> str | N
 def _least_recently_used(waiter: Waiter, free: Room, movable: list[Holder]) -> tuple[Holder, ...]:
     """Starts with all of them, and lets each stay that can, the most recently used first."""
     leaving = movable
-    for holder in sorted(movable, key=lambda each: (each.quiet, -each.priority, each.turn)):
+    for holder in sorted(movable, key=lambda x: (not x.is_context, x.quiet, -x.priority, x.turn)):
         others = [each for each in leaving if each is not holder]
         if not _short_gpu(waiter, free, others):
             leaving = others

@@ -2,19 +2,17 @@
 
 import fcntl
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ckpttui.arbiter.events import Answer, Observed
+from ckpttui.arbiter.states import Arbiter
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper import claim
 from ckpttui.helper.claim import Claim, GpuOffer, Offer
-from ckpttui.model import Gpu, Process, ProcessId, State
-from ckpttui.settings.config import ShareConfig
-from ckpttui.share.member import Member
-from ckpttui.share.policy import Room
-from ckpttui.share.room.capacity import Capacity, allowance, margin
+from ckpttui.model import Process, ProcessId, State
+from ckpttui.room import account
 from ckpttui.support.range_locks import lock_range
 
 # A process that has ended, or has spoilt its page, must not stop the sharer.
@@ -26,14 +24,10 @@ def presence_file(directory: Path) -> Path:
     return directory / f"ckpttui-sharer-{os.geteuid()}.lock"
 
 
-class Demands:
-    def __init__(
-        self, directory: Path, capacity: Capacity, log_once: Callable[[str], None]
-    ) -> None:
-        self._path, self._capacity, self._log_once = presence_file(directory), capacity, log_once
+class Offers:
+    def __init__(self, directory: Path, log_once: Callable[[str], None]) -> None:
+        self._path, self._log_once = presence_file(directory), log_once
         self._presence_fd: int | None = None
-        self._promised: set[ProcessId] = set()
-        self._promised_earlier: set[ProcessId] = set()
         self._claims: dict[ProcessId, Claim] = {}
 
     def announce(self) -> None:
@@ -59,59 +53,46 @@ class Demands:
             self._withdraw()
             self._log_once(f"New processes will not wait for us: {self._path}: {error.strerror}")
 
-    def publish(
-        self,
-        members: Mapping[ProcessId, Member],
-        gpus: Iterable[Gpu],
-        promises: Mapping[ProcessId, Room],
-        config: ShareConfig,
-        polled_at: float,
-    ) -> None:
-        """`promises` is the room that is being made for each process, which others leave alone."""
-        self._promised_earlier, self._promised = self._promised, set(promises)
-        for identity in [x for x in self._claims if x not in members]:
+    def publish(self, arbiter: Arbiter, seen: Observed) -> None:
+        """Each member is told to leave alone the room that is promised to the others."""
+        for identity in self._claims.keys() - arbiter.members.keys():
             self._claims.pop(identity).close()
-        known, promised = list(filter(self._capacity.knows, gpus)), Counter[str]()
-        for room in promises.values():
-            promised.update({gpu: max(0, count) for gpu, count in room.items()})
-        for identity, member in members.items():
+        known = list(filter(account.is_known, seen.snapshot.gpus))
+        promised, config = account.total(*arbiter.promised.values()), seen.config
+        for identity, member in arbiter.members.items():
             if not (demand := member.process.helper.demand):
                 continue
             frozen, held = member.process.state is State.CHECKPOINTED, self._claims.get(identity)
-            if demand.figures_asked and not (
-                member.obtainable and member.process.ledger.in_transition
-            ):
-                member.obtainable = {x.uuid: self._capacity.obtainable(member, x) for x in known}
-            if held and frozen and not demand.figures_asked and identity not in promises:
+            if held and frozen and not demand.figures_asked and identity not in arbiter.promised:
                 continue
             if held and not demand.is_claimed and not frozen:  # it has executed another program
                 self._claims.pop(identity).close()
-            own = promises.get(identity, {})
-            offers = [
+            own, terms = arbiter.promised.get(identity, {}), member.terms
+            gpus = [
                 GpuOffer(
                     gpu.uuid,
-                    margin(gpu) + promised[gpu.uuid] - max(0, own.get(gpu.uuid, 0)),
+                    account.margin(gpu) + promised.get(gpu.uuid, 0) - own.get(gpu.uuid, 0),
                     member.obtainable.get(gpu.uuid, 0),
                 )
                 for gpu in known
             ]
+            may_park = config.park and not terms.exemption
+            offer = Offer(config.room_wait, terms.max_memory, gpus, config.room_on_demand, may_park)
             with suppress(*_UNREACHABLE):
-                cap, may_park = member.terms.max_memory, config.park and not member.exemption
-                offer = Offer(config.room_wait, cap, offers, config.room_on_demand, may_park)
                 held = self._offer(identity, offer)
-                if demand.figures_asked_at is not None and demand.figures_asked_at < polled_at:
+                if demand.figures_asked_at is not None and demand.figures_asked_at < seen.began_at:
                     held.confirm_figures(demand.figures_asked)
 
-    def was_reserved_for(self, process: ProcessId) -> bool:
-        """Whether the others knew of its room before the last snapshot, and so cannot have it."""
-        return process in self._promised_earlier or not self._claims
-
-    def answer(self, member: Member, granted: bool) -> None:
-        held, request = self._claims.get(member.process.id), member.process.room_request
+    def answer(self, answer: Answer) -> None:
+        held, request = self._claims.get(answer.process.id), answer.process.room_request
+        if answer.notice:
+            self.send_notice(answer.process, answer.notice)
         if held and request:
             with suppress(*_UNREACHABLE):
-                # A context's size is known only afterwards, so the next allocation asks again.
-                held.answer(request.serial, granted, allowance(member) if request.bytes else 0)
+                held.answer(request.serial, answer.granted, answer.allowance)
+
+    def fail_held_calls(self, process: Process) -> None:
+        """No helper tells of signals yet."""
 
     def decline(self, process: Process) -> None:
         with suppress(*_UNREACHABLE):

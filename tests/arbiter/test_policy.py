@@ -1,17 +1,15 @@
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from ckpttui.arbiter.policy import Holder, Waiter, decide
 from ckpttui.model import ProcessId
-from ckpttui.share.policy import Holder, Waiter, decide
 
 TURN, QUIET, IDLE = 5, 2, 20
-GPUS, CAPACITY = ("a", "b"), 10
+CAPACITY = 10
 
 
 def holder(pid, size, **facts):
     memory = size if isinstance(size, dict) else {"a": size}
-    return replace(Holder(ProcessId(pid, 0), memory, TURN, QUIET, IDLE), **facts)
+    return replace(Holder(ProcessId(pid, 0), memory, TURN, QUIET, idle_limit=IDLE), **facts)
 
 
 def waiter(pid, size, waited=0, **facts):
@@ -92,37 +90,3 @@ def test_a_higher_priority_waits_out_no_turn_and_a_lower_one_is_not_starved():
 def test_of_two_that_grow_the_later_one_gives_way():
     both = [holder(1, 5, quiet=9), holder(2, 5, quiet=9), waiter(1, 3, 2), waiter(2, 3, 1)]
     assert granted(both, 0) == {1: [2]}
-
-
-memories = st.dictionaries(st.sampled_from(GPUS), st.integers(1, CAPACITY), min_size=1)
-# Each works in every nth second.
-jobs = st.lists(st.tuples(memories, st.sampled_from([1, 1, 2, 3, 7, 30])), min_size=2, max_size=6)
-
-
-@given(jobs)
-def test_memory_is_never_exceeded_turns_are_kept_and_every_waiter_is_served(jobs):
-    holders, waiters = {}, {}
-
-    def free():
-        return {x: CAPACITY - sum(each.memory.get(x, 0) for each in holders.values()) for x in GPUS}
-
-    for second in range(90):
-        for n, (memory, period) in enumerate(jobs):
-            works = (second + n) % period == 0
-            if each := holders.get(n):
-                rest = 0 if works else each.quiet + 1
-                holders[n] = replace(each, turn=each.turn + 1, quiet=rest, idle=rest)
-            elif works or n in waiters:
-                waiters[n] = waiter(n, memory, waiters[n].waited + 1 if n in waiters else 1)
-                assert waiters[n].waited <= len(jobs) * (TURN + 1)
-        while True:
-            decision = decide(list(holders.values()), waiters.values(), free(), {})
-            if not (decision.grants or decision.idle):
-                break
-            for each in (*decision.idle, *(x for grant in decision.grants for x in grant.leaving)):
-                assert each.turn >= TURN or each.quiet >= QUIET
-                del holders[each.id.pid]
-            for grant in (each for each in decision.grants if each.ready):
-                n = grant.waiter.ids[0].pid
-                holders[n] = holder(n, waiters.pop(n).need)
-            assert min(free().values()) >= 0

@@ -1,0 +1,61 @@
+"""The arbiter's one function: from its state and an event to its next state and the effects."""
+
+from msgspec.structs import replace
+
+from ckpttui.arbiter import holders, members
+from ckpttui.arbiter.events import Count, Done, Effect, Event, Observed, Stopping, Thaw
+from ckpttui.arbiter.round import Round
+from ckpttui.arbiter.states import Arbiter
+from ckpttui.model import AWAY, Sharing
+from ckpttui.room import obstacles
+from ckpttui.room.account import Account, needed
+
+
+def step(state: Arbiter, event: Event) -> tuple[Arbiter, list[Effect]]:
+    """The caller publishes the new state's promises before it carries the effects out."""
+    match event:
+        case Observed():
+            return _observe(state, event)
+        case Done():
+            return _conclude(state, event)
+        case Stopping():
+            return _thaw_what_fits(state, event)
+
+
+def _observe(state: Arbiter, seen: Observed) -> tuple[Arbiter, list[Effect]]:
+    effects: list[Effect] = []
+    present = {}
+    for identity, (process, terms) in seen.members.items():
+        if not (member := state.members.get(identity)):
+            earlier = seen.inherited.get(identity, Sharing(state.sharer))
+            member = members.admit(process, terms, replace(earlier, sharer=state.sharer), seen.now)
+        present[identity] = members.observe(member, process, terms, seen.snapshot, effects)
+    for identity, member in state.members.items():
+        if member.wait and identity not in present:
+            effects.append(Count(member.process.user, waited=seen.now - member.wait.since))
+    state = replace(state, members=holders.with_immovability(present, seen))
+    if seen.is_stopping:
+        return replace(state, promised={}, reservations=()), effects
+    return Round(state, seen, effects).play(), effects
+
+
+def _conclude(state: Arbiter, done: Done) -> tuple[Arbiter, list[Effect]]:
+    effects: list[Effect] = []
+    ids = {each.id for each in done.order.processes} & state.members.keys()
+    if done.failure and done.failure.pids.isdisjoint(each.pid for each in ids):
+        done = replace(done, failure=replace(done.failure, pids=frozenset()))
+    changed = {each: members.conclude(state.members[each], done, effects) for each in ids}
+    return replace(state, members={**state.members, **changed}), effects
+
+
+def _thaw_what_fits(state: Arbiter, stopping: Stopping) -> tuple[Arbiter, list[Effect]]:
+    snapshot, books, fitting = stopping.snapshot, Account(stopping.snapshot), []
+    for process in sorted(stopping.sleepers, key=lambda each: not each.waiting):
+        is_sound = process.state in AWAY and not process.alarm
+        if is_sound and not obstacles.in_the_way([process], snapshot, books):
+            fitting.append(process)
+            books.promise(needed([process], snapshot))
+    order = Thaw(tuple(fitting), snapshot.uptime or 0.0, "stopping", keep_copy=False)
+    ids = {each.id for each in fitting} & state.members.keys()
+    changed = {each: members.returning(state.members[each], order, snapshot) for each in ids}
+    return replace(state, members={**state.members, **changed}), [order] if fitting else []

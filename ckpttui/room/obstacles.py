@@ -1,0 +1,97 @@
+"""Says what keeps a process from coming back to the GPU. Pure."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ckpttui.model import Gpu, Process, Reservation, Snapshot, State
+from ckpttui.model.waits import occasion
+from ckpttui.room.account import Account, needed
+from ckpttui.support.command_line import shorten
+from ckpttui.support.text import size
+
+_HOLDERS_NAMED = 3
+
+
+class Obstacle(NamedTuple):
+    cause: str
+    holders: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.cause + (f", which is held by {', '.join(self.holders)}" * bool(self.holders))
+
+
+def reservation_against(
+    members: Sequence[Process], gpu_uuids: Iterable[str], snapshot: Snapshot
+) -> Reservation | None:
+    """One that keeps a waiting thaw of these processes off those GPUs. A loan comes first."""
+    ours = {pid for each in members for pid in (each.pid, *each.ancestors)}
+    relevant = [x for x in snapshot.reservations if not set(x.gpu_uuids).isdisjoint(gpu_uuids)]
+    # A sharer that reserves room for several processes has found that they fit together.
+    granted = any(each.ready and not each.loan and each.process.pid in ours for each in relevant)
+    against = (x for x in relevant if x.process.pid not in ours and (x.loan or not granted))
+    return max(against, key=lambda each: each.loan, default=None)
+
+
+def in_the_way(
+    members: Sequence[Process], snapshot: Snapshot, account: Account | None = None
+) -> Obstacle | None:
+    """What keeps these processes from coming back now. It holds no figure that goes out of date."""
+    for member in members:
+        if member.is_stopped:
+            return Obstacle(f"{member.pid} is stopped")
+    need = needed(members, snapshot)
+    if reservation := reservation_against(members, need, snapshot):
+        return Obstacle(describe_reservation(reservation))
+    if gpu := (account or Account(snapshot)).short_gpu(need):
+        return no_room(gpu, need[gpu.uuid], snapshot)
+    return None
+
+
+def describe_reservation(reservation: Reservation) -> str:
+    if reservation.loan:
+        return f"The GPU is lent until {reservation.process.pid} ends"
+    return f"The room on the GPU is being made for {reservation.process.pid}"
+
+
+def no_room(gpu: Gpu, need: int, snapshot: Snapshot, ignoring: Iterable[int] = ()) -> Obstacle:
+    """Names the largest holders, other than the pids in `ignoring`."""
+    if gpu.total_bytes and need > gpu.total_bytes:
+        has = f"GPU {gpu.index} has {size(gpu.total_bytes)}"
+        return Obstacle(f"It can never fit: it needs {size(need)}, and {has}")
+    ignored = set(ignoring)
+    shares = [x for x in (*(gpu.shares or ()), *gpu.other_shares) if x.pid not in ignored]
+    shares.sort(key=lambda share: -(share.bytes or 0))
+    holders = [holder_label(share.pid, snapshot) for share in shares[:_HOLDERS_NAMED]]
+    if more := shares[_HOLDERS_NAMED:]:
+        holders.append(f"{len(more)} more")
+    return Obstacle(f"There is no room on GPU {gpu.index}", tuple(holders))
+
+
+def holder_label(pid: int, snapshot: Snapshot) -> str:
+    if (process := snapshot.process(pid)) and process.shares:
+        return process.label
+    name = snapshot.holder_names.get(pid)
+    return f"{pid} ({shorten(name, 30)})" if name else str(pid)
+
+
+def why_waiting(process: Process, snapshot: Snapshot) -> str | None:
+    """For whoever looks at a process that has work, or is due: why it does not run yet."""
+    entry, sharing = process.ledger, process.sharing
+    if sharing and sharing.sharer_is_stopped and process.waiting and not entry.in_transition:
+        return f"Its sharer is stopped. Continue it: kill -CONT {sharing.sharer.pid}"
+    if sharing and sharing.waits_for:
+        return sharing.waits_for
+    if process.state is State.RUNNING and process.room_request:
+        return "It has asked its sharer for room"
+    if process.state is State.RUNNING or entry.in_transition:
+        return None
+    if entry.pending or occasion(process, snapshot.uptime or 0):
+        if found := in_the_way([process], snapshot):
+            return found.text
+        return entry.pending.reason if entry.pending else None
+    if not process.waiting:
+        return None
+    if entry.wake:
+        return f"It {entry.wake.outlook(snapshot.uptime)}"
+    return f"Nothing will thaw it by itself. Run: ckpttui thaw {process.pid}"
