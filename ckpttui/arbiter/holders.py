@@ -75,7 +75,7 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
     if member.is_busy or process.id in seen.copying or (process.service and process.service.busy):
         return "it is in the middle of a step", _UNDER_WAY
     if process.is_ending:
-        return "it is ending", _UNDER_WAY if process.shares else _LASTING
+        return "it is ending", _UNDER_WAY
     if process.alarm:
         return f"it is {process.alarm}", _DOUBTFUL
     if process.state not in (State.RUNNING, *AWAY):

@@ -58,8 +58,8 @@ def who_delays(delay: Delay, members: Mapping[ProcessId, Member]) -> str | None:
 
 def report(member: Member, waits_for: str | None, seen: Observed, effects: list[Effect]) -> Member:
     process, immovable, sharing = member.process, member.immovable, member.sharing
-    left_alone = immovable.reason if immovable and seen.now >= immovable.deadline else None
-    left_alone = left_alone or member.setback.trouble
+    is_for_good = immovable and (process.is_ending or seen.now >= immovable.deadline)
+    left_alone = immovable.reason if immovable and is_for_good else member.setback.trouble
     if left_alone and left_alone != sharing.left_alone:
         effects.append(Log(f"Leaving {process.label} alone: {left_alone}"))
     if (left_alone, waits_for) != (sharing.left_alone, sharing.waits_for):
