@@ -21,6 +21,8 @@ def filtering(rules):
 import ctypes, struct
 code = ctypes.create_string_buffer({program!r})
 described = struct.pack("HP", {len(program) // 8}, ctypes.addressof(code))
+# Only after PR_SET_NO_NEW_PRIVS may an ordinary user install a filter.
+assert ctypes.CDLL(None).prctl(38, 1, 0, 0, 0) == 0
 assert ctypes.CDLL(None).prctl(22, 2, described, 0, 0) == 0
 """
 

@@ -112,8 +112,7 @@ def test_a_dry_run_says_would_share_only_of_one_that_is_guarded(rig, helper_buil
 
 
 def test_a_dry_run_foresees_a_seccomp_filter_that_it_may_not_read(rig, helper_built):
-    # An ordinary user may install a filter only after giving up new privileges.
-    confined = "import ctypes; ctypes.CDLL(None).prctl(38, 1, 0, 0, 0)" + filtering(HARMLESS_RULES)
+    confined = filtering(HARMLESS_RULES)
     job = rig.start(wrapper=customised(confined))
     said = cli("share", "--all", "--dry-run", preexec_fn=lambda: exec(confined, {})).stdout
     assert f"Would leave {job.pid} " in said and "cannot be guarded: it has a seccomp" in said
