@@ -158,6 +158,8 @@ def _in_its_turn(holder: Holder, member: Member, place: Running, now: float) -> 
     process, terms, turn = member.process, member.terms, place.turn
     idle = min(process.activity.gpu_idle_seconds or 0.0, now - place.returned_at)
     since_work = 0.0 if turn.runs_long_kernels else process.helper.seconds_since_work or 0.0
+    if now - since_work < place.thaw_began_at:  # the work that it waited for may be yet to come
+        since_work = min(since_work, now - max(turn.began, place.returned_at))
     least_quiet = max(terms.quiet, 2 * turn.longest_pause)
     longest_turn = TURN_AFTER_SIGNAL if turn.urgency is Urgency.SIGNAL else math.inf
     is_trusted = member.clean_exits >= _CLEAN_EXITS_BEFORE_TRUST
@@ -169,7 +171,7 @@ def _in_its_turn(holder: Holder, member: Member, place: Running, now: float) -> 
         idle_limit=terms.idle,
         priority=terms.priority,
         turn=now - turn.began,
-        quiet=max(min(now - max(turn.began, place.returned_at), since_work), idle),
+        quiet=max(since_work, idle),
         idle=idle,
         asked_for=turn.urgency is Urgency.BY_HAND,
         was_overdue=turn.was_overdue,

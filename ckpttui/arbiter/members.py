@@ -1,5 +1,8 @@
 """Brings one member up to date, with a snapshot or with the end of an order."""
 
+import math
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from ckpttui.arbiter import reports
@@ -99,15 +102,20 @@ def _is_away(member: Member, now: float) -> Member:
     )
 
 
-def begin_wait(member: Member, since: float) -> Member:
-    place, process = member.place, member.process
-    if member.wait:
-        return member
-    if isinstance(place, Away) and since < place.left_at:
-        # It had work again before its move was over, so it was moved during a short pause.
-        pause = (process.helper.seconds_since_work or 0) - (process.waiting_seconds or 0)
-        return replace(member, wait=Wait(since, pause_before=max(0.0, pause)), clean_exits=0)
-    return replace(member, wait=Wait(since))
+def begin_wait(member: Member, since: float, others: Iterable[Member], now: float) -> Member:
+    place, last_work = member.place, _last_work(member, now)
+    if member.wait or not isinstance(place, Away) or since >= place.left_at:
+        return replace(member, wait=member.wait or Wait(since))
+    if any(last_work < _last_work(each, now) <= since for each in others):
+        return replace(member, wait=Wait(since))  # another did its work in between
+    # It had work again before its move was over, so it was moved during a short pause.
+    return replace(
+        member, wait=Wait(since, pause_before=max(0.0, since - last_work)), clean_exits=0
+    )
+
+
+def _last_work(member: Member, now: float) -> float:
+    return now - (member.process.helper.seconds_since_work or 0)
 
 
 def lent_turn(member: Member, now: float) -> Turn | None:
@@ -123,10 +131,9 @@ def begin_turn(member: Member, now: float) -> Member:
     earlier = place.turn if isinstance(place, Running) else lent
     pause = max(wait.pause_before, earlier.longest_pause if earlier else 0)
     turn = Turn(lent.began if lent else now, wait.urgency, wait.overdue, pause)
+    running = Running(turn, now, place.thaw_began_at if isinstance(place, Away) else math.inf)
     first_at = now if wait.urgency else member.went_first_at
-    return replace(
-        member, place=Running(turn, now), wait=None, setback=Setback(), went_first_at=first_at
-    )
+    return replace(member, place=running, wait=None, setback=Setback(), went_first_at=first_at)
 
 
 def leaving(member: Member, order: Evict, lends_turn: bool, snapshot: Snapshot) -> Member:
@@ -167,6 +174,8 @@ def conclude(member: Member, done: Done, effects: list[Effect]) -> Member:
         effects.append(Count(member.process.user, sleeps=1))
         away = Away(done.at, place.lent_turn)
         member = replace(member, place=away, clean_exits=member.clean_exits + 1)
+    if isinstance(place, Returning):
+        member = replace(member, place=replace(place.before, thaw_began_at=order.at))
     if isinstance(order, Evict | Thaw):
         return replace(member, unlogged=(order, done.at - order.at))
     return member

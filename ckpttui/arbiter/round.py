@@ -136,7 +136,8 @@ class Round:
 
     def _as_waiter(self, want: Want, round_of_turns: float) -> Waiter:
         due, now = want.due, self._now
-        ours = [members.begin_wait(each, due.since) for each in self._members_of(due.ids)]
+        everyone = self._state.members.values()
+        ours = [members.begin_wait(x, due.since, everyone, now) for x in self._members_of(due.ids)]
         waited = now - min(each.wait.since for each in ours if each.wait)
         overdue, urgency = waited >= OVERDUE_TURNS * self._seen.config.turn, None
         # Repeating a request or a signal gets a process no more than a fair part of the GPU.

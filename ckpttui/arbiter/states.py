@@ -37,6 +37,7 @@ class Grant(Struct, frozen=True):
 class Running(Struct, frozen=True):
     turn: Turn
     returned_at: float = -math.inf  # if it has been away
+    thaw_began_at: float = math.inf  # if the arbiter thawed it. Any later work is this turn's
     grant: Grant | None = None
 
 
@@ -45,6 +46,7 @@ class Away(Struct, frozen=True):
 
     left_at: float = -math.inf  # if the arbiter moved it
     lent_turn: Turn | None = None  # it left before this ended, and may come back for the rest
+    thaw_began_at: float = math.inf  # the thaw is over, and no snapshot has shown that yet
 
 
 class Leaving(Struct, frozen=True):

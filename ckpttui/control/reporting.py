@@ -12,7 +12,7 @@ from ckpttui.errors import DriverError, StepFailed
 from ckpttui.helper.status import Option
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
-from ckpttui.host.holdings import largest_addition, read_holdings
+from ckpttui.host.holdings import Holdings, largest_addition, read_holdings
 from ckpttui.host.system import Host
 from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Snapshot, Span
@@ -53,7 +53,12 @@ class Reporter:
         """
         pid, uuids = member.pid, gpus_filled_by([member], snapshot, pairs)
         gpus = tuple(gpu for gpu in snapshot.gpus if gpu.uuid in uuids)
-        before = self._readings.get(pid) or self._read(pid)
+        # Reading a large process's mappings takes long, and only a checkpoint needs them first.
+        before = self._read(pid) if task is Task.CHECKPOINT else self._readings.get(pid)
+        usage = member.usage
+        before = before or _Reading(
+            Figures(usage.nvidia_fds, usage.nvidia_vmas, usage.rss_anon_bytes)
+        )
         sampled = task not in (Task.LOCK, Task.UNLOCK, Task.SPILL)
         started = StepStarted(
             pid,
@@ -78,16 +83,17 @@ class Reporter:
                 error, obstructed = str(failure), failure
             ended_at = time.monotonic()
         inside = boost.inside if boost and (task.copies_out or task.copies_in) else None
-        after = self._read(pid)
+        # A lock changes none of these figures.
+        after = before if task is Task.LOCK else self._read(pid, task.is_parking)
         if task is Task.CHECKPOINT and not error:
             self._found_image(pid, largest_addition(before.memory, after.memory))
         self._emit(StepFinished(pid, task, ended_at, error, inside, before.figures, after.figures))
         if error:
             raise obstructed or StepFailed(f"The {task} of {pid} failed: {error}")
 
-    def _read(self, pid: int) -> _Reading:
+    def _read(self, pid: int, only_rss: bool = False) -> _Reading:
         def read() -> _Reading:
-            held = read_holdings(pid, self._host.device_prefix)
+            held = Holdings() if only_rss else read_holdings(pid, self._host.device_prefix)
             rss_anon = procfs.status(pid).number("RssAnon")
             figures = Figures(held.nvidia_fds, held.nvidia_vmas, rss_anon)
             return _Reading(figures, held.private_memory or ())

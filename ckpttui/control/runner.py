@@ -47,17 +47,23 @@ _REASONS = {
 
 
 def run(
-    request: Request, host: Host, emit: Emit, cancelled: threading.Event | None = None
+    request: Request,
+    host: Host,
+    emit: Emit,
+    cancelled: threading.Event | None = None,
+    monitor: Monitor | None = None,
 ) -> Finished:
     """`cancelled` ends a wait. Steps that have begun are finished or undone regardless.
 
     For a freeze with a wake rule, this runs only the freeze. The rule's owner runs the thaw.
+    A `monitor` from an earlier request saves reading again what has not changed.
     """
     cancellation = cancelled or threading.Event()
 
     def run_steps(part: Request, emit: Emit, held: Locks | None) -> Finished:
         with QueueEntry(host.ledger, part) as entry:
-            return Runner(part, host, emit, entry, held).run(cancellation)
+            reader = monitor or Monitor(host, request.route)
+            return Runner(part, host, reader, emit, entry, held).run(cancellation)
 
     if request.goal in (Goal.SAVE, Goal.LOAD):
         from ckpttui.control.saving.transition import SaveOrLoad
@@ -74,12 +80,18 @@ def may_wait(request: Request, plan: Plan) -> bool:
 
 class Runner:
     def __init__(
-        self, request: Request, host: Host, emit: Emit, entry: QueueEntry, held: Locks | None
+        self,
+        request: Request,
+        host: Host,
+        monitor: Monitor,
+        emit: Emit,
+        entry: QueueEntry,
+        held: Locks | None,
     ) -> None:
         """`held` has the locks that a longer transition, such as a save, holds throughout."""
         self._request, self._host, self._emit = request, host, emit
         self._entry, self._held = entry, held
-        self._monitor = Monitor(host, request.route)
+        self._monitor = monitor
         self._turn = turns.Turn()
         self._plan = Plan((), (), ())
         self._queued_for: str | None = None  # the reason, while the request is queued

@@ -14,6 +14,7 @@ from ckpttui.host import clock, procfs, system, titles
 from ckpttui.host.discovery import Threads
 from ckpttui.host.holdings import Holdings, read_holdings, read_traits
 from ckpttui.model import (
+    Goal,
     ImagePlace,
     LedgerEntry,
     Process,
@@ -21,10 +22,12 @@ from ckpttui.model import (
     Record,
     Selection,
     ServiceThread,
+    Step,
     Usage,
 )
 
 _HOLDINGS_MAX_AGE = 30.0
+_BY_DRIVER = (Step.CHECKPOINT, Step.RESTORE)
 # Somebody else's query keeps a service thread busy for a moment, which is not worth showing.
 _BUSY_MOMENT, _BUSY_MOMENT_IF_SELECTED = 0.02, 0.5
 
@@ -51,14 +54,19 @@ class ProcessReader:
         if selection:
             process = self.last = replace(process, ancestors=procfs.ancestors(pid))
         selected = selection is not None and selection.covers(process)
-        service = _settled_service_thread(pid, threads.service_tid, selected, process.service)
+        is_known_busy = bool(record and record.runner) or bool(
+            process.service and process.service.busy
+        )
+        service = _settled_service_thread(pid, threads.service_tid, selected, is_known_busy)
         entry = self._ledger_entry(record, service)
 
         if threads.event_tid and (channel := procfs.wait_channel(pid, threads.event_tid)):
             self.sign_of_a_lock = "futex" in channel
         fd_count = os.stat(f"{procfs.ROOT}/{pid}/fd").st_size
         busy = service and service.busy
-        signs = (stat.virtual_bytes, fd_count, self.sign_of_a_lock, entry.record, busy)
+        # The driver's steps change its fds and mappings. Parks come often, and change neither.
+        step_signs = None if self._is_parking(entry.record) else (entry.record, busy)
+        signs = (stat.virtual_bytes, fd_count, self.sign_of_a_lock, step_signs)
         if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
             self.read_holdings()
             self._signs_when_read = signs
@@ -93,6 +101,13 @@ class ProcessReader:
         self.holdings = read_holdings(self._id.pid, self._host.device_prefix)
         self.read_at = time.monotonic()
         return self.holdings
+
+    def _is_parking(self, record: Record | None) -> bool:
+        is_on_gpu = self.holdings.nvidia_vmas and self.holdings.helper_fd
+        by_helper = (
+            record and record.goal in (Goal.PARK, Goal.THAW) and record.step not in _BY_DRIVER
+        )
+        return bool(is_on_gpu and by_helper)
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
         ancestors = procfs.ancestors(self._id.pid)
@@ -165,12 +180,11 @@ def _branch(process: Process) -> int | None:
 
 
 def _settled_service_thread(
-    pid: int, tid: int | None, selected: bool, before: ServiceThread | None
+    pid: int, tid: int | None, selected: bool, is_known_busy: bool
 ) -> ServiceThread | None:
     if tid is None:
         return None
-    was_busy = before is not None and before.busy
-    moment = _BUSY_MOMENT_IF_SELECTED if selected else 0 if was_busy else _BUSY_MOMENT
+    moment = _BUSY_MOMENT_IF_SELECTED if selected else 0 if is_known_busy else _BUSY_MOMENT
     until = time.monotonic() + moment
     while (thread := procfs.service_thread(pid, tid)).busy and time.monotonic() < until:
         time.sleep(0.002)

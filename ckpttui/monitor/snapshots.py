@@ -48,6 +48,8 @@ class Monitor:
     def __init__(self, host: system.Host, route: Route = Route.AUTO, patient: bool = True) -> None:
         """A screen is not `patient`: it shows what is slow as slow, and looks again."""
         self._host, self._driver, self._patient = host, Driver(route), patient
+        # Otherwise a process keeps its last state meanwhile, and no question waits behind a step.
+        self.asks_in_transitions = True
         self._deadlines = Deadlines()
         self._may_wait = True
         self._discovery = Discovery()
@@ -218,7 +220,8 @@ class Monitor:
             process = self._in_time(pid, READ_DEADLINE, read)
             if process is None or (selection and not selection.covers(process)):
                 return process
-            return self._trackers[pid].with_state(process, afresh=selection is not None)
+            may_ask = self.asks_in_transitions or not process.ledger.in_transition
+            return self._trackers[pid].with_state(process, selection is not None, may_ask)
         except (*procfs.GONE, ProcessGone):
             return None
         except OSError as error:

@@ -49,7 +49,7 @@ class Tracker:
         self._waiting_seen_at: float | None = None
         self._gpu_uuids: tuple[str, ...] = ()
 
-    def with_state(self, process: Process, afresh: bool) -> Process:
+    def with_state(self, process: Process, afresh: bool, may_ask: bool) -> Process:
         """Asks the driver only if /proc shows a reason to, since a question disturbs the target."""
         if (target := process.target) is None:
             is_recent = (driver_branch(self._host.nvml.driver_version()) or 0) >= _FIRST_BRANCH
@@ -69,7 +69,7 @@ class Tracker:
         # Where `wchan` cannot be read, nothing in /proc shows a lock, so only asking finds one.
         blind = self.reader.sign_of_a_lock is None
         due = (blind or self._failed) and time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER
-        if afresh or due or signs != self._signs_when_asked:
+        if may_ask and (afresh or due or signs != self._signs_when_asked):
             if target.service.stopped:
                 if process.parked_bytes:
                     return self._with_waiting(replace(process, state=State.PARKED))

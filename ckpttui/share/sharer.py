@@ -74,17 +74,18 @@ class Sharer:
         return all_well
 
     def _run_once(self) -> None:
-        latest = math.inf
+        latest, snapshot = math.inf, None
         self._watch_for_newcomers()
         try:
             snapshot = self._observe()
             latest = min(self._arbiter.next_step_at - clock.uptime(), self._start_poll(snapshot))
-            self._tend_host_copies(snapshot)
         except (CkpttuiError, OSError) as error:  # the sleepers depend on our going on
             self._membership.log_once(f"Could not read the host, and will try again: {error}")
-        members = self._arbiter.members.values()
-        if not any(each.is_moving for each in members):
+        members, now = self._arbiter.members.values(), clock.uptime()
+        if snapshot and not any(x.is_moving and not x.is_stalled(now) for x in members):
             self._actions.workers.keep_ready()
+            with suppress(OSError):  # the next snapshot tries again
+                self._tend_host_copies(snapshot)
         regular = _POLL_INTERVAL_WITH_A_WAITER if any(x.wait for x in members) else _POLL_INTERVAL
         listened_to = (x.process for x in members if x.process.is_asleep or x.process.helper.demand)
         self._watcher.sleep(listened_to, regular, max(_SHORTEST_SLEEP, latest))

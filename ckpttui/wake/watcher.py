@@ -87,6 +87,7 @@ class WakeWatcher:
         self.endings: list[Ending] = []  # found by the last look
         self.ledger_problem: str | None = None
         self._ledger, self._monitor = host.ledger, Monitor(host, route, patient=False)
+        self._monitor.asks_in_transitions = False
         self._notifier = Notifier(host.ledger.store, concerns)
         self.notify, self.watch_opens = self._notifier.notify, self._notifier.watch_opens
         self._cpu_debt, self._woke_at = 0.0, time.monotonic()

@@ -16,6 +16,7 @@ import msgspec
 from ckpttui.errors import Refused
 from ckpttui.host.system import Host
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Request
+from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
 from ckpttui.support import log
 from ckpttui.support.spawn import python_module
@@ -138,11 +139,13 @@ def _serve() -> None:
     host, client = open_host(), os.getppid()
     host.nvml.gpus(patient=True)
     os.write(1, _NO_NVML if host.nvml.failed else _HAS_NVML)
-    outbox = Outbox()
+    outbox, monitor = Outbox(), None
     for line in () if host.nvml.failed else sys.stdin.buffer:
         if line.endswith(b"\n"):  # or the sharer died before it had asked
             request = msgspec.json.decode(line, type=Request)
-            outbox.finish(request.label, run_recorded(request, host, outbox.put, client))
+            monitor = monitor or Monitor(host, request.route)
+            finished = run_recorded(request, host, outbox.put, client, monitor=monitor)
+            outbox.finish(request.label, finished)
     outbox.close()
 
 

@@ -23,6 +23,7 @@ from ckpttui.host.nvml import warm_up
 from ckpttui.host.system import OWN_PROCESS_NAME, Host, name_this_thread, operator_name
 from ckpttui.model import Goal, LedgerEntry, Process, WakeRule
 from ckpttui.model.events import Emit, Event, Finished, Notice, Outcome, Plan, Request
+from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records.broadcast import Broadcaster
 from ckpttui.support import log, text
@@ -150,7 +151,12 @@ class _Worker:
 
 
 def run_recorded(
-    request: Request, host: Host, emit: Emit, client: int, cancelled: threading.Event | None = None
+    request: Request,
+    host: Host,
+    emit: Emit,
+    client: int,
+    cancelled: threading.Event | None = None,
+    monitor: Monitor | None = None,
 ) -> Finished:
     """Runs a request as a transition in the history, which every screen but `client`'s follows."""
     broadcaster = Broadcaster(host.ledger.store, client)
@@ -161,7 +167,7 @@ def run_recorded(
 
     try:
         recorder = Recorder(request, host, announce)
-        finished = recorder.finish(run(request, host, recorder.emit, cancelled))
+        finished = recorder.finish(run(request, host, recorder.emit, cancelled, monitor))
     except Exception as error:
         finished = _failure(error)
     broadcaster.send(finished)

@@ -183,6 +183,17 @@ def test_one_that_loads_with_pauses_lends_its_turn_and_gets_it_back():
     assert model.now < 20 and busy.work < 1000
 
 
+def test_one_client_of_two_servers_does_not_wait_for_either_to_be_quiet():
+    servers = [Job(1, 50, True), Job(2, 50, True)]
+    model, times = Model(servers, quiet=2), []
+    for server in servers * 5:
+        server.work, began = TICK, model.now
+        while server.work:
+            model.tick()
+        times.append(model.now - began)
+    assert times[1] > 2 and max(times[-4:]) <= MOVE_SECONDS + 2 * TICK
+
+
 def test_short_pauses_do_not_starve_a_busy_neighbour():
     chatty, busy = Job(1, 50, True, work=0.25), Job(2, 50, True, work=1000)
     model = Model([chatty, busy], turn=30)

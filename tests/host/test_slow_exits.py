@@ -74,7 +74,8 @@ def test_one_that_is_thawed_and_ends_between_two_polls_did_not_die_frozen(rig, s
         job.close()
         sharer.process.send_signal(signal.SIGCONT)
         eventually(lambda: sharer.of(job.pid) is None)
-        assert "it has ended" in sharer.said() and "died" not in sharer.said()
+        eventually(lambda: "it has ended" in sharer.said())
+        assert "died" not in sharer.said()
 
 
 def test_a_loan_fails(rig):

@@ -1,6 +1,7 @@
 """A sharer beside the other commands that freeze and thaw, on a simulated GPU of 64 MiB."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -23,7 +24,7 @@ def test_it_makes_room_when_anothers_wake_rule_is_due(rig, option):
         cli("freeze", job.pid, *option)
         assert other.order("verify")
         if option == ("--wake",):
-            assert f"{job.pid}  root  asleep" in cli("list").stdout
+            assert re.search(rf"{job.pid}  \S+ +asleep", cli("list").stdout)
             job.order("time events")
         eventually(lambda: job.order("report")["state"] == "running")
         assert job.order("verify") and state(other.pid) == "checkpointed"
