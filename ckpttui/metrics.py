@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import user_name
 from ckpttui.model import DRIVER_STATES, Snapshot
-from ckpttui.monitor.idleness import LOOK_INTERVAL
+from ckpttui.monitor.idleness import POLL_INTERVAL
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records import tally
 from ckpttui.records.store import Store
@@ -56,15 +56,15 @@ class HostCollector(Collector):
         self._monitor, self._store = monitor, store
         self._lock = threading.Lock()
         self._scraped_at = 0.0
-        self._looking = False
+        self._polling = False
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             snapshot = self._monitor.snapshot()
             self._scraped_at = time.monotonic()
-            if not self._looking:
+            if not self._polling:
                 threading.Thread(target=self._poll_between_scrapes, daemon=True).start()
-                self._looking = True
+                self._polling = True
         yield from _host(snapshot)
         yield from _processes(snapshot)
         yield from _sharing(snapshot)
@@ -75,11 +75,11 @@ class HostCollector(Collector):
         """Scrapes are further apart than NVML's samples reach, so idle time would never add up."""
         try:
             while time.monotonic() < self._scraped_at + _LONGEST_SCRAPE_INTERVAL:
-                time.sleep(LOOK_INTERVAL)
+                time.sleep(POLL_INTERVAL)
                 with self._lock, suppress(CkpttuiError, OSError):  # the next scrape reports it
                     self._monitor.snapshot()
         finally:
-            self._looking = False
+            self._polling = False
 
     def _transitions(self) -> Metric:
         totals: dict[tuple[str, str, str], tuple[int, float]] = {}

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ckpttui.arbiter import holders, members
 from ckpttui.arbiter.events import Count, Done, Effect, Event, Observed, Stopping, Thaw
 from ckpttui.arbiter.round import Round
-from ckpttui.arbiter.states import Arbiter
+from ckpttui.arbiter.states import Arbiter, Member
 from ckpttui.model import AWAY, Sharing
 from ckpttui.room import obstacles
 from ckpttui.room.account import Account, needed
@@ -35,8 +35,13 @@ def _observe(state: Arbiter, seen: Observed) -> tuple[Arbiter, list[Effect]]:
             effects.append(Count(member.process.user, waited=seen.now - member.wait.since))
     state = replace(state, members=holders.with_immovability(present, seen))
     if seen.is_stopping:
-        return replace(state, promised={}, reservations=()), effects
+        silent = {key: _without_reason(each) for key, each in state.members.items()}
+        return Arbiter(state.sharer, silent), effects
     return Round(state, seen, effects).play(), effects
+
+
+def _without_reason(member: Member) -> Member:
+    return replace(member, sharing=replace(member.sharing, waits_for=None))
 
 
 def _conclude(state: Arbiter, done: Done) -> tuple[Arbiter, list[Effect]]:

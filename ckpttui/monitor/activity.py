@@ -14,7 +14,7 @@ from ckpttui.model import Gpu, ProcessId, Snapshot
 
 # The counters wrap too soon to span two refreshes, so traffic is a spot sample.
 _TRAFFIC_WINDOW = 0.02
-# Around a transfer, looks can be milliseconds apart, which is too short to count CPU ticks in.
+# Around a transfer, polls can be milliseconds apart, which is too short to count CPU ticks in.
 _CPU_WINDOW = 1.0
 
 

@@ -18,8 +18,8 @@ from ckpttui.records.sightings import Sighting
 
 # How far back NVML's samples are relied on. It keeps about 70, and takes up to six a second.
 SAMPLES_REACH = 10.0
-# Looks that come this often leave no gap.
-LOOK_INTERVAL = SAMPLES_REACH / 2
+# Polls that come this often leave no gap.
+POLL_INTERVAL = SAMPLES_REACH / 2
 # A shorter window could fall between two samples, and miss a busy process.
 _SHORTEST_WINDOW = 1.0
 _SAVE_INTERVAL = 3.0
@@ -33,24 +33,24 @@ class Load(NamedTuple):
 
 
 def sight(process: Process, load: Load, now: float, earlier: Sequence[Sighting]) -> Sighting:
-    """The longest idle time that can be vouched for, given this look and earlier ones."""
+    """The longest idle time that can be vouched for, given this sighting and earlier ones."""
     cpu, unused_for = process.usage.own_cpu_nanoseconds, process.helper.seconds_since_work
     if load.percent:
         return Sighting(process.id, now, now, False, True, cpu)
     submitted_at = None if unused_for is None else now - unused_for
     # Each is a moment since which it has been idle, and whether it may have been so for longer.
     starts = [(now if load.since is None else load.since, True)]
-    for look in earlier:
-        sampled = load.since is not None and look.at >= load.since
-        slept = cpu is not None and cpu == look.cpu_nanoseconds
-        submitted_nothing = slept or (submitted_at is not None and submitted_at <= look.at)
-        if sampled or (submitted_nothing and not look.running):
-            starts.append((look.idle_since, look.lower_bound))
-    # A look after the last submission knows better: it may have found that work still running.
-    if submitted_at is not None and all(look.at < submitted_at for look in earlier):
+    for sighting in earlier:
+        sampled = load.since is not None and sighting.at >= load.since
+        slept = cpu is not None and cpu == sighting.cpu_nanoseconds
+        submitted_nothing = slept or (submitted_at is not None and submitted_at <= sighting.at)
+        if sampled or (submitted_nothing and not sighting.running):
+            starts.append((sighting.idle_since, sighting.lower_bound))
+    # A sighting after the last submission knows better: it may have found that work still running.
+    if submitted_at is not None and all(sighting.at < submitted_at for sighting in earlier):
         starts.append((submitted_at, False))
     # Nothing can reach back beyond the last known work, or the start of the process.
-    limits = [(look.at, False) for look in earlier if look.running]
+    limits = [(sighting.at, False) for sighting in earlier if sighting.running]
     limits.append((process.id.started / procfs.TICKS_PER_SECOND, False))
     if submitted_at is not None:
         limits.append((submitted_at, False))
@@ -62,7 +62,7 @@ class IdleTracker:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._last: dict[ProcessId, Sighting] = {}
-        self._looked_at = self._saved_at = float("-inf")
+        self._polled_at = self._saved_at = float("-inf")
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         now = snapshot.uptime or snapshot.taken_at
@@ -70,8 +70,8 @@ class IdleTracker:
         if not watched:
             return snapshot
         earlier = self._earlier(now)
-        since = max(now - SAMPLES_REACH, min(self._looked_at, now - _SHORTEST_WINDOW))
-        self._looked_at = now
+        since = max(now - SAMPLES_REACH, min(self._polled_at, now - _SHORTEST_WINDOW))
+        self._polled_at = now
         used = {uuid for process in watched for uuid in process.gpu_uuids}
         gpus = [gpu for gpu in snapshot.gpus if gpu.uuid in used and not gpu.problem]
         # NVML stamps its samples by the wall clock.
@@ -104,15 +104,15 @@ class IdleTracker:
         return replace(snapshot, processes=tuple(processes))
 
     def _earlier(self, now: float) -> dict[ProcessId, list[Sighting]]:
-        """This monitor's last look and, after a gap, those of others that may have covered it."""
-        looks = list(self._last.values())
-        if now - self._looked_at > SAMPLES_REACH:
-            looks += sightings.load(self._host.ledger.store)
+        """This monitor's last sightings and, after a gap, others' that may have covered it."""
+        found = list(self._last.values())
+        if now - self._polled_at > SAMPLES_REACH:
+            found += sightings.load(self._host.ledger.store)
         earlier = defaultdict(list)
-        for look in looks:
-            # Another monitor's look can be a moment newer than this snapshot.
-            if 0 <= look.idle_since <= look.at <= now + _SHORTEST_WINDOW:
-                earlier[look.process].append(look)
+        for sighting in found:
+            # Another monitor's sighting can be a moment newer than this snapshot.
+            if 0 <= sighting.idle_since <= sighting.at <= now + _SHORTEST_WINDOW:
+                earlier[sighting.process].append(sighting)
         return earlier
 
 

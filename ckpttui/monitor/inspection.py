@@ -28,7 +28,7 @@ class Inspection(NamedTuple):
 
 
 def inspect(process: Process, host: Host, earlier: Inspection | None = None) -> Inspection:
-    """With an `earlier` look, the history is read again only if the process has changed."""
+    """With an `earlier` poll, the history is read again only if the process has changed."""
     try:
         return Deadlines().call(process.id, _DEADLINE, lambda: _inspect(process, host, earlier))
     except Overdue:

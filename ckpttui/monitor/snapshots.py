@@ -46,7 +46,7 @@ class Monitor:
     """It changes no process. Not for use from two threads at once."""
 
     def __init__(self, host: system.Host, route: Route = Route.AUTO, patient: bool = True) -> None:
-        """A screen is not `patient`: it shows what is slow as slow, and looks again."""
+        """A screen is not `patient`: it shows what is slow as slow, and polls again."""
         self._host, self._driver, self._patient = host, Driver(route), patient
         # Otherwise a process keeps its last state meanwhile, and no question waits behind a step.
         self.asks_in_transitions = True
@@ -91,11 +91,11 @@ class Monitor:
                 unread.remove(pid)
             elif selection and not selection.tree and record and _is_plainly_frozen(record):
                 unread.remove(pid)
-        looks = [
+        readings = [
             self._read_process(pid, records.get(pid), selection, read_failures)
             for pid in sorted(unread)
         ]
-        read, unmatched = attribution.attribute([each for each in looks if each], gpus)
+        read, unmatched = attribution.attribute([each for each in readings if each], gpus)
         read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
         processes += [each for each in read if selection or not each.has_no_gpu]
         missing = named - {process.pid for process in processes}

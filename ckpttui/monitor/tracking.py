@@ -1,4 +1,4 @@
-"""Follows one process from look to look, so that costly reads and questions are rare."""
+"""Follows one process from poll to poll, so that costly reads and questions are rare."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -134,7 +134,7 @@ class Tracker:
         if process.state is not State.RUNNING or process.shares:
             return False
         reader = self.reader
-        # A thaw may have come between the look at its mappings and the driver's answer.
+        # A thaw may have come between the read of its mappings and the driver's answer.
         if reader.holdings.cuda_is_initialised is False and reader.read_at < self._asked_at:
             self._if_in_time(reader.read_holdings)
         return reader.holdings.cuda_is_initialised is False

@@ -30,7 +30,7 @@ from ckpttui.monitor.snapshots import Monitor
 _GLANCE_INTERVAL = 0.3
 _LISTEN_INTERVAL = 0.05
 _FOLLOW_INTERVAL = 0.02
-_LOOKS_FOR_REST = 4
+_POLLS_FOR_REST = 4
 _BUSY_REFRESH = 0.25
 _STATES_AFTER = {
     Task.CHECKPOINT: (State.CHECKPOINTED,),
@@ -126,10 +126,10 @@ class Watcher:
 
     def _still_busy(self, process: Process) -> bool:
         """A thread that wakes between the reads of its state and its `wchan` looks at rest."""
-        for _ in range(_LOOKS_FOR_REST):
+        for _ in range(_POLLS_FOR_REST):
             if self._busy_threads.is_busy(process):
                 return True
-            time.sleep(_FOLLOW_INTERVAL / _LOOKS_FOR_REST)
+            time.sleep(_FOLLOW_INTERVAL / _POLLS_FOR_REST)
         return False
 
     def _follow(self, process: Process) -> None:

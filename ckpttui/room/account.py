@@ -144,7 +144,8 @@ class Account:
         self.targets |= ordered or {}
         self.free: dict[str, int] = {}  # now, and promised to nobody. It can be negative
         self.coming: dict[str, int] = {}  # what the moves will add to that
-        moving = [each for each in snapshot.processes if each.id in self.targets]
+        self._present = [x for x in snapshot.processes if x.shares or x.id in self.targets]
+        moving = [each for each in self._present if each.id in self.targets]
         for gpu in snapshot.gpus:
             uuid, unlisted = gpu.uuid, [each for each in moving if not each.shares]
             arriving = sum(self.targets[each.id].get(uuid, 0) for each in unlisted)
@@ -168,7 +169,7 @@ class Account:
 
     def unowned_bytes(self, gpu: Gpu) -> int:
         """Memory of no known process. It may be that of one that has just ended."""
-        known = {each.pid for each in self._snapshot.processes if each.shares}
+        known = {each.pid for each in self._present if each.shares}
         strangers = (share.bytes or 0 for share in gpu.shares or () if share.pid not in known)
         return gpu.unlisted_bytes + sum(strangers)
 
@@ -177,7 +178,7 @@ class Account:
     ) -> int:
         """What would be free with these on the GPU, if all that is `movable` had made way."""
         ids, staying = {each.id for each in processes}, 0
-        for other in (x for x in self._snapshot.processes if x.shares or x.id in self.targets):
+        for other in self._present:
             if other.id not in ids:
                 room = self.targets.get(other.id, _on_gpus(other))
                 staying += max(0, room.get(gpu.uuid, 0) - movable.get(other.id, 0))

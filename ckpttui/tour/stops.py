@@ -23,7 +23,7 @@ from ckpttui.tour.stage import Stage
 from ckpttui.workloads import counter
 
 _PLANTED = 424242
-_PATIENCE, _LOOK_INTERVAL = 30.0, 0.05
+_PATIENCE, _POLL_INTERVAL = 30.0, 0.05
 _IDLE_SECONDS = 2
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ def _replay_a_race() -> Iterator[Sight]:
     yield Result(f"Recorded on a real GPU: {slow.settings.gpus[0]}")
     names, began, moment = list(map(describe.name, recordings)), time.monotonic(), 0.0
     while moment <= slow.seconds:
-        time.sleep(_LOOK_INTERVAL)
+        time.sleep(_POLL_INTERVAL)
         moment = time.monotonic() - began
         yield Transfers([recording.up_to(each, moment) for each in recordings], names, slow.seconds)
     ratio = f"{slow.seconds / fast.seconds:.1f}x"
@@ -274,7 +274,7 @@ def _wait_for(probe: Callable[[], T | None], failure: str) -> T:
     while not (found := probe()):
         if time.monotonic() > deadline:
             raise Failed(f"{failure} within {text.age(_PATIENCE)}. Please report this")
-        time.sleep(_LOOK_INTERVAL)
+        time.sleep(_POLL_INTERVAL)
     return found
 
 

@@ -146,7 +146,7 @@ class ScreenMemory:
         last = latest.step_records[-1] if latest else None
         if last and last.step is Task.DUMP and last.finished and not last.finished.error:
             self.add_message(f"{process.label} has ended after its save", Tone.QUIET)
-        # One that a transition has just thawed may have exited before the next look.
+        # One that a transition has just thawed may have exited before the next poll.
         elif (state := self._told.get(process.pid, process.state)) in AWAY:
             death = Death(process.pid, process.helper.guarded, parked=state is State.PARKED)
             tone = Tone.WARNING if death.parked else Tone.FAILURE

@@ -19,7 +19,7 @@ _GATHER_OPENS_MILLISECONDS = 2
 
 
 class Notifier:
-    """Where something cannot be listened to, the watcher's regular looks still find the change."""
+    """Where something cannot be listened to, the watcher's regular polls still find the change."""
 
     def __init__(self, store: Store, concerns: Callable[[int], bool]) -> None:
         # Unlike an event, this queue may be used from a signal handler.

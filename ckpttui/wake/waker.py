@@ -85,7 +85,7 @@ class Waker:
                         interval = _POLL_INTERVAL_WHILE_DUE
                     if not self._thaws and self._is_over():
                         break
-                except (CkpttuiError, OSError) as error:  # one bad look must not end the sleep
+                except (CkpttuiError, OSError) as error:  # one bad poll must not end the sleep
                     unexamined = Obstacle(f"The processes could not be examined: {error}")
                     self._report_obstacle((), unexamined)
                 sleepers = (x for x in self._watcher.owned if x.is_asleep and x.id not in self._due)

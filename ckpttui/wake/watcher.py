@@ -35,10 +35,10 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.locks import Locks
 from ckpttui.wake.notifier import Notifier
 
-# Each look reads this many sleepers afresh, for what nothing announces: a call that the driver
+# Each poll reads this many sleepers afresh, for what nothing announces: a call that the driver
 # itself holds. The others are read only when they show a sign.
-_REREAD_PER_LOOK = 12
-# A regular look comes no sooner than this many times its own CPU time after the last one.
+_REREAD_PER_POLL = 12
+# A regular poll comes no sooner than this many times its own CPU time after the last one.
 _REST_PER_CPU_SECOND = 80
 _LONGEST_REST = 8.0
 # Any process can notify us without pause. After a burst, we then use only this share of a core.
@@ -84,7 +84,7 @@ class WakeWatcher:
     def __init__(self, host: Host, route: Route, concerns: Callable[[int], bool]) -> None:
         """A sleep ends when the record of a pid that `concerns` us changes."""
         self.own_id = procfs.identify(os.getpid())
-        self.endings: list[Ending] = []  # found by the last look
+        self.endings: list[Ending] = []  # found by the last poll
         self.ledger_problem: str | None = None
         self._ledger, self._monitor = host.ledger, Monitor(host, route, patient=False)
         self._monitor.asks_in_transitions = False
@@ -139,7 +139,7 @@ class WakeWatcher:
             if record and record.wake and record.wake.owner == self.own_id:
                 known = self._owned.get(process.id)
                 if known and process.is_ending:
-                    continue  # the last look knew more of it
+                    continue  # the last poll knew more of it
                 if not known or (record.uptime or 0) >= known.known_at:
                     self._owned[process.id] = _Owned(process, record, record.uptime or 0)
         for identity, owned in list(self._owned.items()):
@@ -162,7 +162,7 @@ class WakeWatcher:
     def sleep(self, listening_to: Iterable[Process], regular: float, latest: float) -> None:
         """Until one of the processes has work, a record changes, or a rule's time comes.
 
-        Otherwise for `regular` seconds, or longer where looks are costly, but at most `latest`.
+        Otherwise for `regular` seconds, or longer where polls are costly, but at most `latest`.
         """
         self._notifier.listen_to(listening_to)
         spent = time.process_time() - self._cpu_at_wake
@@ -184,7 +184,7 @@ class WakeWatcher:
         notified = self._notifier.take_notified()
         return {
             pid: process
-            for pid, (process, before) in list(self._frozen.items())[_REREAD_PER_LOOK:]
+            for pid, (process, before) in list(self._frozen.items())[_REREAD_PER_POLL:]
             if before and counters[pid] == before and process.id not in notified
             if not (process.ledger.pending or process.ledger.loans)
         }
@@ -213,7 +213,7 @@ class WakeWatcher:
         return Cause.CANCELLED if record.freezer or not owned.record.freezer else None
 
     def _was_thawed(self, owned: _Owned) -> bool:
-        """A process can be thawed, finish its work and exit, all between two looks."""
+        """A process can be thawed, finish its work and exit, all between two polls."""
         with suppress(OSError):
             record = self._ledger.record_of(owned.process.id)
             if record and (record.uptime or 0) > owned.known_at:
@@ -245,7 +245,7 @@ class WakeWatcher:
         return replace(process, ledger=entry, image=image)
 
     def _rewrite(self, expected: Record | None, record: Record, outdated: bool = False) -> None:
-        """Unless somebody has written the record meanwhile. A later look tries again."""
+        """Unless somebody has written the record meanwhile. A later poll tries again."""
         process = record.process
         try:
             with Locks(self._ledger.directory) as locks:

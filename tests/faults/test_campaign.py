@@ -30,7 +30,7 @@ def test_nothing_is_lost_or_hidden_under_random_faults(card, disk):
 def test_shared_work_runs_in_time_under_random_disturbances(card, disk, eviction):
     campaign = SharingCampaign(card, disk, eviction)
     # By default each kind of disturbance comes once.
-    campaign.run(max(1, cycles_wanted(140) // CYCLES_PER_SHARING_ROUND))
+    campaign.run(max(1, cycles_wanted(160) // CYCLES_PER_SHARING_ROUND))
     assert not campaign.failure
     assert campaign.counts["the sharer"]["Parked" if eviction == "--park" else "Froze"]
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from helpers import cli, cli_json, eventually, listed, side_by_side, state
-from sharers import claimed, parkable, sharing
+from sharers import asleep, claimed, parkable, sharing
 
 from ckpttui.model import State
 from ckpttui.support.text import MIB
@@ -126,3 +126,13 @@ def test_three_that_work_at_once_all_get_their_turns(rig):
     with sharing("--all", "--turn", "0.5s") as sharer:
         assert all(side_by_side(lambda job: all(job.order("verify") for _ in range(6)), jobs))
         assert "Leaving" not in sharer.said()
+
+
+def test_a_card_that_an_outsider_leaves_no_room_on_is_not_wedged(rig):
+    """Only the smallest can be parked, and that makes the room for a checkpoint of another."""
+    sleeper, small = asleep(rig.start(80, "shared", zeros=1)), parkable(rig.start(32, "shared"))
+    cli("park", small.pid), cli("thaw", small.pid)
+    idle = rig.start(100, "shared", zeros=1)
+    rig.start(256 - 32 - 100 - 14, "outsider", zeros=1)
+    with sharing("--match", "shared"):
+        assert sleeper.order("verify") and idle.order("verify") and small.order("verify")

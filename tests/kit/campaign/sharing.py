@@ -27,6 +27,7 @@ from ckpttui.host import procfs
 from ckpttui.model import AWAY, Alarm, State
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records import rosters
+from ckpttui.room.obstacles import why_waiting
 
 # Work that can fit runs within this many seconds of its arrival, or of the disturbance's end.
 SERVED_WITHIN = 15
@@ -66,6 +67,8 @@ class SharingCampaign:
             self._constant_work,
             self._parked_and_then_frozen,
             self._copied_ahead,
+            self._sharer_suspended,
+            self._thawed_by_force,
         ]
 
     def run(self, rounds, seconds=math.inf):
@@ -158,6 +161,20 @@ class SharingCampaign:
         self._await_work()
         self._give_work([stopped])
         stopped.signal(signal.SIGCONT)
+
+    def _sharer_suspended(self, chance):
+        self._give_work_and_pause(chance)
+        self._sharer.send_signal(signal.SIGSTOP)
+        snapshot = self._monitor.snapshot()
+        said = (why_waiting(x, snapshot) or "" for x in snapshot.processes if x.waiting)
+        self._sharer.send_signal(signal.SIGCONT)
+        require(not any("being made" in x for x in said), "a stopped sharer is said to make room")
+
+    def _thawed_by_force(self, chance):
+        """Its restore or unpark begins on a full card, so only the sharer can end it."""
+        job = chance.choice(sorted(self._frozen_jobs(), key=self._jobs.index) or self._jobs)
+        self._run("thaw", "--force", job.pid)
+        self._give_work([job])
 
     def _constant_work(self, chance):
         """Two jobs never pause, and the other two must get a turn all the same."""
