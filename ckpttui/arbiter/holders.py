@@ -41,7 +41,8 @@ def with_immovability(
     can_be_eased = {
         gpu
         for each in members.values()
-        if each.is_busy or (not reasons[each.process.id] and _parkable(each, seen))
+        if (each.is_busy and not each.process.helper.waiting_bytes)
+        or (not reasons[each.process.id] and _parkable(each, seen))
         for gpu in each.process.gpu_uuids
     }
     for process in (x.process for x in movable if can_be_eased.isdisjoint(x.process.gpu_uuids)):

@@ -222,9 +222,8 @@ class Round:
             return
         gpus = self._snapshot.gpus if want.kind is Kind.GROW else ()
         wished = {gpu.uuid: int((gpu.total_bytes or 0) * _SHARE_FOR_GROWTH) for gpu in gpus}
-        standing_by = (x for x in self._holders if x.may_park and not x.pinned)
         is_easing = any(self._books.coming.get(gpu) for gpu in grant.lacking)
-        parkers = () if is_easing else [x for x in standing_by if x.id not in grant.waiter.ids]
+        parkers = () if is_easing else [x for x in self._holders if x.may_park and not x.pinned]
         evictions = plan_evictions(grant.leaving, parkers, grant.lacking, wished, self._snapshot)
         waiter, cut_short = grant.waiter, [x.id for x in grant.leaving if x.turn < x.least_turn]
         lenders = () if waiter.by_hand or waiter.lent_turn is not None else cut_short

@@ -92,6 +92,12 @@ def test_on_a_card_with_no_way_out_nothing_is_promised_and_the_reason_is_given()
     assert not answer.granted and "that a checkpoint needs" in arbiter[1].sharing.left_alone
 
 
+def test_a_waiter_is_parked_a_little_if_nobody_else_can_make_the_room_for_a_checkpoint():
+    big, job = running(1, 40), asking(parkable(2, 4), 30, at=40)
+    others = [filler(big, job, leaving=14 * MIB)]
+    assert evicted(after_a_turn(big, job, others=others)) == {2: 28 / 1024}
+
+
 def test_a_context_never_gets_the_room_of_a_checkpoint():
     newcomer = asking(running(1, shares=()), None)
     for free_mib, granted in ((668, True), (667, False)):

@@ -68,7 +68,7 @@ class SharingCampaign:
             self._parked_and_then_frozen,
             self._copied_ahead,
             self._sharer_suspended,
-            self._thawed_by_force,
+            self._swapped_with_a_wait,
         ]
 
     def run(self, rounds, seconds=math.inf):
@@ -170,11 +170,14 @@ class SharingCampaign:
         self._sharer.send_signal(signal.SIGCONT)
         require(not any("being made" in x for x in said), "a stopped sharer is said to make room")
 
-    def _thawed_by_force(self, chance):
-        """Its restore or unpark begins on a full card, so only the sharer can end it."""
-        job = chance.choice(sorted(self._frozen_jobs(), key=self._jobs.index) or self._jobs)
-        self._run("thaw", "--force", job.pid)
-        self._give_work([job])
+    def _swapped_with_a_wait(self, chance):
+        """The sharer may take the room that the swap makes, and then has to make more."""
+        away = sorted(self._frozen_jobs(), key=self._jobs.index)
+        leaving, returning = chance.choice(self._running_jobs()), chance.choice(away or self._jobs)
+        swapped = self._run("swap", "--wait", leaving.pid, returning.pid)
+        self._give_work({leaving, *self._some_jobs(chance)})
+        if swapped:
+            require(self._run("thaw", "--wait", leaving.pid), "a thaw that waits was refused")
 
     def _constant_work(self, chance):
         """Two jobs never pause, and the other two must get a turn all the same."""
