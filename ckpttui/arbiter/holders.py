@@ -121,12 +121,12 @@ def targets(members: Mapping[ProcessId, Member], seen: Observed) -> dict[Process
     return found
 
 
-def holders_of(member: Member, books: Account, seen: Observed) -> Iterator[Holder]:
+def holders_of(member: Member, room: Account, seen: Observed) -> Iterator[Holder]:
     """A parked process makes two: the rest of its allocations, and its context."""
     process, place, snapshot = member.process, member.place, seen.snapshot
     if member.immovable and seen.now >= member.immovable.deadline:
         return
-    if (target := books.targets.get(process.id)) is not None:
+    if (target := room.targets.get(process.id)) is not None:
         yield Holder(process.id, target, pinned=True)
         return
     if not process.shares:

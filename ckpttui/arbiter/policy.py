@@ -78,7 +78,7 @@ def decide(
     """`coming` is what the moves that are under way will add to `free`."""
     staying, free_now = list(holders), dict(free)
     free_soon = {gpu: count + coming.get(gpu, 0) for gpu, count in free.items()}
-    room_for_all = {gpu: _room_on(gpu, free_soon, holders) for gpu in free}
+    free_unpromised = dict(free_soon)
     grants: list[Grant] = []
     delays: list[Delay] = []
     times: list[float] = []
@@ -86,14 +86,20 @@ def decide(
     spare: dict[str, tuple[int, Waiter]] = {}
     waiting: set[ProcessId] = set()
     served: set[ProcessId] = set()  # the waiters that room can be made for
+    last_served: dict[str, Waiter] = {}  # by GPU
     for waiter in sorted(waiters, key=_place_in_line):
         if any(each.id in waiter.ids for grant in grants for each in grant.leaving):
             continue  # it was growing, and now gives way to an earlier waiter
         waiting.update(waiter.ids)
+        everyone = [each for each in holders if each.id not in waiter.ids]
+        if gpu := _short_gpu(waiter, free_unpromised, everyone):
+            delays.append(Delay(waiter, gpu))
+            continue
         others = [each for each in staying if each.id not in waiter.ids]
         if gpu := _short_gpu(waiter, free_soon, others):
-            delays.append(Delay(waiter, gpu, behind=_taken_by(grants, waiter, gpu, room_for_all)))
+            delays.append(Delay(waiter, gpu, behind=last_served.get(gpu)))
             continue
+        ahead, last_served = last_served, last_served | dict.fromkeys(waiter.need, waiter)
         served.update(waiter.ids)
         # One that is growing keeps what it has, unless an earlier waiter needs that.
         others = [each for each in others if each.id not in served]
@@ -117,8 +123,8 @@ def decide(
                     spare[gpu] = spare[gpu][0] - need, spare[gpu][1]
             continue
         if gpu:
-            in_turn = (each for each in others if protected[each.id] and gpu in each.memory)
-            delay = Delay(waiter, gpu, tuple(in_turn))
+            in_turn = tuple(each for each in others if protected[each.id] and gpu in each.memory)
+            delay = Delay(waiter, gpu, in_turn, None if in_turn else ahead.get(gpu))
         delays.append(delay or Delay(waiter, ""))
         times += filter(None, protected.values())
         # Those who came after it do not count, or a stream of them could keep it out for ever.
@@ -163,12 +169,6 @@ def _behind_an_earlier_one(waiter: Waiter, spare: Mapping[str, tuple[int, Waiter
         if gpu in spare and need > spare[gpu][0]:
             return Delay(waiter, gpu, behind=spare[gpu][1])
     return None
-
-
-def _taken_by(grants: list[Grant], waiter: Waiter, gpu: str, room_for_all: Room) -> Waiter | None:
-    """The earlier waiter that has just been given room which this one could have had."""
-    takers = [each.waiter for each in grants if gpu in each.waiter.need]
-    return takers[-1] if takers and waiter.need[gpu] <= room_for_all.get(gpu, 0) else None
 
 
 def _room_on(gpu: str, free: Room, leaving: Iterable[Holder]) -> int:

@@ -34,7 +34,7 @@ from ckpttui.support.text import duration, size
 OVERDUE_TURNS = 4
 _MOST_AT_ONCE = 8  # of the freezes for being idle, and of the guards
 _SHARE_FOR_GROWTH = 1 / 8  # of a GPU. With less, one that grows would ask at every allocation
-_TRIAL_POLL_INTERVAL = 0.02
+_TRIAL_POLL_INTERVAL, _SHORTEST_POLL_INTERVAL = 0.02, 0.005
 _SIGNAL_SECONDS, _SECONDS_BETWEEN_SIGNALS = 10.0, 5 * holders.TURN_AFTER_SIGNAL
 _REFUSAL_LOG_INTERVAL = 10.0
 
@@ -46,17 +46,17 @@ class Round:
         self._state, self._seen, self._effects = state, seen, effects
         self._snapshot, self._now, self._members = seen.snapshot, seen.now, dict(state.members)
         self._supply = Supply(state, seen)
-        self._books, self._holders = self._supply.account, self._supply.holders
+        self._account, self._holders = self._supply.account, self._supply.holders
         self._wants: dict[tuple[ProcessId, ...], Want] = {}
         self._reasons: dict[ProcessId, str] = {}  # why each waits
         self._times: list[float] = []  # at which something may change by itself
 
-    def play(self) -> Arbiter:
+    def decide(self) -> Arbiter:
         self._guard_newcomers()
         self._update_figures()
         line = self._line_up(answered=self._answer_at_once())
         free = self._supply.free_beyond_margin
-        decision = policy.decide(self._holders, line, free, self._books.coming)
+        decision = policy.decide(self._holders, line, free, self._account.coming)
         for grant in decision.grants:
             self._serve(grant)
         self._overlap(decision.grants)
@@ -112,7 +112,7 @@ class Round:
     # Who waits.
 
     def _line_up(self, answered: set[ProcessId]) -> list[Waiter]:
-        wants = list(waiters.find_wants(self._members, answered, self._books, self._seen))
+        wants = list(waiters.find_wants(self._members, answered, self._account, self._seen))
         round_of_turns = self._seen.config.turn * (len(wants) + len(self._holders))
         line = []
         for want in wants:
@@ -222,7 +222,7 @@ class Round:
             return
         gpus = self._snapshot.gpus if want.kind is Kind.GROW else ()
         wished = {gpu.uuid: int((gpu.total_bytes or 0) * _SHARE_FOR_GROWTH) for gpu in gpus}
-        is_easing = any(self._books.coming.get(gpu) for gpu in grant.lacking)
+        is_easing = any(self._account.coming.get(gpu) for gpu in grant.lacking)
         parkers = () if is_easing else [x for x in self._holders if x.may_park and not x.pinned]
         evictions = plan_evictions(grant.leaving, parkers, grant.lacking, wished, self._snapshot)
         waiter, cut_short = grant.waiter, [x.id for x in grant.leaving if x.turn < x.least_turn]
@@ -304,9 +304,13 @@ class Round:
     def _explain(self, delay: Delay) -> None:
         ids, gpu = delay.waiter.ids, self._snapshot.gpu(delay.gpu)
         want, reason = self._wants[ids], reports.who_delays(delay, self._members)
+        for immovable in filter(None, (self._members[x.id].immovable for x in delay.holders)):
+            # Nothing announces its end, and most last only a moment.
+            age = self._now - immovable.since
+            self._times.append(self._now + max(_SHORTEST_POLL_INTERVAL, age / 2))
         if gpu and not reason:
             may_fit = self._supply.spare(want.due.members, gpu) >= account.LEAST_FREE
-            if may_fit and self._books.unowned_bytes(gpu):
+            if may_fit and self._account.unowned_bytes(gpu):
                 reason = f"It waits for memory on GPU {gpu.index} that may be about to come free"
             else:
                 ours = (each.id.pid for each in self._holders)
@@ -322,9 +326,9 @@ class Round:
             waits_for = self._reasons.get(identity)
             self._put(member := reports.report(member, waits_for, self._seen, self._effects))
             self._times += (x for x in member.deadlines(self._seen.config) if x > self._now)
-            if identity in self._books.targets and not isinstance(member.place, Leaving):
+            if identity in self._account.targets and not isinstance(member.place, Leaving):
                 held = account.held(member.process, self._snapshot)
-                promised[identity] = Counter(self._books.targets[identity]) - Counter(held)
+                promised[identity] = Counter(self._account.targets[identity]) - Counter(held)
             if isinstance(member.place, Returning) and not member.is_stalled(self._now):
                 reservations.append(Reservation(tuple(member.place.target), identity))
         for grant in grants:

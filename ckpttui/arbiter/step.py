@@ -37,7 +37,7 @@ def _observe(state: Arbiter, seen: Observed) -> tuple[Arbiter, list[Effect]]:
     if seen.is_stopping:
         silent = {key: _without_reason(each) for key, each in state.members.items()}
         return Arbiter(state.sharer, silent), effects
-    return Round(state, seen, effects).play(), effects
+    return Round(state, seen, effects).decide(), effects
 
 
 def _without_reason(member: Member) -> Member:
@@ -54,12 +54,12 @@ def _conclude(state: Arbiter, done: Done) -> tuple[Arbiter, list[Effect]]:
 
 
 def _thaw_what_fits(state: Arbiter, stopping: Stopping) -> tuple[Arbiter, list[Effect]]:
-    snapshot, books, fitting = stopping.snapshot, Account(stopping.snapshot), []
+    snapshot, room, fitting = stopping.snapshot, Account(stopping.snapshot), []
     for process in sorted(stopping.sleepers, key=lambda each: not each.waiting):
         is_sound = process.state in AWAY and not process.alarm
-        if is_sound and not obstacles.in_the_way([process], snapshot, books):
+        if is_sound and not obstacles.in_the_way([process], snapshot, room):
             fitting.append(process)
-            books.promise(needed([process], snapshot))
+            room.promise(needed([process], snapshot))
     order = Thaw(tuple(fitting), snapshot.uptime or 0.0, "stopping", keep_copy=False)
     ids = {each.id for each in fitting} & state.members.keys()
     changed = {each: members.returning(state.members[each], order, snapshot) for each in ids}

@@ -62,7 +62,7 @@ def refusal(
 
 
 def find_wants(
-    members: Mapping[ProcessId, Member], answered: set[ProcessId], books: Account, seen: Observed
+    members: Mapping[ProcessId, Member], answered: set[ProcessId], room: Account, seen: Observed
 ) -> Iterator[Want]:
     snapshot, now = seen.snapshot, seen.now
     for due in waits.find_due(snapshot):
@@ -78,7 +78,7 @@ def find_wants(
         process, place, owner = member.process, member.place, member.sharing.sharer
         if process.is_stopped:
             continue
-        if (need := _lacking_in_mid_step(member, books, seen)) is not None:
+        if (need := _lacking_in_mid_step(member, room, seen)) is not None:
             reason = f"the thaw of {process.pid} found the GPU full"
             yield Want(Kind.FINISH, waits.Due((process,), reason, owner, now), need)
         elif isinstance(place, Running) and process.state is State.RUNNING:
@@ -94,9 +94,9 @@ def _is_in_a_step(process: Process) -> bool:
     return process.ledger.in_transition or bool(process.helper.waiting_bytes)
 
 
-def _lacking_in_mid_step(member: Member, books: Account, seen: Observed) -> Room | None:
+def _lacking_in_mid_step(member: Member, room: Account, seen: Observed) -> Room | None:
     """What the account knows of the thaw has been taken off what is free already."""
-    process, target = member.process, books.targets.get(member.process.id)
+    process, target = member.process, room.targets.get(member.process.id)
     if count := process.helper.waiting_bytes:
         gpus = seen.snapshot.gpus_of(process)
         short = (gpu.uuid for gpu in gpus if len(gpus) == 1 or (gpu.free_bytes or 0) < count)
@@ -106,7 +106,7 @@ def _lacking_in_mid_step(member: Member, books: Account, seen: Observed) -> Room
     # In a swap, its own transition is making the room.
     records = (x.ledger.record for x in seen.snapshot.processes if x.ledger.in_transition)
     is_helped = any(record and record.destination in AWAY for record in records)
-    is_short = any(books.free.get(gpu, 0) + books.coming.get(gpu, 0) < 0 for gpu in target)
+    is_short = any(room.free.get(gpu, 0) + room.coming.get(gpu, 0) < 0 for gpu in target)
     return dict.fromkeys(target, 0) if is_short and not is_helped else None
 
 

@@ -167,6 +167,9 @@ def test_room_is_never_promised_twice_and_whatever_can_fit_runs_in_time(seed):
             waited = model.now - max(job.waits_since or model.now, troubled_at)
             assert waited <= limit, model.arbiter[job.pid].sharing.waits_for
         model.tick()
+        members = model.arbiter.state.members.values()
+        if any("cannot make enough" in (each.sharing.waits_for or "") for each in members):
+            assert any(each.sharing.left_alone for each in members), model.jobs
     assert model.switches
 
 
