@@ -13,13 +13,14 @@ from ckpttui.control.plan import make_plan
 from ckpttui.driver.dialects import DIALECTS
 from ckpttui.errors import CkpttuiError, HelperUnavailable, Refused
 from ckpttui.helper import library
-from ckpttui.host import pci, procfs
+from ckpttui.host import gpu_users, pci, procfs
 from ckpttui.host.system import THP_MODE
 from ckpttui.measure.series import PINNED_SHARE
 from ckpttui.model import AWAY, Goal, Gpu, Process, Selection, Snapshot, driver_branch
 from ckpttui.model.events import Check, Request, Verdict
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.store import Store
+from ckpttui.room import spill
 from ckpttui.saved import criu
 from ckpttui.slurm import commands, site
 from ckpttui.support import log, text
@@ -67,9 +68,22 @@ def _driver(snapshot: Snapshot) -> Iterator[Finding]:
         return
     features = ["reached through its pipes" if branch in DIALECTS else "reached through its API"]
     features.append("device maps" if branch >= 580 else "no device maps")
-    waits = library.is_known_in_depth(snapshot.driver_version)
-    features.append(f"a boosted restore {'can' if waits else 'cannot'} wait for room")
+    features.append("parking and its spill to disk, if a trial passes in the process")
+    lacks = []
+    if library.can_wait_for_room(branch):
+        features.append("a boosted restore can wait for room")
+    else:
+        lacks.append("a restore can wait for room only in a process that has been parked before")
+    if library.can_use_disk(branch):
+        features.append("images can go to disk")
+    else:
+        lacks.append("a frozen process's image cannot go to disk")
     yield Finding("driver", Level.OK, f"{snapshot.driver_version}: {', '.join(features)}")
+    remedy = "Keep host memory free, or park instead of freezing"
+    yield from (Finding("driver", Level.WARN, f"with this driver, {x}", remedy) for x in lacks)
+    if gpu_users.has_peer_memory():
+        whole = "a peer-memory module is loaded, so allocations are parked whole, not in slices"
+        yield Finding("driver", Level.OK, whole)
 
 
 def _permissions() -> Iterator[Finding]:
@@ -168,14 +182,14 @@ def _criu() -> Finding:
 
 
 def examine_spill_directory(path: str | None) -> list[Finding]:
-    """A bad one is no failure, since only an image that does not fit in host memory needs it."""
+    """A bad one is no failure, since only what does not fit in host memory needs it."""
     if not path:
         return []
     if refusal := directory.refusal(path):
-        unusable = f"no image can go to the config's spill_directory. {refusal.message}"
+        unusable = f"nothing can go to the spill_directory. {refusal.message}"
         return [Finding("spill", Level.WARN, unusable, refusal.remedy)]
-    free = text.size(psutil.disk_usage(path).free)
-    return [Finding("spill", Level.OK, f"{path} has {free} free for images")]
+    room = text.size(spill.disk_room(path))
+    return [Finding("spill", Level.OK, f"{path} has {room} free for images and host copies")]
 
 
 def examine_slurm(snapshot: Snapshot, store: Store, spill_directory: str | None) -> list[Finding]:

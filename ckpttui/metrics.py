@@ -40,6 +40,8 @@ _PROCESS_GAUGES = {
     "parked": "1 while it is parked. Its state then says running, as the driver does.",
     "parked_bytes": "GPU memory that it has given back by parking.",
     "host_copy_bytes": "Pinned host memory that holds its pages, for this park or the next.",
+    "ram_bytes": "Host memory that its image and its host copy take together.",
+    "disk_bytes": "Disk space that its image and its host copy take together.",
 }
 # Fields of `UserUsage`.
 _USAGE_GAUGES = {

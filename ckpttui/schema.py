@@ -66,6 +66,9 @@ class ProcessInfo:
     parked: bool = False  # `state` then says running, as the driver does
     parked_bytes: int = 0  # the GPU memory that it has given back
     host_copy_bytes: int = 0  # pinned host memory that holds its pages, for this park or the next
+    # What its GPU state takes up off the GPU, as an image and as a host copy together.
+    ram_bytes: int | None = None
+    disk_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,8 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         parked=process.parked,
         parked_bytes=process.parked_bytes,
         host_copy_bytes=process.host_copy_bytes,
+        ram_bytes=process.ram_bytes,
+        disk_bytes=process.disk_bytes,
         sharing=process.sharing.status if process.sharing else None,
     )
 

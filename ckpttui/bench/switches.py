@@ -1,34 +1,50 @@
-"""Measures a switch between two processes that do not fit together, under a real sharer."""
+"""Measures a switch between processes that do not fit together, under a real sharer."""
 
+import operator
 import os
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ckpttui.errors import Failed, Refused
 from ckpttui.helper import library
 from ckpttui.helper.status import Option, StatusPage
+from ckpttui.host.nvml import Nvml
 from ckpttui.model import Gpu, Snapshot
 from ckpttui.support.spawn import python_module
-from ckpttui.support.text import GIB, size
+from ckpttui.support.text import GIB, MIB, size
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
-# On a card of 80 GB, these make 45 GiB, of which a model's weights are 16.
-_SHARE_OF_CARD, _SHARE_OF_WEIGHTS = 0.57, 16 / 45
-_WARM_UP, _MEASURED = 2, 6
-_PAUSE = 0.6  # between requests, so that the holder is quiet and the sharer's workers are ready
+_WARM_UP_ROUNDS = 2
+_PAUSE = (
+    0.3  # between requests, since a sharer lets a holder be until it has been quiet for a while
+)
 _HOST_ALLOWANCE = 4 * GIB
-# Each has a name, the size of its allocations, and whether every request rewrites all the memory.
-_CASES = (
-    ("models in one allocation", None, False),
-    ("models in 1 GiB allocations", GIB, False),
-    ("training in 1 GiB allocations", GIB, True),
+
+
+class Case(NamedTuple):
+    name: str
+    share_of_card: float  # for each process. Of a card of 80 GB, 0.57 is 45 GiB
+    block_size: int | None = None  # of its allocations; `None` for a single one
+    zeros: float = 0.0
+    rewrites: bool = False  # every request rewrites all of its memory
+    processes: int = 2
+    rounds: int = 3
+
+
+CASES = (
+    Case("models in one allocation", 0.57),
+    Case("training in one allocation", 0.57, rewrites=True),
+    Case("models in 32 MiB allocations", 0.57, 32 * MIB),
+    Case("servers with empty caches", 0.93, GIB, zeros=0.78),
+    Case("servers with full caches", 0.93, GIB),
 )
 
 
@@ -44,30 +60,44 @@ class Switches:
     link_seconds: float  # what the pinned link takes for `data_bytes`
     copied_in_bytes: int
     copy_in_share_of_link: float | None
+    shortfall_bytes: int  # what the card lacks for two of them
+    shortfall_link_seconds: float
+    first_seconds: float  # of the first switch
+    host_copy_bytes: int  # the most that one of them had at the end
+    disk_bytes: int  # in all of their files at the end
+    written_bytes: int  # to the disk, in one switch
+    read_bytes: int
+
+
+class _Counts(NamedTuple):
+    to_gpu: int
+    copying_nanoseconds: int  # in either direction
+    written: int
+    read: int
+    copy_bytes: int
+    disk_bytes: int
 
 
 def measure_switches(
-    gpu: Gpu, snapshot: Snapshot, announce: Callable[[str], None]
+    gpu: Gpu, snapshot: Snapshot, announce: Callable[[str], None], cases: Sequence[Case] = CASES
 ) -> list[Switches]:
-    count = int((gpu.total_bytes or 0) * _SHARE_OF_CARD) // GIB * GIB
-    if gpu.shares or not count:
-        raise Refused(f"A switch fills GPU {gpu.index}, so it needs an unused one of 2 GiB or more")
-    if (snapshot.memory_available_bytes or 0) < count + _HOST_ALLOWANCE:
-        raise Refused(f"A switch needs {size(count + _HOST_ALLOWANCE)} of free host memory")
+    """The cases' shares are of what is free on the GPU."""
+    free = gpu.free_bytes or 0
+    if free < 4 * GIB:
+        raise Refused(f"A switch fills GPU {gpu.index}, so it needs 4 GiB or more free there")
+    if (snapshot.memory_available_bytes or 0) < _HOST_ALLOWANCE:
+        raise Refused(f"A switch needs {size(_HOST_ALLOWANCE)} of free host memory")
     results = []
-    for name, block_size, rewrites in _CASES:
-        announce(f"a switch between {name}")
-        zeros = 0 if rewrites else 1 - _SHARE_OF_WEIGHTS
-        with _shared_pair(gpu, count, zeros, block_size) as (pair, link):
-            order = "verify" if rewrites else "check"
-            results.append(_measure(name, pair, order, count, round(count * (1 - zeros)), link))
+    for case in cases:
+        announce(f"a switch between {case.name}")
+        count = int(free * case.share_of_card) // GIB * GIB
+        with _shared_workloads(gpu, case, count) as (workloads, link):
+            results.append(_measure(case, workloads, count, free, link))
     return results
 
 
 @contextmanager
-def _shared_pair(
-    gpu: Gpu, count: int, zeros: float, block_size: int | None
-) -> Iterator[tuple[list[Child], float]]:
+def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[Child], float]]:
     """Also yields the link's rate towards the GPU. The sharer has a ledger of its own."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         names = ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "CKPTTUI_LEDGER_DIR")
@@ -88,37 +118,52 @@ def _shared_pair(
         environment |= library.helper_variables(
             library.boost_options() | Option.GUARD, Path(scratch)
         )
-        pair = [
+        workloads = [
             cleanup.enter_context(
                 start_cuda_workload(
-                    count, zeros=zeros, block_size=block_size, environment=environment
+                    count, zeros=case.zeros, block_size=case.block_size, environment=environment
                 )
             )
-            for _ in range(2)
+            for _ in range(case.processes)
         ]
-        yield pair, link
+        yield workloads, link
 
 
-def _measure(
-    name: str, pair: list[Child], order: str, count: int, data_bytes: int, link: float
-) -> Switches:
-    times, stays = [], []
-    copies: list[tuple[int, float]] = []
-    for turn in range(_WARM_UP + _MEASURED):
+def _measure(case: Case, workloads: list[Child], count: int, free: int, link: float) -> Switches:
+    order = "verify" if case.rewrites else "check"
+    times, stays, moved = [], [], []
+    for workload in workloads * (_WARM_UP_ROUNDS + case.rounds):
         time.sleep(_PAUSE)
-        workload = pair[turn % 2]
-        copied_before, spent_before = _copied_in(workload)
-        seconds = _seconds_to_answer(workload, order)
-        copied, spent = _copied_in(workload)
-        if turn >= _WARM_UP:
-            times.append(seconds)
-            stays.append(_seconds_to_answer(workload, order))
-            copies.append((copied - copied_before, (spent - spent_before) / 1e9))
-    copied, seconds = sorted(copies)[len(copies) // 2]
-    share = copied / seconds / link if copied and seconds else None
-    median = statistics.median
+        before = [_counts(each) for each in workloads]
+        times.append(_seconds_to_answer(workload, order))
+        after = [_counts(each) for each in workloads]
+        stays.append(_seconds_to_answer(workload, order))
+        changes = [_Counts(*map(operator.sub, *pair)) for pair in zip(after, before, strict=True)]
+        own = changes[workloads.index(workload)]
+        moved.append(own._replace(written=sum(each.written for each in changes)))
+    first, median = times[0], statistics.median
+    del times[: -case.rounds * len(workloads)], moved[: -case.rounds * len(workloads)]
+    usual = moved[times.index(statistics.median_low(times))]
+    rate = usual.to_gpu / usual.copying_nanoseconds * 1e9 if usual.copying_nanoseconds else None
+    shares = (share for gpu in Nvml().gpus() for share in gpu.shares or ())
+    footprint = next((x.bytes for x in shares if x.pid == workloads[-1].pid), None) or count
+    shortfall, data_bytes = 2 * footprint - free, round(count * (1 - case.zeros))
     return Switches(
-        name, count, data_bytes, median(times), median(stays), data_bytes / link, copied, share
+        case=case.name,
+        size=count,
+        data_bytes=data_bytes,
+        seconds=median(times),
+        seconds_without_switch=median(stays),
+        link_seconds=data_bytes / link,
+        copied_in_bytes=usual.to_gpu,
+        copy_in_share_of_link=rate and rate / link,
+        shortfall_bytes=shortfall,
+        shortfall_link_seconds=shortfall / link,
+        first_seconds=first,
+        host_copy_bytes=max(each.copy_bytes for each in after),
+        disk_bytes=sum(each.disk_bytes for each in after),
+        written_bytes=usual.written,
+        read_bytes=usual.read,
     )
 
 
@@ -129,10 +174,16 @@ def _seconds_to_answer(workload: Child, order: str) -> float:
     return time.perf_counter() - began
 
 
-def _copied_in(workload: Child) -> tuple[int, int]:
-    """Its bytes towards the GPU so far, and the nanoseconds of its copies in either direction."""
+def _counts(workload: Child) -> _Counts:
     if not (page := StatusPage.find(workload.pid)):
         raise Failed("The helper did not start in the benchmark's process. See `ckpttui doctor`")
     with page:
         status = page.read()
-    return status.bytes_to_gpu, status.copying_time
+    return _Counts(
+        status.bytes_to_gpu,
+        status.copying_time,
+        status.store.bytes_to_disk,
+        status.copy.bytes_from_disk,
+        status.park.copy_bytes,
+        status.copy.disk_bytes,
+    )

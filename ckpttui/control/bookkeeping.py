@@ -47,14 +47,16 @@ class Bookkeeper:
     def open(
         self, member: Process, destination: State | None = None, gpus: Iterable[Gpu] = ()
     ) -> None:
-        entry = member.ledger
+        entry, destination = member.ledger, destination or self._request.destination(member)
         record = Record(
             member.id,
             written_at=0,
             operator=operator_name(),
             goal=self._request.goal,
             runner=self._runner,
-            destination=destination or self._request.destination(member),
+            destination=destination,
+            # A park claims host memory only when it knows how much it needs.
+            host_claim_bytes=0 if destination is State.PARKED else None,
             memory_limits=tuple(x.name for x in member.traits.limits) if member.traits else (),
             unlisted_before=tuple((gpu.uuid, gpu.unlisted_bytes) for gpu in gpus),
             work=_work_of(member),
@@ -66,7 +68,7 @@ class Bookkeeper:
             # The rule is recorded before any step, so that a sharer can finish a killed freeze.
             wake=rule_of(self._request),
         )
-        if member.state in AWAY:
+        if member.state in AWAY or member.parked_bytes:
             earlier = entry.record or record
             record = replace(
                 record,
@@ -91,18 +93,25 @@ class Bookkeeper:
                 record,
                 # A thaw that is undone does not change who froze it.
                 freezer=record.freezer or Freezer(record.operator, time.time(), note),
-                footprint=member.shares or (),
+                footprint=tuple(_with_parked(each, member) for each in member.shares or ()),
                 held_nothing=member.shares == (),
                 guarded=guarded,
             )
         self._write(record)
+
+    def claim(self, pid: int, claimed: int, wanted: int) -> None:
+        """Tells other transitions how much more host memory the process may take, and would."""
+        record = self._records[pid]
+        if (record.host_claim_bytes or 0, record.host_wanted_bytes) != (claimed, wanted):
+            self._write(replace(record, host_claim_bytes=claimed, host_wanted_bytes=wanted))
 
     def found_image(self, pid: int, image: Span | None) -> None:
         self._records[pid] = replace(self._records[pid], image=image)
 
     def close(self, member: Process, state: State | None) -> None:
         record = replace(self._records[member.pid], work=_work_of(member)).at_rest()
-        self._write(record.unfrozen() if state in (State.RUNNING, State.LOCKED) else record)
+        is_back = state is State.RUNNING or (state is State.LOCKED and not member.parked_bytes)
+        self._write(record.unfrozen() if is_back else record)
 
     def record_wake_rules(self, members: tuple[Process, ...]) -> None:
         """After a freeze, its rule replaces any earlier one. A plain freeze leaves none."""
@@ -132,6 +141,11 @@ class Bookkeeper:
                 self._failure_reported = True
                 where = self._ledger.directory
                 self._emit(Notice(f"Going on unrecorded: {error.strerror} in {where}"))
+
+
+def _with_parked(share: Share, member: Process) -> Share:
+    """A parked process is on one GPU."""
+    return replace(share, bytes=share.bytes and share.bytes + member.parked_bytes)
 
 
 def _work_of(member: Process) -> Work | None:

@@ -16,6 +16,7 @@ from ckpttui.control.checks.guarding import wants_helper
 from ckpttui.control.checks.parking import bytes_to_park
 from ckpttui.control.descriptors import reserved_for_rollback
 from ckpttui.control.helper_session import HelperSession, give_files
+from ckpttui.control.host_claims import HostClaim
 from ckpttui.control.parallel import MOST_AT_ONCE, all_at_once
 from ckpttui.control.plan import route
 from ckpttui.control.rechecks import Obstructed, despite_force, refuse_on, still_ready
@@ -70,6 +71,7 @@ class Execution:
     ) -> None:
         self._request, self._plan, self._snapshot = request, plan, snapshot
         self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn
+        self._ledger = host.ledger
         self._driver = Driver(request.route)
         self._members = {member.pid: member for member in plan.members}
         self._bookkeeper = Bookkeeper(host.ledger, request, emit)
@@ -108,6 +110,7 @@ class Execution:
         """A freeze, a park, a thaw or a swap, from top to bottom. A stage that fails raises."""
         self._attach_helpers(cleanup)
         give_files(self._helpers, self._placements)
+        self._give_copy_files()
         self._stage_images()
         for moves in self._in_batches():  # lock, checkpoint or park, restore or unpark, unlock
             self._take(moves, self._plan.gpu_pairs, self._request.force)
@@ -173,6 +176,16 @@ class Execution:
             else:
                 yield from ([move] for move in moves)
 
+    def _give_copy_files(self) -> None:
+        """Another park may take the host memory at any moment, so each gets a file."""
+        for pid, helper in self._helpers.items():
+            if Move(pid, Step.PARK) in self._plan.moves and not self._request.copies_ahead:
+                helper.give_copy_file(self._request.spill)
+            elif (member := self._members[pid]).parked and pid in self._placements:
+                # The image needs host memory on its way to its own file.
+                keep = max(0, member.host_copy_bytes - host_memory.IN_FLIGHT)
+                helper.shrink_copy(keep, self._placements[pid].directory)
+
     def _stage_images(self) -> None:
         """Stages each image while its process still runs, which shortens the pause."""
         for pid, helper in self._helpers.items():
@@ -206,14 +219,17 @@ class Execution:
 
         def perform(member: Process, step: Step) -> None:
             helper, task = self._helpers[member.pid], Task(step)
-            size = bytes_to_park(request, member) if step is Step.PARK else None
+            size = bytes_to_park(request, member) if step is Step.PARK else helper.parked_bytes
             reported = self._reporter.step(member, task, self._snapshot, helper, {}, size)
+            claim = HostClaim(
+                member, helper.page, self._snapshot, self._ledger, self._bookkeeper, request.spill
+            )
             with reported, helper.watching(step):
                 if step is Step.UNPARK:
                     room_is_coming = request.room_is_coming or parks > 0
-                    return parking.unpark(request, member, helper, room_is_coming, force)
+                    return parking.unpark(request, member, helper, claim, room_is_coming, force)
                 try:
-                    return parking.park(request, member, helper, self._snapshot, among=parks)
+                    return parking.park(request, member, helper, claim)
                 except parking.ParkFailed:
                     self.park_failed |= (
                         not member.parked and request.destination(member) is State.PARKED
@@ -260,9 +276,7 @@ class Execution:
                 raise
 
     def _before_park(self, pid: int, step: Step) -> AbstractContextManager[None]:
-        parks = Move(pid, Step.PARK) in self._plan.moves or self._members[pid].parked
-        parks = parks and Move(pid, Step.CHECKPOINT) not in self._plan.moves
-        helper = self._helpers.get(pid)
+        parks, helper = Move(pid, Step.PARK) in self._plan.moves, self._helpers.get(pid)
         return (
             helper.locking_for_park() if helper and parks and step is Step.LOCK else nullcontext()
         )
@@ -373,15 +387,23 @@ class Execution:
         if standing.state is State.RUNNING and (
             helper.parked_bytes if helper else standing.before is State.PARKED
         ):
-            copy = helper.page.read().park.copy_bytes if helper else None
-            return replace(standing, state=State.PARKED, image_ram_bytes=copy)
+            status = helper.page.read() if helper else None
+            return replace(
+                standing,
+                state=State.PARKED,
+                image_ram_bytes=status.park.copy_bytes if status else None,
+                image_disk_bytes=(status.copy.disk_bytes or None) if status else None,
+            )
         if not helper or standing.state is not State.CHECKPOINTED:
             return standing
-        store = helper.page.read_store()
+        status = helper.page.read()
+        store = status.store
         if not (store.image_ram_bytes or store.image_disk_bytes):
             return standing  # the helper came after the checkpoint
         return replace(
-            standing, image_ram_bytes=store.image_ram_bytes, image_disk_bytes=store.image_disk_bytes
+            standing,
+            image_ram_bytes=store.image_ram_bytes + status.park.copy_bytes,
+            image_disk_bytes=store.image_disk_bytes + status.copy.disk_bytes,
         )
 
     def _target(self, pid: int) -> Target:

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.control.checks.placement import Placement
@@ -14,13 +13,15 @@ from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone, StepFailed
 from ckpttui.helper import image_file, library, numa
 from ckpttui.helper.attach import attach
-from ckpttui.helper.layout import ParkResult
+from ckpttui.helper.layout import Gate, ParkResult
 from ckpttui.helper.report import UNKNOWN_MESSAGES, guard_obstacle
 from ckpttui.helper.status import Command, GuardState, Option
 from ckpttui.host import procfs
 from ckpttui.measure.ioctls import histogram
 from ckpttui.model import Gpu, State, Step, Target
 from ckpttui.model.events import Inside
+from ckpttui.room import spill
+from ckpttui.support import log
 from ckpttui.support.text import printable
 
 _COMMAND_DEADLINE = 5.0
@@ -130,11 +131,17 @@ class HelperSession:
         finally:
             self.page.write(is_coming=0)
 
-    def park(self, count: int, host_limit: int) -> tuple[ParkResult, str]:
-        """The process is locked or parked. If it is locked, it parks at the unlock."""
-        self.page.write(host_limit=host_limit)
-        unlock = partial(self._driver.perform, self._target, Step.UNLOCK, _COMMAND_DEADLINE)
-        self._command(Command.PARK, count, math.inf, None if self.parked_bytes else unlock)
+    def unlock(self) -> None:
+        self._driver.perform(self._target, Step.UNLOCK, _COMMAND_DEADLINE)
+
+    def park(self, count: int, ahead: int) -> tuple[ParkResult, str]:
+        """The process is locked or parked. If it is locked, it parks at the unlock.
+
+        With a `count` of 0, the copy is only made ready for a park of `ahead` bytes, or of all.
+        """
+        self.page.write(ahead_bytes=ahead)
+        is_parked = self.page.read_guard().gate == Gate.PARKED
+        self._command(Command.PARK, count, math.inf, None if is_parked else self.unlock)
         return self._park_result()
 
     def unpark(self, seconds_for_room: float) -> tuple[ParkResult, str]:
@@ -144,8 +151,30 @@ class HelperSession:
     def drop_copy(self) -> None:
         """The process must be running."""
         status = self.page.read()
-        if status.park.copy_bytes and not status.guard.gate:
+        if (status.park.copy_bytes or status.copy.copy_fd) and not status.guard.gate:
             self._command(Command.DROP_COPY, timeout=math.inf)
+
+    def shrink_copy(self, keep: int, spill_directory: str | None = None) -> None:
+        """Gives host memory back. With a directory, parked pages go to the disk for that."""
+        status = self.page.read()
+        if status.park.copy_bytes <= keep:
+            return
+        if not status.copy.has_slices:
+            self.drop_copy()
+            return
+        self.give_copy_file(spill_directory)
+        self.page.write(disk_limit=status.copy.disk_bytes + spill.disk_room(spill_directory))
+        self._command(Command.SHRINK_COPY, keep, math.inf)
+
+    def give_copy_file(self, directory: str | None) -> None:
+        """It can do without one, and says so if host memory then turns out to be short."""
+        copy = self.page.read().copy
+        if not directory or copy.copy_fd or not (copy.has_slices and spill.disk_room(directory)):
+            return
+        try:
+            self._hand_over(Command.TAKE_COPY_FILE, directory, 0, 0)
+        except OSError as error:
+            log.write(f"No file for the host copy of {self._target.id.pid} in {directory}", error)
 
     def _park_result(self) -> tuple[ParkResult, str]:
         status = self.page.read()
@@ -154,19 +183,22 @@ class HelperSession:
 
     def give_file(self, where: Placement) -> None:
         """For the next checkpoint, or for `spill`. Raises `OSError`."""
-        pid = self._target.id.pid
         self.page.write(ram_budget=where.ram_budget, ram_limit=where.ram_limit, disk_error=0)
         if self.page.read_store().image_disk_bytes:
             return  # part of the image is in one already
         self.drop_file()
         self.release()
-        with image_file.new_file(where.directory, pid, where.start, where.most_bytes) as file:
-            self._command(Command.OFFER_SOCKET)
-            sent = image_file.send(file, pid, self.page.read_store().socket_fd)
-            self._command(Command.TAKE_FILE, 0 if sent else os.getpid() << 32 | file.fileno())
+        self._hand_over(Command.TAKE_FILE, where.directory, where.start, where.most_bytes)
         if not (store := self.page.read_store()).file_fd:
             reason = image_file.describe(store.disk_error)
             raise OSError(errno.EIO, f"the process could not take the file ({reason})")
+
+    def _hand_over(self, command: Command, directory: str, start: int, end: int) -> None:
+        pid = self._target.id.pid
+        with image_file.new_file(directory, pid, start, end) as file:
+            self._command(Command.OFFER_SOCKET)
+            sent = image_file.send(file, pid, self.page.read_store().socket_fd)
+            self._command(command, 0 if sent else os.getpid() << 32 | file.fileno())
 
     def drop_file(self) -> None:
         """Closes a file that holds nothing, as a freeze that failed or was killed leaves one."""
@@ -250,7 +282,7 @@ class HelperSession:
         self.page.write(command_bytes=size, command=command)
         until = time.monotonic() + timeout
         try:
-            # The helper has no thread of its own: it runs a command after any message.
+            # The helper runs a command after any message.
             if send_message:
                 send_message()
             else:

@@ -2,42 +2,56 @@
 
 import time
 
-from ckpttui.control.checks import host_memory, parking, refuse, room
+from ckpttui.control.checks import parking, refuse, room
 from ckpttui.control.helper_session import HelperSession
+from ckpttui.control.host_claims import HostClaim
 from ckpttui.control.rechecks import Obstructed
 from ckpttui.errors import DriverError
 from ckpttui.helper.layout import ParkResult
-from ckpttui.model import Process, Snapshot, State
+from ckpttui.model import Process, State
 from ckpttui.model.events import Request
 
-# While another process is being parked, an allocation waits for this long for its room.
-_SECONDS_FOR_ROOM_TO_COME = 2.0
+# While another process is being parked, a slice waits for this long for its room.
+_SECONDS_FOR_ROOM_TO_COME = 3.0
 _RETRY_INTERVAL = 0.05
+# A copy is kept for a park a little larger than the last, so that it need not shrink and grow.
+_SPARE_SHARE = 1 / 64
 
 
 class ParkFailed(DriverError):
     """The process is as it was, so a freeze can be tried instead."""
 
 
-def park(
-    request: Request, member: Process, helper: HelperSession, snapshot: Snapshot, among: int
-) -> None:
-    """`among` members are parked at the same time, and divide the host's room."""
-    limit = member.host_copy_bytes + host_memory.host_room(member, snapshot) // among
-    is_rollback = member.state is State.PARKED and not helper.parked_bytes
-    count = member.parked_bytes if is_rollback else parking.bytes_to_park(request, member)
-    result, problem = helper.park(count, limit)
+def park(request: Request, member: Process, helper: HelperSession, claim: HostClaim) -> None:
+    count = parking.bytes_to_park(request, member)
+    if member.parked and request.destination(member) is not State.PARKED:  # a rollback
+        count = member.parked_bytes - helper.parked_bytes
+        if count <= 0:
+            return helper.unlock()
+    ahead = (request.park_bytes or 0) if request.copies_ahead else 0
+    with claim.for_park(count or ahead or member.gpu_bytes or 0):
+        result, problem = helper.park(count, ahead)
     if result is not ParkResult.DONE:
         helper.drop_copy()  # nobody else would, and it may count against a memory limit
         raise ParkFailed(problem)
+    if request.copies_ahead:
+        helper.shrink_copy(claim.keepable_bytes())
+    return None
 
 
 def unpark(
-    request: Request, member: Process, helper: HelperSession, room_is_coming: bool, force: bool
+    request: Request,
+    member: Process,
+    helper: HelperSession,
+    claim: HostClaim,
+    room_is_coming: bool,
+    force: bool,
 ) -> None:
     """Without room the member stays parked. Only a forced request that has no queue waits here."""
+    parked, seconds = helper.parked_bytes, _SECONDS_FOR_ROOM_TO_COME if room_is_coming else 0
     while True:
-        result, problem = helper.unpark(_SECONDS_FOR_ROOM_TO_COME if room_is_coming else 0)
+        with claim.for_unpark():
+            result, problem = helper.unpark(seconds)
         if result is ParkResult.DONE:
             break
         if result is not ParkResult.NO_ROOM:
@@ -46,5 +60,7 @@ def unpark(
             stays = f"{member.pid} stays parked: {problem}"
             raise Obstructed(stays, refuse(room.GPU_ROOM, stays, "Use --wait"))
         time.sleep(_RETRY_INTERVAL)
-    if not ((request.keep_image or request.keep_copy) and parking.may_keep_copy(member)):
+    if request.keep_image or request.keep_copy:
+        helper.shrink_copy(min(claim.keepable_bytes(), int(parked * (1 + _SPARE_SHARE))))
+    else:
         helper.drop_copy()

@@ -29,16 +29,14 @@ def route(changes: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
     each other, and because a swap must empty the GPU before it fills it.
     """
     paths = {pid: _path(source, goal) for pid, (source, goal) in changes.items()}
-    # A parked member has to come back before it can be locked.
-    first = [pid for pid, path in paths.items() if path[:2] == [Step.UNPARK, Step.LOCK]]
-    moves = [Move(pid, paths[pid].pop(0)) for pid in first]
-    moves += (Move(pid, step) for step in _ORDER for pid, path in paths.items() if step in path)
-    return tuple(moves)
+    return tuple(Move(pid, step) for step in _ORDER for pid, path in paths.items() if step in path)
 
 
 def _path(source: State, goal: State) -> list[Step]:
     if source is State.PARKED:
-        return [] if goal is State.PARKED else [Step.UNPARK, *_path(State.RUNNING, goal)]
+        if goal is State.RUNNING:
+            return [Step.UNPARK]
+        return [] if goal is State.PARKED else _path(State.RUNNING, goal)
     if goal is State.PARKED:
         return [] if source is State.CHECKPOINTED else [*_path(source, State.LOCKED), Step.PARK]
     start, end = LADDER.index(source), LADDER.index(goal)
@@ -54,6 +52,7 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
         found.append(warn("ledger", snapshot.ledger_problem, "Sizes will be estimates"))
     members = tuple(member for member in members if member.service or len(members) == 1)
     members = tuple(member for member in members if not member.has_no_gpu)
+    members = tuple(x for x in members if not parking.has_nothing_to_park(request, x)) or members
     reachable = []
     for member in members:
         obstacles = list(hazards.reachable(member, request))
@@ -82,8 +81,9 @@ def _plan_steps(
         return [member for member in members if member.pid in pids]
 
     leaving, returning = taking(Step.CHECKPOINT), taking(Step.RESTORE, Step.UNPARK)
+    returning = [each for each in returning if each.state is not State.LOCKED]
     pairs: dict[str, str] = {}
-    if request.device_map and (parked := taking(Step.UNPARK)):
+    if request.device_map and (parked := [each for each in returning if each.parked]):
         kept = f"{parked[0].pid} is parked, so its context cannot move to another GPU"
         found.append(refuse(parking.PARK, kept, "Freeze it first", parked[0].pid))
     elif request.device_map and returning:
@@ -102,13 +102,8 @@ def _plan_steps(
     found += hazards.whole_tree(taking(Step.LOCK, Step.CHECKPOINT), members, snapshot)
     found += placement.check(request, members, moves, snapshot)
     if not request.room_is_coming:
-        # Those that come back in order to be frozen do so before anybody leaves.
-        passing = [each for each in leaving if each.parked]
-        found += room.on_gpus(passing, [], snapshot, {})
         afterwards = parking.once_parked(request, taking(Step.PARK), snapshot)
-        found += room.on_gpus(
-            [x for x in returning if x not in passing], leaving, afterwards, pairs
-        )
+        found += room.on_gpus(returning, leaving, afterwards, pairs)
     filled = room.gpus_filled_by(returning, snapshot, pairs)
     found += wake_rules.for_thaw(request, returning, filled, snapshot)
     for member in reachable:
@@ -120,8 +115,8 @@ def _choose_moves(
     request: Request, members: list[Process], snapshot: Snapshot
 ) -> tuple[tuple[Move, ...], list[Check]]:
     if request.copies_ahead:
-        moves = (Move(each.pid, step) for each in members for step in (Step.LOCK, Step.PARK))
-        return tuple(moves), list(parking.check_copy_ahead(members, snapshot))
+        ahead = (Move(each.pid, step) for each in members for step in (Step.LOCK, Step.PARK))
+        return tuple(ahead), list(parking.check_copy_ahead(request, members, snapshot))
     changes, further = {}, []
     found: list[Check] = []
     for member in (each for each in members if each.state):
@@ -130,7 +125,10 @@ def _choose_moves(
         found += filter(None, [check])
         if member.parked and goal is State.PARKED and not parking.obstacle(member, snapshot):
             further.append(Move(member.pid, Step.PARK))
-    return (*further, *route(changes)), found
+    moves = route(changes)
+    # One that was locked or frozen while it was parked gets its data back after the unlock.
+    unlocked = (x for x in members if Move(x.pid, Step.UNLOCK) in moves and x.bytes_in_host_copy)
+    return (*further, *moves, *(Move(each.pid, Step.UNPARK) for each in unlocked)), found
 
 
 def override(check: Check) -> Check:

@@ -58,7 +58,9 @@ def despite_force(
 
 def _cannot_wait(member: Process, helper: HelperSession | None, snapshot: Snapshot) -> bool:
     """Returns True only if both the free memory and the footprint are known exactly."""
-    if helper and member.traits and library.can_wait_for_room(member.traits.libcuda_branch):
+    is_known = member.traits and library.can_wait_for_room(member.traits.libcuda_branch)
+    # A trial has shown that the helper understands this libcuda's allocations.
+    if helper and (is_known or (member.helper.parking and member.helper.parking.is_proven)):
         return False
     gpus = snapshot.gpus_of(member)
     measured = bool(gpus) and all(gpu.free_bytes is not None for gpu in gpus)

@@ -1,6 +1,7 @@
 """The CUDA calls with which a stand-in's program starts, grows and asks about its GPU."""
 
 import ctypes
+import struct
 import threading
 import time
 from typing import Any
@@ -9,7 +10,8 @@ from ckpttui.demo.context import Context
 from ckpttui.demo.imitation import Libcuda
 
 _ALLOCATORS = {"plain": "cuMemAlloc_v2", "mapped": "cuMemCreate", "pool": "cuMemAllocAsync"}
-_LOCATION_DEVICE = 1
+_LOCATION_DEVICE = _BYTE_FORMAT = 1
+_POOL_USED_NOW = 7
 
 
 class Application:
@@ -23,6 +25,9 @@ class Application:
 
     def allocate(self, size: int, way: str) -> int:
         address, properties = _output(), (ctypes.c_int * 8)(1, 0, _LOCATION_DEVICE, 0)
+        if way == "array":
+            rows = struct.pack("<QQII", 1 << 20, size >> 20, _BYTE_FORMAT, 1)
+            return self._libcuda.call("cuArrayCreate_v2", address, rows)
         third = properties if way == "mapped" else None
         result = self._libcuda.call(_ALLOCATORS[way], address, ctypes.c_uint64(size), third, None)
         if not result:
@@ -37,6 +42,16 @@ class Application:
         free, total = _output(), _output()
         result = self._libcuda.call("cuMemGetInfo_v2", free, total)
         return {"result": result, "free": free[0], "total": total[0]}
+
+    def total_memory(self) -> int:
+        self._libcuda.call("cuDeviceTotalMem_v2", total := _output(), 0)
+        return int(total[0])
+
+    def pool_figure(self) -> int:
+        self._libcuda.call("cuDeviceGetDefaultMemPool", pool := _output(), 0)
+        handle = ctypes.c_uint64(pool[0])
+        self._libcuda.call("cuMemPoolGetAttribute", handle, _POOL_USED_NOW, value := _output())
+        return int(value[0])
 
     def device(self) -> list[object]:
         value, name = _output(), ctypes.create_string_buffer(64)

@@ -134,8 +134,12 @@ class Context:
 
     def use_latest_block(self, way: str) -> None:
         """In a way that a park must notice."""
-        use = {"export": self.module.export, "map again": self.module.map_again}[way]
-        use(self._fds[0], [each for each in self._blocks if each.is_checked][-1])
+        block = [each for each in self._blocks if each.is_checked][-1]
+        if way == "export" and self.libcuda.call(
+            "cuIpcGetMemHandle", None, ctypes.c_uint64(block.address)
+        ):
+            return
+        {"export": self.module.export, "map again": self.module.map_again}[way](self._fds[0], block)
 
     def launch(self, percent: int = 1) -> None:
         """Work that NVML shows as this utilisation. It waits while the process is locked."""

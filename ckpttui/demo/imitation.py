@@ -19,6 +19,7 @@ STAND_IN_LIBCUDA = Path(__file__).with_name("libcuda.so.standin")
 _ARGUMENTS: dict[str, list[object]] = {
     "cuLaunchKernel": [ctypes.c_uint64(number) for number in range(1, 12)],
     "cuParamSetf": [ctypes.c_uint64(1), ctypes.c_float(0.5)],
+    "cuCtxGetCurrent": [(ctypes.c_uint64 * 1)()],
     "cuMemGetInfo_v2": [(ctypes.c_uint64 * 1)(), (ctypes.c_uint64 * 1)()],
 }
 _MEMORY_MANAGER = ctypes.CFUNCTYPE(

@@ -215,15 +215,39 @@ static int find_range(uint64_t *base, uint64_t *size, uint64_t address)
     return manage(FIND_RANGE, address, base);
 }
 
-static int copy(uint64_t to, uint64_t from, size_t bytes)
+static int copy(uint64_t to, uint64_t from, size_t bytes, uint64_t on_gpu)
 {
     uint64_t unused;
-    int result = manage(CHECK_COPY, to, &unused);
-    result = result ? result : manage(CHECK_COPY, from, &unused);
+    int result = manage(CHECK_COPY, on_gpu, &unused);
     if (result)
         return result;
     memmove((void *)to, (void *)from, bytes);
     return manage(PACE_COPY, bytes, &unused);
+}
+
+static int copy_to_gpu(uint64_t to, uint64_t from, size_t bytes)
+{
+    return copy(to, from, bytes, to);
+}
+
+static int copy_to_host(uint64_t to, uint64_t from, size_t bytes)
+{
+    return copy(to, from, bytes, from);
+}
+
+/* The real one takes an unused part of a pool for host memory. */
+static int copy_either_way(uint64_t to, uint64_t from, size_t bytes)
+{
+    uint64_t unused;
+    if (manage(CHECK_COPY, to, &unused) || manage(CHECK_COPY, from, &unused))
+        raise(SIGSEGV);
+    return copy(to, from, bytes, to);
+}
+
+/* Each element has one byte. */
+static int create_array(uint64_t *handle, const uint64_t *width_and_height)
+{
+    return allocate(handle, width_and_height[0] * width_and_height[1]);
 }
 
 static int set_bytes(void *to, int value, size_t bytes)
@@ -298,6 +322,30 @@ static int get_total_memory(uint64_t *total)
 static int get_memory_figures(uint64_t *free, uint64_t *total)
 {
     return get_total_memory(total) ? OPERATING_SYSTEM : manage(FREE_BYTES, 0, free);
+}
+
+static int get_pool(uint64_t *pool)
+{
+    *pool = 77;
+    return await_unlock();
+}
+
+static int get_pool_attribute(uint64_t pool, int attribute, uint64_t *value)
+{
+    *value = pool + (uint64_t)attribute;
+    return await_unlock();
+}
+
+/* There is one context, and retaining it gives 1. */
+static int get_current_context(uint64_t *context)
+{
+    *context = 1;
+    return SUCCESS;
+}
+
+static int find_no_handle(void)
+{
+    return INVALID_VALUE;
 }
 
 static int get_attribute(int *value, int attribute)
@@ -378,7 +426,7 @@ ENTRY(cuParamSetf, set_float);
 ENTRY(cuMemcpyDtoH_v2, copy_and_wait);
 ENTRY(cuCtxSetCurrent, harmless);
 ENTRY(cuStreamIsCapturing, harmless);
-ENTRY(cuCtxGetCurrent, harmless);
+ENTRY(cuCtxGetCurrent, get_current_context);
 ENTRY(cuLaunchHostFunc, run_function);
 ENTRY(cuCtxGetId, get_context_id);
 ENTRY(cuDeviceGetCount, get_device_count);
@@ -388,7 +436,23 @@ ENTRY(cuMemGetAddressRange_v2, find_range);
 ENTRY(cuMemHostGetDevicePointer_v2, return_second);
 ENTRY(cuMemHostRegister_v2, harmless);
 ENTRY(cuMemHostUnregister, harmless);
-ENTRY(cuMemcpyAsync, copy);
+ENTRY(cuMemcpyAsync, copy_either_way);
+ENTRY(cuMemcpyDtoHAsync_v2, copy_to_host);
+ENTRY(cuMemcpyHtoDAsync_v2, copy_to_gpu);
+ENTRY(cuArrayCreate_v2, create_array);
+ENTRY(cuArrayDestroy, free_memory);
+ENTRY(cuMipmappedArrayDestroy, free_memory);
+ENTRY(cuCtxEnablePeerAccess, harmless);
+ENTRY(cuCtxRecordEvent, harmless);
+ENTRY(cuCtxSetFlags, harmless);
+ENTRY(cuDeviceGetDefaultMemPool, get_pool);
+ENTRY(cuEventCreate, harmless);
+ENTRY(cuEventDestroy_v2, harmless);
+ENTRY(cuEventQuery, query);
+ENTRY(cuMemExportToShareableHandle, harmless);
+ENTRY(cuMemPoolGetAttribute, get_pool_attribute);
+ENTRY(cuMemRetainAllocationHandle, find_no_handle);
+ENTRY(cuStreamBeginRecaptureToGraph, harmless);
 ENTRY(cuMemsetD8Async, set_bytes);
 ENTRY(cuModuleGetFunction, get_function);
 ENTRY(cuModuleLoadData, return_second);

@@ -22,7 +22,7 @@ _ROOT, _DEVICE, _FIRST_HANDLE = 0xC1D00001, 0x5C000002, 0x5C000100
 _Parameters, _SIZE_WORD = ctypes.c_uint64 * 16, 8
 _ALLOCATION = struct.Struct("=IIIIQ16xI4x")  # root, parent, handle, class, parameters, status
 _FREE = struct.Struct("=IIII")  # root, parent, handle, status
-_MAP = struct.Struct("=QQ8x16s9200xQ4xIII")  # base, length, GPU, GPUs, root, handle, status
+_MAP = struct.Struct("=QQQ16s9200xQ4xIII")  # base, length, offset, GPU, GPUs, root, handle, status
 _UNMAP = struct.Struct("=QQ16xI4x")  # base, length, status
 _PAGE = 2 * MIB
 _protect = ctypes.CDLL(None).mprotect
@@ -43,6 +43,7 @@ class Block:
         self.is_checked, self.is_in_pool = True, False
         self.is_spare = False  # a pool holds it, and the application does not use it
         self.allocations: list[Allocation] = []
+        self.handles: dict[int, int] = {}  # by address. A restore uses the same ones again
         self.size, self.memory = size, mmap.mmap(-1, size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         noise, zeros, self._checksum = os.urandom(MIB), bytes(MIB), 0
@@ -81,7 +82,8 @@ class KernelModule:
         self._simulation, self._libcuda, self._update_slot = simulation, libcuda, update_slot
         self._handles = itertools.count(_FIRST_HANDLE)
         self._sizes: dict[int, int] = {}
-        self._unmapped: set[int] = set()
+        self._unmapped: set[int] = set()  # the addresses of pages
+        self._never_mapped: set[int] = set()
         self.failing: dict[str, int] = {}  # a call's name, and how many succeed before one fails
         libcuda.send_ioctls_to(self._answer)
 
@@ -90,11 +92,12 @@ class KernelModule:
         gpu = self._simulation.gpus[self._update_slot().gpu_index]
         identity = uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes
         for address, size in block.parts:
-            handle, parameters = next(self._handles), _Parameters(*[0] * _SIZE_WORD, size)
+            handle = block.handles.setdefault(address, next(self._handles))
+            parameters = _Parameters(*[0] * _SIZE_WORD, size)
             call = (_ROOT, _DEVICE, handle, _VIDEO_MEMORY, ctypes.addressof(parameters), 0)
             if self._send(fd, _RM_ALLOC, _ALLOCATION, *call):
                 return False
-            self._send(fd, _UVM_MAP, _MAP, address, size, identity, 1, _ROOT, handle, 0)
+            self._send(fd, _UVM_MAP, _MAP, address, size, 0, identity, 1, _ROOT, handle, 0)
             block.allocations.append(Allocation(handle, address, size))
         return True
 
@@ -112,12 +115,14 @@ class KernelModule:
             self._send(fd, _RM_CONTROL, struct.Struct("=4IQ2I"), *call)
 
     def export(self, fd: int, block: Block) -> None:
-        handle = block.allocations[0].handle
+        """The real module would hand over an object that is too small, without a word."""
+        handle, _, size = block.allocations[0]
+        assert self._sizes[handle] == size, "an allocation was exported as slices"
         self._send(fd, _RM_DUPLICATE, struct.Struct("=7I"), 1, 2, 3, _ROOT, handle, 0, 0)
 
     def map_again(self, fd: int, block: Block) -> None:
         handle, address, size = block.allocations[0]
-        self._send(fd, _UVM_MAP, _MAP, address + (1 << 50), size, bytes(16), 1, _ROOT, handle, 0)
+        self._send(fd, _UVM_MAP, _MAP, address + (1 << 50), size, 0, bytes(16), 1, _ROOT, handle, 0)
 
     def _send(self, fd: int, request: int, layout: struct.Struct, *fields: object) -> int:
         """Returns the call's status, which is its last field."""
@@ -155,6 +160,7 @@ class KernelModule:
         if not (is_valid and self._change(size)):
             return _NO_MEMORY if is_valid else _INVALID_ARGUMENT
         self._sizes[handle] = size
+        self._never_mapped.add(handle)
         return 0
 
     def _give_back(self, _root: int, _parent: int, handle: int) -> int:
@@ -164,18 +170,18 @@ class KernelModule:
         return 0
 
     def _map(
-        self, base: int, length: int, _gpu: bytes, _count: int, _root: int, handle: int
+        self, base: int, length: int, offset: int, _gpu: bytes, _count: int, _root: int, handle: int
     ) -> int:
         """New memory is not known to be zeros."""
-        if self._sizes.get(handle) != length:
+        if self._sizes.get(handle, 0) < offset + length:
             return _INVALID_ARGUMENT
-        if base in self._unmapped:
-            self._unmapped.remove(base)
-            _protect(
-                ctypes.c_void_p(base), ctypes.c_size_t(length), mmap.PROT_READ | mmap.PROT_WRITE
-            )
-            for page in range(base, base + length, _PAGE):
+        for page in self._unmapped.intersection(range(base, base + length, _PAGE)):
+            self._unmapped.remove(page)
+            span = ctypes.c_void_p(page), ctypes.c_size_t(_PAGE)
+            _protect(*span, mmap.PROT_READ | mmap.PROT_WRITE)
+            if handle in self._never_mapped:
                 ctypes.memset(page, 0xEE, mmap.PAGESIZE)
+        self._never_mapped.discard(handle)
         return 0
 
     def _unmap(self, base: int, length: int) -> int:
@@ -183,7 +189,7 @@ class KernelModule:
         span = ctypes.c_void_p(base), ctypes.c_size_t(length)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_REMOVE)
         _protect(*span, 0)
-        self._unmapped.add(base)
+        self._unmapped.update(range(base, base + length, _PAGE))
         return 0
 
     def _change(self, count: int) -> bool:

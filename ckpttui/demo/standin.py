@@ -77,6 +77,10 @@ def _carry_out(
             context.module.failing[name] = count
         case {"do": "figures"}:
             return application.figures()
+        case {"do": "total memory"}:
+            return application.total_memory()
+        case {"do": "pool figure"}:
+            return application.pool_figure()
         case {"do": "keep polling", "interval": interval}:
             application.keep_polling(interval)
         case {"do": "polls"}:

@@ -3,14 +3,14 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.futex import Mapping
 from ckpttui.helper.layout import MAX_GPUS, NOTICE_BYTES, GpuTerms, NoticeStatus, Status
 from ckpttui.helper.status import StatusPage
-from ckpttui.host import procfs
+from ckpttui.host import cgroups, gpu_users, procfs
 from ckpttui.model import ProcessId
 from ckpttui.support import text
 
@@ -53,6 +53,11 @@ class Claim:
             page.write_bytes(Status.gpus.offset, bytes(table))
             if not self._offer or offer.max_memory != self._offer.max_memory:
                 page.write(allowance=0, max_memory=offer.max_memory or 0)
+            page.write(only_caps=not offer.makes_room, may_park=offer.may_park)
+            if offer.may_park != (self._offer and self._offer.may_park):
+                # A device that takes GPU pages from the kernel needs each allocation in one piece.
+                may_slice = offer.may_park and not gpu_users.has_peer_memory()
+                page.write(memory_ceiling=_memory_ceiling(self._process.pid), may_slice=may_slice)
             page.write(timeout=int(offer.timeout * 1e9))
         self._offer = offer
 
@@ -65,8 +70,18 @@ class Claim:
         with _page_of(self._process) as page:
             page.write(figures_answered=question)
 
-    def close(self) -> None:
+    def close(self, release: bool = True) -> None:
+        """Without `release`, the process keeps its terms, and waits a while for the next sharer."""
+        if release:
+            with suppress(OSError, HelperUnavailable), _page_of(self._process) as page:
+                page.write(timeout=0, max_memory=0, may_park=0, may_slice=0)
         self._lock.close()
+
+
+def _memory_ceiling(pid: int) -> int:
+    """The most that its RssAnon can be under its cgroups' limits, or 0 if it has none."""
+    rooms = [each.room_bytes for each in cgroups.memory_limits(pid)]
+    return min(rooms) + (procfs.status(pid).number("RssAnon") or 1) if rooms else 0
 
 
 def decline(process: ProcessId) -> None:

@@ -64,7 +64,8 @@ def new_file(directory: str, pid: int, start: int, end: int) -> Iterator[IO[byte
         if os.geteuid() == 0:
             status = procfs.status(pid)
             os.fchown(file.fileno(), status.uid, int(status.words("Gid")[0]))
-        os.posix_fallocate(file.fileno(), start, end - start)
+        if end > start:
+            os.posix_fallocate(file.fileno(), start, end - start)
         try:
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
         except OSError:

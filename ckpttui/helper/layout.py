@@ -40,6 +40,8 @@ class Command(IntEnum):
     PARK = 8
     UNPARK = 9
     DROP_COPY = 10
+    SHRINK_COPY = 11
+    TAKE_COPY_FILE = 12
 
 
 class ParkResult(IntEnum):
@@ -47,6 +49,11 @@ class ParkResult(IntEnum):
     NO_ROOM = 1
     NOT_NOW = 2
     IMPOSSIBLE = 3
+
+
+class Gate(IntEnum):
+    OPEN = 0
+    PARKED = 4  # the driver says running
 
 
 class GuardState(IntEnum):
@@ -135,6 +142,32 @@ class ParkStatus(ctypes.Structure):
     host_limit: int
 
 
+@_of_words
+class InterruptStatus(ctypes.Structure):
+    signalled_at: int
+    given_up_at: int
+
+
+@_of_words
+class CopyStatus(ctypes.Structure):
+    has_slices: int
+    sliced_bytes: int
+    zero_bytes: int
+    was_checkpointed: int
+    has_exported_handle: int
+    host_wanted: int
+    copy_fd: int
+    disk_bytes: int
+    bytes_from_disk: int
+    disk_limit: int
+    keep_bytes: int
+    ahead_bytes: int
+    may_park: int
+    may_slice: int
+    memory_ceiling: int
+    only_caps: int
+
+
 class GpuTerms(ctypes.Structure):
     _fields_ = (("uuid", _Uuid), *_words("keep_free obtainable"))
 
@@ -165,6 +198,8 @@ class Status(ctypes.Structure):
         ("park", ParkStatus),
         ("park_problem", ctypes.c_char * _PROBLEM_BYTES),
         ("park_obstacle", ctypes.c_char * _PROBLEM_BYTES),
+        ("interrupt", InterruptStatus),
+        ("copy", CopyStatus),
     )
 
     @property

@@ -8,14 +8,13 @@ from pathlib import Path
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.status import Option
 from ckpttui.host import cgroups
-from ckpttui.model import driver_branch
 
 PATH = Path(__file__).with_name("libckpttui-helper.so")
 # For the benchmark, which measures some of the speed-ups alone.
 SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
 _INJECTION_VARIABLE, _CHAINED_VARIABLE = "CUDA_INJECTION64_PATH", "CKPTTUI_CHAINED_INJECTION"
 # These are branches of libcuda, which in a container can differ from the kernel driver's.
-_KNOWN_ALLOCATION_CALL = range(570, 596)
+_KNOWN_ALLOCATION_CALL = range(570, 621)
 _USES_ONLY_MEMCPY = {580}
 _HUGE_ZERO_PAGE = Path("/sys/kernel/mm/transparent_hugepage/use_zero_page")
 
@@ -33,19 +32,9 @@ def can_wait_for_room(libcuda_branch: int | None) -> bool:
     return libcuda_branch in _KNOWN_ALLOCATION_CALL
 
 
-def can_park(libcuda_branch: int | None) -> bool:
-    """Whether its ioctls have the layout that the helper reads. The helper also makes a trial."""
-    return libcuda_branch in _KNOWN_ALLOCATION_CALL
-
-
 def can_use_disk(libcuda_branch: int | None) -> bool:
     """Whether it is known to reach the image through memcpy alone."""
     return libcuda_branch in _USES_ONLY_MEMCPY
-
-
-def is_known_in_depth(driver_version: str | None) -> bool:
-    """`can_wait_for_room` for the libcuda that comes with this driver."""
-    return can_wait_for_room(driver_branch(driver_version))
 
 
 def boost_options() -> Option:

@@ -84,7 +84,7 @@ def _with_store(image: ImagePlace, store: StoreStatus, pid: int) -> ImagePlace:
 
 
 def _parking(status: Status) -> Parking | None:
-    park = status.park
+    park, copy = status.park, status.copy
     if not park.is_supported:
         return None
     obstacle = (
@@ -97,6 +97,12 @@ def _parking(status: Status) -> Parking | None:
         bool(park.is_proven),
         status.command == Command.PARK,
         obstacle or None,
+        copy.disk_bytes,
+        copy.zero_bytes,
+        copy.sliced_bytes,
+        has_slices=bool(copy.has_slices),
+        has_seen_every_export=bool(copy.has_slices and not copy.was_checkpointed),
+        has_shared=bool(park.has_exported or copy.has_exported_handle),
     )
 
 

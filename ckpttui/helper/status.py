@@ -11,8 +11,10 @@ from ckpttui.helper.futex import Mapping, SharedWord
 from ckpttui.helper.layout import (
     ABI,
     Command,
+    CopyStatus,
     GuardState,
     GuardStatus,
+    InterruptStatus,
     Option,
     ParkStatus,
     RoomStatus,
@@ -32,6 +34,8 @@ _WRITABLE = (
     (Status.store.offset, StoreStatus),
     (Status.room.offset, RoomStatus),
     (Status.park.offset, ParkStatus),
+    (Status.interrupt.offset, InterruptStatus),
+    (Status.copy.offset, CopyStatus),
 )
 
 
@@ -76,7 +80,7 @@ class StatusPage:
         return store
 
     def write(self, **words: int) -> None:
-        """Writes fields of `Status`, or of its store, room or park, in the order given."""
+        """Writes fields of `Status`, or of one of its parts, in the order given."""
         for name, value in words.items():
             start, field = next((at, vars(x)[name]) for at, x in _WRITABLE if name in vars(x))
             data = (value % (1 << 8 * field.size)).to_bytes(field.size, "little")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckpttui.host import cgroups, procfs
+from ckpttui.host import cgroups, gpu_users, procfs
 from ckpttui.host.discovery import Threads
 from ckpttui.model import Goal, Limit, Record, Span, Traits
 
@@ -25,7 +25,6 @@ _XLA = re.compile(r"/(jaxlib/|jax_plugins/|libjax|xla_(cuda|extension)|(lib)?pjr
 class Holdings(NamedTuple):
     nvidia_fds: int | None = None
     nvidia_vmas: int | None = None
-    uvm_mappings: int = 0
     private_memory: tuple[Span, ...] | None = None
     ipc_files: frozenset[str] = frozenset()
     helper_fd: int | None = None
@@ -33,6 +32,8 @@ class Holdings(NamedTuple):
     has_other_nvidia_library: bool = False
     has_xla: bool = False
     has_video_codec: bool = False
+    unguarded_user: str | None = None
+    uses_rdma: bool = False
     code: tuple[procfs.Mapping, ...] = ()
 
     @property
@@ -50,17 +51,19 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
     if not mappings:  # its main thread has ended, and /proc shows both only through that one
         return Holdings()
     nvidia = [each.path for each in mappings if each.path.startswith(device_prefix)]
+    paths, devices = {each.path for each in mappings}, os.path.dirname(device_prefix)
     return Holdings(
         nvidia_fds=sum(path.startswith(device_prefix) for path in files.values()),
         nvidia_vmas=len(nvidia),
-        uvm_mappings=nvidia.count(f"{device_prefix}-uvm"),
         private_memory=tuple(Span(x.start, x.size) for x in mappings if x.is_private_memory),
         ipc_files=frozenset(each.file_id for each in mappings if "/cuda.shm." in each.path),
         helper_fd=helper_status_fd(pid, files),
         holds_uvm=f"{device_prefix}-uvm" in files.values(),
-        has_other_nvidia_library=any(_OTHER_NVIDIA_LIBRARY.search(x.path) for x in mappings),
-        has_xla=any(_XLA.search(each.path) for each in mappings),
-        has_video_codec=any(_VIDEO_CODEC.search(each.path) for each in mappings),
+        has_other_nvidia_library=any(map(_OTHER_NVIDIA_LIBRARY.search, paths)),
+        has_xla=any(map(_XLA.search, paths)),
+        has_video_codec=any(map(_VIDEO_CODEC.search, paths)),
+        unguarded_user=gpu_users.unguarded_user(files.values(), paths, devices),
+        uses_rdma=gpu_users.uses_rdma(files.values(), devices),
         code=tuple(each for each in mappings if "x" in each.permissions),
     )
 
@@ -105,14 +108,18 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
     return found.get(f"{HELPER_STATUS_FILE}-{own_pid} (deleted)")
 
 
-def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
+def read_limits(pid: int) -> tuple[Limit, ...]:
     if limits := list(cgroups.memory_limits(pid)):
         ours = {each.name for each in cgroups.memory_limits(os.getpid())}
         limits = [replace(x, covers_ckpttui=x.name in ours) for x in limits]
     if (address_space := procfs.soft_limit(pid, "address space")) is not None:
         used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
         room = max(0, address_space - used)
-        limits.append(Limit(f"RLIMIT_AS of {pid}", room))
+        limits.append(Limit(f"RLIMIT_AS of {pid}", room, on_addresses=True))
+    return tuple(limits)
+
+
+def read_traits(pid: int, threads: Threads) -> Traits:
     environment = None
     with suppress(PermissionError):
         environment = procfs.environment(pid)
@@ -124,10 +131,8 @@ def read_traits(pid: int, threads: Threads, holdings: Holdings) -> Traits:
         or procfs.status(pid, threads.service_tid).number("TracerPid")
         or 0,
         cgroup_frozen=cgroups.is_frozen(pid),
-        limits=tuple(limits),
+        limits=read_limits(pid),
         limits_hidden=cgroups.hides_limits(pid),
         world_size=int(world_size) if world_size.isdecimal() and len(world_size) < 9 else None,
-        environment_lost=environment is None,
-        uvm_mappings=holdings.uvm_mappings,
         file_size_limit=procfs.soft_limit(pid, "file size"),
     )

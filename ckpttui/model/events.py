@@ -34,7 +34,7 @@ class Request(Struct, frozen=True):
     allow_traced: bool = False  # CRIU traces the target, and wakes only its service thread
     wait_timeout: float | None = None  # how long it may stay queued
     disk: str | None = None  # the directory that the images go to
-    spill: str | None = None  # the directory for those that do not fit in host memory
+    spill: str | None = None  # the directory for what does not fit in host memory
     saved_in: str | None = None  # the directory of a save or a load
     stop: bool = False  # after a save, the processes end instead of running on
     # The occasions of a freeze's wake rule. Its worker stays on to see to that.
@@ -46,7 +46,7 @@ class Request(Struct, frozen=True):
     sharer: ProcessId | None = None
     automatic: bool = False  # no person asked for it just now
     park: bool = False  # a swap parks instead of freezing, and a prepare makes the host copy
-    park_bytes: int | None = None  # park no more than it takes to give this much back
+    park_bytes: int | None = None  # park, or copy ahead, just enough to give this much back
     keep_copy: bool = False  # after an unpark, for the next park
     room_is_coming: bool = False  # an unpark begins while another request parks to make its room
 

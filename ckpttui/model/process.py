@@ -22,6 +22,7 @@ class Limit(Struct, frozen=True):
     room_bytes: int
     soft: bool = False  # beyond it a process is slowed down, not killed
     covers_ckpttui: bool = False  # we are under it too, so to us it is the host's size
+    on_addresses: bool = False  # it counts what is mapped, wherever the bytes are
 
 
 class Traits(Struct, frozen=True):
@@ -33,8 +34,6 @@ class Traits(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     limits_hidden: bool = False  # some of its cgroups cannot be seen from here
     world_size: int | None = None
-    environment_lost: bool = False  # so `world_size` may be missing although it was set
-    uvm_mappings: int = 0
     helper_obstacle: str | None = None
     libcuda_branch: int | None = None  # 580 for the libcuda 580.178.04 that it has mapped
     file_size_limit: int | None = None  # its RLIMIT_FSIZE, if it has one
@@ -50,6 +49,9 @@ class Usage(Struct, frozen=True):
     own_cpu_nanoseconds: int | None = None  # without the driver's threads, which never quite rest
     ipc_files: frozenset[str] = frozenset()
     uses_nccl: bool = False
+    # What else may use its GPU memory, with no call that the guard could hold.
+    unguarded_user: str | None = None
+    uses_rdma: bool = False
     dies_unguarded: bool = False  # it is known to query the GPU even while idle
 
     @property
@@ -190,7 +192,33 @@ class Process(Struct, frozen=True):
 
     @property
     def parked_bytes(self) -> int:
+        """A frozen process has none, since its whole footprint is away."""
+        is_frozen = self.state is State.CHECKPOINTED or self.image.span
+        return 0 if is_frozen else self.bytes_in_host_copy
+
+    @property
+    def bytes_in_host_copy(self) -> int:
+        """The GPU memory whose data is only in its host copy, also if it has been frozen since."""
         return self.helper.parking.parked_bytes if self.helper.parking else 0
+
+    @property
+    def host_copy_disk_bytes(self) -> int:
+        return self.helper.parking.disk_bytes if self.helper.parking else 0
+
+    @property
+    def zero_bytes(self) -> int:
+        return self.helper.parking.zero_bytes if self.helper.parking else 0
+
+    @property
+    def ram_bytes(self) -> int | None:
+        """The host memory that its GPU state takes, as an image and as a host copy."""
+        image = self.image_ram_bytes
+        return None if image is None else image + self.host_copy_bytes
+
+    @property
+    def disk_bytes(self) -> int | None:
+        image = self.image_disk_bytes
+        return None if image is None else image + self.host_copy_disk_bytes
 
     @property
     def host_copy_bytes(self) -> int:
@@ -206,8 +234,8 @@ class Process(Struct, frozen=True):
         """What a transfer would move."""
         if self.parked:
             return self.parked_bytes
-        if self.state is not State.CHECKPOINTED:
-            return self.gpu_bytes
+        if self.state is not State.CHECKPOINTED:  # a checkpoint copies what is parked too, as zeros
+            return self.gpu_bytes and self.gpu_bytes + self.parked_bytes
         return total_bytes(self.image.footprint or None) or self.image.bound_bytes
 
     @property

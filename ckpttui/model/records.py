@@ -73,6 +73,10 @@ class Record(Struct, frozen=True):
     # these, other transitions leave room for it.
     destination: State | None = None
     memory_limits: tuple[str, ...] = ()
+    # The host memory that its park may still take, and what it would like to. With `None`, that is
+    # as much as the process has on the GPU.
+    host_claim_bytes: int | None = None
+    host_wanted_bytes: int = 0
     unlisted_before: tuple[tuple[str, int], ...] = ()  # each GPU's `unlisted_bytes` at its start
     # The service thread's totals when the transition ended. If they have grown much since, another
     # tool has made a transfer, and this record is out of date.
@@ -87,8 +91,9 @@ class Record(Struct, frozen=True):
 
     def at_rest(self) -> Record:
         """With no transition under way."""
+        record = replace(self, host_claim_bytes=None, host_wanted_bytes=0)
         return replace(
-            self, runner=None, step=None, destination=None, memory_limits=(), unlisted_before=()
+            record, runner=None, step=None, destination=None, memory_limits=(), unlisted_before=()
         )
 
     def unfrozen(self) -> Record:

@@ -33,6 +33,7 @@ class Snapshot(Struct, frozen=True):
     simulated: bool = False
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
+    disk_room_bytes: int | None = None  # what may spill to disk; only a sharer reads it
     cpu_percent: float | None = None  # of all cores; only a screen measures it
     thp: str | None = None
     gpus: tuple[Gpu, ...] = ()

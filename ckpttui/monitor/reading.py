@@ -83,6 +83,8 @@ class ProcessReader:
             own_cpu_nanoseconds=procfs.cpu_nanoseconds(pid, driver_tids),
             ipc_files=holdings.ipc_files,
             uses_nccl=threads.use_nccl,
+            unguarded_user=holdings.unguarded_user,
+            uses_rdma=holdings.uses_rdma,
             dies_unguarded=holdings.has_xla,
         )
         process = replace(process, service=service, usage=usage, ledger=entry)
@@ -91,7 +93,7 @@ class ProcessReader:
         if holdings.has_video_codec:  # work for the encoder or decoder does not pass the guard
             process = replace(process, helper=replace(process.helper, seconds_since_work=None))
         if selected and process.target:
-            traits = read_traits(pid, threads, holdings)
+            traits = read_traits(pid, threads)
             reason = None if holdings.helper_fd else obstacle(process.target)
             traits = replace(traits, helper_obstacle=reason, libcuda_branch=_branch(process))
             process = replace(process, traits=traits)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State, Step
 from ckpttui.model.demand import RoomRequest
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
+from ckpttui.room import budget
 from ckpttui.room.budget import HOST_RESERVE, in_other_transitions
 from ckpttui.support.text import MIB
 
@@ -50,12 +51,16 @@ def can_checkpoint(process: Process, snapshot: Snapshot) -> bool:
 
 
 def storable_bytes(process: Process, snapshot: Snapshot) -> int:
-    """How much of its GPU memory the host could take now. No more of it counts as movable."""
-    return process.gpu_bytes or 0
+    """How much of its GPU memory a park could put away now. No more of it counts as movable."""
+    # A parked process that is coming in gives its own pages up.
+    waiters = (x for x in snapshot.processes if x.parked and x.waiting and x.id != process.id)
+    handed_over = max((each.host_copy_bytes for each in waiters), default=0)
+    return budget.storable_bytes(process, snapshot) + handed_over + process.zero_bytes
 
 
 def is_storable(process: Process, snapshot: Snapshot) -> bool:
-    return storable_bytes(process, snapshot) >= (process.gpu_bytes or 0)
+    """Whether its image has room. That is set aside before anything is known to be zeros."""
+    return budget.storable_bytes(process, snapshot) >= (process.gpu_bytes or 0)
 
 
 def can_freeze(process: Process, snapshot: Snapshot) -> bool:

@@ -80,7 +80,7 @@ def state_mark(process: Process) -> str:
 
 
 def frozen_words(process: Process, snapshot: Snapshot) -> str:
-    if process.host_copy_bytes and not process.parked:
+    if process.host_copy_bytes and process.state not in AWAY:
         return f"{text.size(process.host_copy_bytes)} copied ahead"
     if process.state not in AWAY:
         return (
@@ -90,7 +90,10 @@ def frozen_words(process: Process, snapshot: Snapshot) -> str:
         )
     image = ("~" if process.image_is_estimate else "") + text.size(process.image_bytes)
     image += f" parked, {text.size(process.host_copy_bytes)} in RAM" if process.parked else ""
-    image += " on disk" if process.image.directory else ""
+    if process.host_copy_disk_bytes:
+        image += f", {text.size(process.disk_bytes)} on disk"
+    elif process.image.directory:
+        image += " on disk"
     image += (", unguarded" if process.helper.guarded is False else "") + (
         ", waiting?" if process.waiting is None else ""
     )

@@ -55,10 +55,12 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on")
 
 
-def _directory(value: object) -> str:
+def _directory(value: object) -> str | None:
+    if str(value).strip().lower() in ("false", "no", "off"):
+        return None
     path = os.path.expanduser(value) if isinstance(value, str) and "\0" not in value else ""
     if not os.path.isabs(path):
-        raise ValueError(f'{value!r} is not an absolute path. Write it like "/big" or "~/images"')
+        raise ValueError(f'{value!r} is not an absolute path. Write "/big", "~/images" or false')
     if "\ufffd" in path:
         raise ValueError("part of this path cannot be read. Save the file as UTF-8")
     return path
@@ -202,8 +204,8 @@ class Config:
     boost: Switch = True
     lock_timeout: Seconds = DEFAULT_LOCK_TIMEOUT
     guard: Switch = True
-    # Where the images go that do not fit in host memory.
-    spill_directory: Annotated[str | None, _directory] = None
+    # Where the images and host copies go that do not fit in host memory.
+    spill_directory: Annotated[str | None, _directory] = "/var/tmp"
     share: ShareConfig = ShareConfig()
 
 

@@ -114,10 +114,18 @@ class Actions:
             request = replace(request, lock_timeout=_PROBING_LOCK_TIMEOUT)
         return _failure_in(self.workers.run(request))
 
-    def copy_ahead(self, process: Process) -> Failure | None:
+    def copy_ahead(self, process: Process, park_bytes: int) -> Failure | None:
         request = self._request(Goal.PREPARE, [process], "copying ahead of need")
-        request = replace(request, park=True, lock_timeout=_PROBING_LOCK_TIMEOUT)
+        request = replace(
+            request, park=True, park_bytes=park_bytes, lock_timeout=_PROBING_LOCK_TIMEOUT
+        )
         return _failure_in(self.workers.run(request))
+
+    def shrink_copy(self, process: Process, keep_bytes: int) -> Failure | None:
+        with self._helper_of(process) as helper:
+            helper.shrink_copy(keep_bytes, self.config.spill_directory)
+            has_shrunk = helper.page.read().park.copy_bytes < process.host_copy_bytes
+        return None if has_shrunk else Failure("it did not shrink")
 
     def drop_copy(self, process: Process) -> Failure | None:
         with self._helper_of(process) as helper:

@@ -16,7 +16,7 @@ class Member:
     is_provisional: bool = False  # it is selected by GPU, and is on none yet
     is_deselected: bool = False  # by a change of the config. It stays a member until it runs
     copied_at: float = float("-inf")  # in seconds since boot, like the next
-    drop_tried_at: float = float("-inf")  # of its host copy
+    shrink_failed_at: float = float("-inf")  # of its host copy
 
     @property
     def past_names(self) -> list[Process]:

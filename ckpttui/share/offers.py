@@ -103,11 +103,11 @@ class Offers:
             with suppress(*_UNREACHABLE):
                 claim.send_notice(process.id, line)
 
-    def close(self) -> None:
-        """Calls that wait for room get the driver's answer."""
+    def close(self, release: bool) -> None:
+        """With `release`, calls get the driver's answer at once, and not the next sharer's."""
         self._withdraw()
         while self._claims:
-            self._claims.popitem()[1].close()
+            self._claims.popitem()[1].close(release)
 
     def _offer(self, process: ProcessId, offer: Offer) -> Claim:
         if process in self._claims:

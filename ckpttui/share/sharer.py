@@ -17,6 +17,7 @@ from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.host.system import Host, operator_name
 from ckpttui.model import Process, Route, Snapshot, State, WakeRule
+from ckpttui.room import spill
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
 from ckpttui.share.membership import Membership
@@ -69,7 +70,7 @@ class Sharer:
                     self._run_once()
             finally:
                 self._stopping = True
-                self._offers.close()
+                self._offers.close(release=not self._actions.config.share.keep_asleep)
                 all_well = self._hand_over()
         return all_well
 
@@ -95,7 +96,8 @@ class Sharer:
         while not self._done.empty():
             self._conclude(self._done.get())
         copying, began_at = frozenset(self._copier.busy), time.monotonic()
-        snapshot = self._watcher.poll()
+        disk_room = spill.disk_room(self._actions.config.spill_directory)
+        snapshot = replace(self._watcher.poll(), disk_room_bytes=disk_room)
         if snapshot.ledger_problem:
             raise CkpttuiError(snapshot.ledger_problem)
         self._update_members(snapshot)
@@ -204,7 +206,7 @@ class Sharer:
         known = self._arbiter.members
         at_rest = [x for k, x in self._membership.members.items() if not known[k].is_busy]
         is_calm = not any(each.wait or each.is_busy for each in known.values())
-        self._copier.tend(at_rest, snapshot, is_calm and self._actions.config.share.park)
+        self._copier.tend(at_rest, snapshot, is_calm)
 
     def _watch_for_newcomers(self) -> None:
         """cuInit opens these devices. A process that starts with the helper opens our own file."""

@@ -24,7 +24,7 @@ _LINK_TEST_RUNS = 3
 # Word i holds a hash of i and the seed, with a bit set in each byte so that none is zero.
 # Of each `period` words (a power of two), only the first `data` hold that, and the rest are zero.
 # With `errors` null the kernel writes the words; otherwise it counts those that differ.
-_PTX = """
+PTX = """
 .version 6.0
 .target sm_50
 .address_size 64
@@ -75,7 +75,7 @@ LOOP:
 class Workload:
     def __init__(self, size: int, zeros: float, block_size: int | None = None) -> None:
         """`block_size` divides `size`. Without it, the memory is one allocation."""
-        self._cuda = Cuda(_PTX)
+        self._cuda = Cuda(PTX)
         self._size = block_size or size
         self._blocks = [self._cuda.allocate(self._size) for _ in range(size // self._size)]
         self._memory = self._blocks[0]

@@ -24,7 +24,7 @@ from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
 from ckpttui.model.events import Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
-from ckpttui.room import account
+from ckpttui.room import account, budget
 from ckpttui.support.text import GIB, MIB
 
 ASKED = Pending(ProcessId(98, 1), "ml", Goal.THAW, samples.NOW, "", by_hand=True)
@@ -168,7 +168,7 @@ def test_memory_that_cannot_be_moved_is_neither_promised_nor_waited_for(change):
 
 
 def test_memory_that_the_host_cannot_take_is_not_promised(monkeypatch):
-    monkeypatch.setattr(account, "storable_bytes", lambda x, _: min(x.gpu_bytes, 10 * GIB))
+    monkeypatch.setattr(budget, "storable_bytes", lambda x, _: min(x.gpu_bytes, 10 * GIB))
     arbiter = Stepper()
     arbiter.observe(parkable(1, 30), running(2, 30), asking(running(3, 5), 1))
     assert arbiter[3].obtainable == {GPU: 25 * GIB - MARGIN}

@@ -26,7 +26,6 @@ from ckpttui.control import helper_session
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.runner import run
 from ckpttui.driver import Driver
-from ckpttui.errors import DriverError
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.discovery import target_of
@@ -37,7 +36,7 @@ from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
-KEPT = 2 + 4  # the stand-in's context, and the helper's own workspace
+KEPT = 2 + 3  # the stand-in's context, and the helper's own workspace
 
 
 def status(job):
@@ -133,13 +132,13 @@ def test_one_whose_allocations_were_not_seen_is_frozen_once(rig):
 @pytest.mark.parametrize(
     ("order", "why", "lasting"),
     [
-        ({"do": "call", "name": "cuIpcGetMemHandle"}, "shares GPU memory", True),
+        ({"do": "call", "name": "cuCtxEnablePeerAccess"}, "shares GPU memory", True),
         ({"do": "call", "name": "cuStreamBeginCapture_v2"}, "capturing a graph", False),
         ({"do": "fail", "call": "unmap", "after": 0}, "did not unmap", True),
         ({"do": "fail", "call": "map", "after": 2}, "did not allocate again", False),
         ({"do": "fail", "call": "unmap", "after": 3}, "did not unmap", True),
         ({"do": "fail", "call": "free", "after": 4}, "did not free", True),
-        ({"do": "fail", "call": "copy", "after": 1}, "cuMemcpyAsync failed", True),
+        ({"do": "fail", "call": "copy", "after": 1}, "a copy failed", True),
     ],
 )
 def test_on_any_doubt_it_is_frozen_and_told_why(rig, order, why, lasting):
@@ -152,30 +151,24 @@ def test_on_any_doubt_it_is_frozen_and_told_why(rig, order, why, lasting):
     assert job.order("verify") and (why in cli("doctor", job.pid).stdout) == lasting
 
 
-def test_a_host_copy_that_does_not_fit_is_not_begun(rig):
+def test_a_host_copy_never_outgrows_what_it_is_granted(rig):
     job = parkable(rig.start(100))
     by_another_tool(job.pid, "lock")
     with StatusPage.find(job.pid) as page:
-        page.write(host_limit=50 * MIB, command_bytes=1, command=8)
+        page.write(host_limit=50 * MIB, keep_bytes=1 << 40, command_bytes=1, command=8)
         by_another_tool(job.pid, "unlock")
         eventually(lambda: not page.read().command)
         assert b"there is room for 50 MiB" in page.read().park_problem
-        assert page.read().park.copy_bytes < 10 * MIB and job.order("verify")
+        assert page.read().park.copy_bytes == 50 * MIB and job.order("verify")
 
 
 def test_data_that_comes_back_wrong_is_never_run_on(rig):
     job = parkable(rig.start(66))
     cli("park", job.pid)
-    copy = max(
-        (
-            x
-            for x in procfs.mappings(job.pid)
-            if x.is_private_memory and 58 * MIB < x.size < 80 * MIB and is_not_inherited(job.pid, x)
-        ),
-        key=lambda x: x.size,
-    )
+    chunks = (x for x in procfs.mappings(job.pid) if x.is_private_memory and x.size == 8 * MIB)
+    copy = next(each for each in chunks if is_not_inherited(job.pid, each))
     with open(f"/proc/{job.pid}/mem", "r+b", buffering=0) as memory:
-        at = copy.start + 30 * MIB
+        at = copy.start + 3 * MIB
         byte = os.pread(memory.fileno(), 1, at)
         os.pwrite(memory.fileno(), bytes([byte[0] ^ 1]), at)
         assert "another digest" in cli("thaw", job.pid, code=1).stderr
@@ -191,18 +184,17 @@ def is_not_inherited(pid, mapping):
     return " dc " in entry.partition("VmFlags:")[2].splitlines()[0]
 
 
-def test_another_tools_lock_fails_harmlessly_and_the_shim_brings_it_back(rig):
+def test_any_tool_can_freeze_and_thaw_it_while_it_is_parked(rig):
     job = parkable(rig.start(22))
     cli("park", job.pid)
-    with pytest.raises(DriverError, match="600"):
-        by_another_tool(job.pid, "lock")
-    with pytest.raises(AssertionError):
-        toggle(job.pid)
+    by_another_tool(job.pid, "lock", "unlock")
     assert listed(job.pid)["parked"]
     assert cli("--get-state", "--pid", job.pid).stdout == "running\n"
-    cli("--action", "lock", "--pid", job.pid)
-    by_another_tool(job.pid, "checkpoint", "restore", "unlock")
+    by_another_tool(job.pid, "lock", "checkpoint", "restore", "unlock")
     assert job.order("verify")
+    cli("park", job.pid)
+    assert [toggle(job.pid), toggle(job.pid)] == [State.CHECKPOINTED, State.RUNNING]
+    assert job.order("verify") and not listed(job.pid)["host_copy_bytes"]
 
 
 def test_the_host_copy_goes_before_any_tools_checkpoint(rig):
@@ -218,7 +210,6 @@ def test_coming_back_to_a_full_card_waits(rig):
     cli("park", job.pid)
     hog = rig.start(200, "hog", zeros=1)
     assert "hog" in cli("thaw", job.pid, code=3).stderr
-    assert "thaw needs" in cli("freeze", job.pid, code=3).stderr
     forced = in_background(cli, "thaw", job.pid, "--force")
     eventually(lambda: listed(job.pid)["step"] == "unpark")
     hog.close()
@@ -254,13 +245,14 @@ def test_a_park_that_is_undone_waits_for_its_turn_on_the_gpu(rig):
     assert any(each.startswith("Waiting") for each in notices)
 
 
-def test_under_a_memory_limit_no_copy_outlasts_the_park(rig):
-    job = parkable(rig.start(22))
-    psutil.Process(job.pid).rlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
-    assert "memory limit" in cli("prepare", "--park", job.pid, code=3).stderr
-    assert cli_json("park", job.pid)["processes"][0]["parked"]
+def test_under_a_limit_of_its_own_it_keeps_only_half_of_the_room(rig):
+    job = parkable(rig.start(130))
+    cli("park", job.pid)
+    used, reserve = procfs.stat(job.pid).virtual_bytes, 64 * MIB
+    limit = max((used * 20 + 18) // 19, used + reserve) + 32 * MIB
+    psutil.Process(job.pid).rlimit(resource.RLIMIT_AS, (limit, limit))
     cli("thaw", job.pid, "--keep-image")
-    assert listed(job.pid)["host_copy_bytes"] == 0 and job.order("verify")
+    assert 64 * MIB < listed(job.pid)["host_copy_bytes"] <= 84 * MIB and job.order("verify")
 
 
 def test_a_park_that_fails_leaves_no_copy_even_if_no_freeze_follows(rig):
@@ -277,27 +269,34 @@ def test_what_it_allocated_with_the_guard_off_is_not_parked(rig):
         helper.switch_guard(on=False)
         state(job.pid)
         job.order("allocate", mib=20)
-        job.order("call", name="cuIpcGetMemHandle")
+        job.order("export")
         helper.switch_guard(on=True)
     assert "has not seen its allocations" in cli("park", job.pid).stderr
 
 
-def test_a_freeze_of_a_parked_process_brings_it_back_first(rig):
-    job = parkable(rig.start(22))
-    cli("park", job.pid)
-    steps = [each["step"] for each in cli_json("freeze", job.pid)["steps"]]
-    assert steps == ["unpark", "lock", "checkpoint"] and rig.simulation.free_bytes(0) == 256 * MIB
-    cli("park", job.pid)
-    cli("thaw", job.pid)
-    assert job.order("verify")
-
-
-def test_a_plain_freeze_keeps_a_parked_sleeper_off_a_full_card(rig):
+def test_it_is_frozen_without_coming_back_to_a_full_card(rig):
     job = parkable(rig.start(100, zeros=0.9))
+    cli("park", job.pid)
+    hog = rig.start(220, "hog", zeros=1)
+    assert [each["step"] for each in cli_json("freeze", job.pid)["steps"]] == ["lock", "checkpoint"]
+    seen = listed(job.pid)
+    assert (seen["frozen_bytes"], seen["parked_bytes"]) == (103 * MIB, 0)
+    assert 10 * MIB < seen["ram_bytes"] < 30 * MIB and rig.simulation.free_bytes(0) == 36 * MIB
+    assert "hog" in cli("thaw", job.pid, code=3).stderr
+    hog.close()
+    steps = [each["step"] for each in cli_json("thaw", job.pid)["steps"]]
+    assert steps == ["restore", "unlock", "unpark"] and job.order("verify")
+    assert listed(job.pid)["ram_bytes"] == 0
+
+
+def test_a_freeze_that_fails_leaves_it_parked_and_gives_the_placeholder_back(rig):
+    job = parkable(rig.start(66))
     cli("park", job.pid, "--wake")
-    rig.start(200, zeros=1)
-    assert "stays parked" in cli("freeze", job.pid).stderr
-    assert listed(job.pid)["parked"] and not listed(job.pid)["thaws_on_work"]
+    before = rig.simulation.free_bytes(0)
+    job.order("fail", step="checkpoint", code=2)
+    cli("freeze", job.pid, "--wake", code=1)
+    assert listed(job.pid)["parked"] and rig.simulation.free_bytes(0) == before
+    assert job.order("verify")
 
 
 @pytest.mark.parametrize("rule", [["--wake"], ["--for", "0.2s"]])

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from plans import moves, plan
 from samples import changed, gpu, parkable, process, snapshot
 
-from ckpttui.model import Limit, Share, State, Traits, WakeRule
+from ckpttui.model import Limit, Share, State, Traits
 from ckpttui.model.gpu import ComputeMode
 from ckpttui.support.text import GIB, MIB
 
@@ -17,15 +17,13 @@ def refusals(*arguments, **options):
     return [check.name for check in plan(*arguments, **options).refusals]
 
 
-def with_spare(parked, mib):
-    """So much is free once the parked memory is back."""
-    return snapshot(parked, process(2, gib=39.5 - mib / 1024))
+def with_free(parked, mib):
+    return snapshot(parked, process(2, gib=79.5 - mib / 1024))
 
 
 OBSTACLES = {
     "share GPU memory": snapshot(changed(JOB, ipc_files=1)),
-    "may share GPU memory": snapshot(changed(JOB, uses_nccl=True)),
-    "ioctls are known": snapshot(changed(JOB, traits=Traits(libcuda_branch=999))),
+    "OptiX may use": snapshot(changed(JOB, unguarded_user="OptiX")),
     "no room on GPU 0": snapshot(JOB, gpus=[gpu(compute_mode=ComputeMode.EXCLUSIVE)]),
     "exactly one GPU": snapshot(
         changed(JOB, shares=(*JOB.shares, Share(1, gpu(1).uuid, GIB))), gpus=[gpu(), gpu(1)]
@@ -48,17 +46,33 @@ def test_without_the_guard_it_is_frozen():
     assert moves("park", snapshot(JOB), guard=False) == "lock1 checkpoint1"
 
 
-def test_a_freeze_needs_room_for_the_checkpoint_after_the_parked_memory_is_back():
-    assert moves("freeze", with_spare(PARKED, 26)) == "unpark1 lock1 checkpoint1"
-    assert refusals("freeze", with_spare(PARKED, 25)) == ["checkpoint-room"]
-    assert set(refusals("freeze", with_spare(PARKED, -1))) == {"gpu-room"}
-    asleep = changed(PARKED, wake=WakeRule(on_work=True))
-    assert moves("freeze", with_spare(asleep, 25)) == ""
-    assert refusals("freeze", with_spare(asleep, 25), saved_in="/saved") == ["checkpoint-room"]
+def test_neither_nccls_threads_nor_the_version_rule_a_park_out():
+    later = changed(JOB, uses_nccl=True, traits=Traits(libcuda_branch=620))
+    assert moves("park", snapshot(later)) == "lock1 park1"
 
 
-def test_a_parked_member_cannot_count_on_the_room_of_those_frozen_with_it():
-    assert set(refusals("freeze", with_spare(PARKED, -1024), 1, 2)) == {"gpu-room"}
+def test_a_handle_that_the_helper_saw_exported_rules_out_only_its_allocation():
+    parking = replace(JOB.helper.parking, has_seen_every_export=True)
+    assert moves("park", snapshot(changed(JOB, ipc_files=1, parking=parking))) == "lock1 park1"
+
+
+def test_members_with_no_gpu_memory_are_left_running():
+    front = process(2, shares=())
+    found = plan("park", snapshot(changed(JOB, ancestors=(2,)), front), 2, tree=True)
+    assert [(x.pid, x.step) for x in found.moves] == [(1, "lock"), (1, "park")]
+    assert {check.verdict for check in found.checks} == {"pass"}
+
+
+def test_the_freeze_of_a_parked_process_needs_only_the_checkpoints_room():
+    assert moves("freeze", with_free(PARKED, 26)) == "lock1 checkpoint1"
+    assert refusals("freeze", with_free(PARKED, 25)) == ["checkpoint-room"]
+    assert moves("freeze", snapshot(PARKED, memory_available_bytes=GIB)) == "lock1 checkpoint1"
+
+
+def test_a_helper_from_before_slices_is_thawed_before_a_freeze():
+    older = changed(PARKED, parking=replace(PARKED.helper.parking, has_slices=False))
+    assert refusals("freeze", snapshot(older)) == ["park"]
+    assert moves("thaw", snapshot(older)) == "unpark1"
 
 
 def test_a_parked_context_cannot_move_to_another_gpu():
@@ -79,10 +93,8 @@ def test_a_host_copy_makes_room_for_the_image_only_if_a_lock_is_still_to_come():
         assert refusals("freeze", host) == expected
 
 
-@pytest.mark.parametrize(
-    "traits", [{"limits": (Limit("memory.max", 100 * GIB),)}, {"limits_hidden": True}]
-)
-def test_no_copy_is_made_ahead_under_a_memory_limit(traits):
+@pytest.mark.parametrize("traits", [{"limits": (Limit("memory.max", 0),)}, {"limits_hidden": True}])
+def test_no_copy_is_made_ahead_without_room_that_can_be_seen(traits):
     assert moves("prepare", snapshot(JOB), park=True) == "lock1 park1"
     limited = changed(JOB, traits=replace(JOB.traits, **traits))
     assert refusals("prepare", snapshot(limited), park=True) == ["park"]

@@ -20,6 +20,7 @@ from ckpttui.model import (
 )
 from ckpttui.model.events import Verdict
 from ckpttui.model.gpu import ComputeMode
+from ckpttui.model.parking import Parking
 from ckpttui.support.text import GIB, MIB
 
 RUNNING, LOCKED, FROZEN = State.RUNNING, State.LOCKED, State.CHECKPOINTED
@@ -73,8 +74,8 @@ def sharing(pid):
     return process(pid, ipc_files=frozenset({"00:19:7"}))
 
 
-def nccl(pid, **traits):
-    return process(pid, uses_nccl=True, ancestors=(50,), traits=Traits(**traits))
+def nccl(pid, index=0, **traits):
+    return process(pid, index=index, uses_nccl=True, ancestors=(50,), traits=Traits(**traits))
 
 
 def unguardable(**traits):
@@ -99,13 +100,17 @@ REFUSALS = {
     "power": ("driver", False, snapshot(process(1), machine="ppc64le")),
     "shared tensor": ("ipc", True, snapshot(sharing(1), sharing(2))),
     "nccl by world size": ("nccl", True, snapshot(nccl(1, world_size=8))),
-    "nccl by sibling": ("nccl", True, snapshot(nccl(1), nccl(2))),
+    "nccl by sibling": ("nccl", True, snapshot(nccl(1), nccl(2, index=1), gpus=(gpu(0), gpu(1)))),
     "nccl on two gpus": (
         "nccl",
         True,
         snapshot(replace(nccl(1), shares=(Share(1, gpu(0).uuid, GIB), Share(1, gpu(1).uuid, GIB)))),
     ),
-    "nccl with its environment erased": ("nccl", True, snapshot(nccl(1, environment_lost=True))),
+    "nccl that has exported memory": (
+        "nccl",
+        True,
+        snapshot(changed(nccl(1), parking=Parking(has_shared=True))),
+    ),
     "no room for the driver": ("checkpoint-room", True, snapshot(process(1, gib=80 - 25 / 1024))),
     "cannot be guarded": ("guard", True, snapshot(unguardable())),
     "host memory": ("host-room", True, snapshot(process(1, gib=8), memory_available_bytes=8 * GIB)),
@@ -130,7 +135,6 @@ def test_refusals_and_what_force_does_to_them(name, forceable, host):
 @pytest.mark.parametrize(
     ("name", "host"),
     [
-        ("managed-memory", snapshot(process(1, traits=Traits(uvm_mappings=2)))),
         ("tree", snapshot(process(1), process(2, ancestors=(1,)))),
         ("persistence", snapshot(process(1), gpus=(gpu(persistent=False),))),
         ("ipc", snapshot(sharing(1))),

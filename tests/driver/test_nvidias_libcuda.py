@@ -120,6 +120,38 @@ def test_the_guard_recognises_every_entry_point_and_follows_the_messages(
         )
 
 
+# It overwrites the start of each function with a jump, as comfy-aimdo does, and never calls them.
+PATCHING_PROGRAM = """
+import ctypes, json, os, re, struct, sys
+path, jump = json.loads(input())
+libcuda, slots = ctypes.CDLL(path), []
+libcuda.cuInit(0)
+with open("/proc/self/mem", "r+b", buffering=0) as memory:
+    for name in ("cuMemAlloc_v2", "cuMemFree_v2", "cuMemAllocAsync", "cuMemFreeAsync_ptsz"):
+        start = ctypes.cast(getattr(libcuda, name), ctypes.c_void_p).value
+        pattern = rb"(?s)\\x00\\xba\\x1c\\x32.*?\\xff[\\x15\\x25](....)"
+        call = re.search(pattern, ctypes.string_at(start, 128))
+        slot = start + call.end() + struct.unpack("i", call[1])[0]
+        slots.append(ctypes.c_uint64.from_address(slot))
+        os.pwrite(memory.fileno(), bytes.fromhex(jump), start)
+print(json.dumps({"pid": os.getpid()}), flush=True)
+for line in sys.stdin:
+    print([slot.value for slot in slots], flush=True)
+"""
+
+
+@pytest.mark.parametrize("jump", ["e978563412", "ff2500000000" + "11" * 8])
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_the_guard_finds_the_slots_behind_another_librarys_jumps(start, helper_built, branch, jump):
+    with Child([sys.executable, "-c", PATCHING_PROGRAM], [str(library(branch)), jump]) as job:
+        before = job.order("slots")
+        with attach(target_of(job.pid)) as page:
+            page.write(options=Option.GUARD)
+            state(job.pid)
+            assert page.read_guard().state == GuardState.ON
+        assert all(old != new for old, new in zip(before, job.order("slots"), strict=True))
+
+
 @pytest.mark.parametrize("branch", BRANCHES)
 def test_cuinit_starts_the_helper_which_guards_once_it_is_asked(start, helper_built, branch):
     job = start(library(branch), command("run", "--"))

@@ -1,17 +1,24 @@
 """Starts the real CUDA programs that the GPU tests, and the screenshots, act on."""
 
+import ctypes
 import json
+import mmap
 import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
 
+import psutil
 from helpers import cli_json, eventually, listed
 
+from ckpttui.room import spill
+from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
@@ -37,6 +44,36 @@ def assert_same_as_untouched(trainer, **spec):
     result = trainer.order("finish")
     with training(**spec, steps=result["steps"]) as untouched:
         assert untouched.order("finish") == result
+
+
+def hog():
+    return Child([sys.executable, HERE / "hog.py"], None)
+
+
+def untidy(allocator, seed, wrapper=()):
+    spec = {"allocator": allocator, "seed": seed}
+    return Child([*wrapper, sys.executable, HERE / "untidy.py"], spec)
+
+
+@contextmanager
+def with_free_ram(count):
+    """Takes host memory until about that much is available."""
+    taken = mmap.mmap(-1, psutil.virtual_memory().available - count, mmap.MAP_PRIVATE)
+    taken.madvise(mmap.MADV_HUGEPAGE)
+    taken.madvise(mmap.MADV_DONTFORK)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(taken))
+    with taken, ThreadPoolExecutor() as pool:
+        parts = range(0, len(taken), GIB)
+        list(pool.map(lambda at: ctypes.memset(start + at, 1, min(GIB, len(taken) - at)), parts))
+        yield
+
+
+@contextmanager
+def with_disk_room(count):
+    """Fills the default spill directory's disk until spilling may take only that much."""
+    with tempfile.TemporaryFile(dir=Config.spill_directory) as file:
+        os.posix_fallocate(file.fileno(), 0, spill.disk_room(Config.spill_directory) - count)
+        yield
 
 
 def calling(**spec):

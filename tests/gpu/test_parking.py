@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import sys
 import threading
 import time
 from collections import Counter
@@ -24,18 +23,15 @@ from helpers import (
 )
 from sharers import sharing
 
-from ckpttui.errors import DriverError
 from ckpttui.helper.status import StatusPage
-from ckpttui.host import cgroups
 from ckpttui.support.text import GIB, MIB
-from ckpttui.workloads.child import Child
 
 from .programs import (
-    HERE,
     OURS,
     assert_same_as_untouched,
     assert_same_steps_as_untouched,
     growing,
+    hog,
     serving,
     stepping,
     training,
@@ -99,11 +95,11 @@ def test_parks_change_no_result(pytorch, empty_card, tmp_path):
     pytest.importorskip("jax"), pytest.importorskip("cupy"), pytest.importorskip("uvicorn")
     names = [*STEPPERS, "training", "transformers serve"]
     each = -(-int(os.environ.get("CKPTTUI_TEST_PARKS", 1000)) // len(names))
-    hog = Child([sys.executable, HERE / "hog.py"], None)
+    filler = hog()
 
     def fill_for_a_moment():
-        hog.order("fill", leave=8 * MIB)
-        threading.Timer(0.8, hog.order, ["fill"], {"leave": None}).start()
+        filler.order("fill", leave=8 * MIB)
+        threading.Timer(0.8, filler.order, ["fill"], {"leave": None}).start()
 
     all_parked = threading.Barrier(len(names), fill_for_a_moment, timeout=120)
 
@@ -134,7 +130,7 @@ def test_parks_change_no_result(pytorch, empty_card, tmp_path):
             on_failure.pop_all()
         print(name, dict(counts), flush=True)
 
-    with hog:
+    with filler:
         side_by_side(park_often, names)
 
 
@@ -149,18 +145,26 @@ def test_captures_are_not_spoilt(pytorch):
         assert_same_steps_as_untouched(job, "capturing", **spec)
 
 
-def test_another_tool_cannot_lock_it_and_can_after_the_thaw(nvml):
-    with workload(2, wrapper=command("run", "--")) as job:
-        assert listed(job.pid)["gpu_bytes"] > 2 * GIB
-        print(cli("park", job.pid).stdout, cli("doctor", job.pid).stdout)
+@pytest.mark.parametrize("tool", ["ckpttui", "another"])
+def test_it_is_frozen_while_parked_with_no_room_to_come_back(empty_card, tool):
+    with workload(8, wrapper=command("run", "--")) as job, hog() as filler:
+        cli("park", job.pid)
         assert listed(job.pid)["parked"] and listed(job.pid)["gpu_bytes"] < GIB
-        with pytest.raises(DriverError):
-            by_another_tool(job.pid, "lock")
-        cli("thaw", job.pid, "--keep-image")
-        if not cgroups.hides_limits(job.pid):  # where a limit may be hidden, no copy is kept
-            assert listed(job.pid)["host_copy_bytes"] >= 2 * GIB
-        by_another_tool(job.pid, "lock", "checkpoint", "restore", "unlock")
-        assert listed(job.pid)["host_copy_bytes"] == 0 and job.order("verify")
+        filler.order("fill", leave=(200 if tool == "ckpttui" else 30) * MIB)
+        if tool == "ckpttui":
+            print(cli("freeze", job.pid).stdout)
+            assert (
+                listed(job.pid)["frozen_bytes"] > 8 * GIB > 8 * listed(job.pid)["image_ram_bytes"]
+            )
+        else:
+            by_another_tool(job.pid, "lock", "checkpoint")
+        filler.order("fill", leave=None)
+        if tool == "ckpttui":
+            print(cli("thaw", job.pid).stdout)
+        else:
+            by_another_tool(job.pid, "restore", "unlock")
+        assert job.order("verify")
+        eventually(lambda: listed(job.pid)["host_copy_bytes"] == 0, timeout=5)
 
 
 def test_one_that_polls_nvml_is_parked_once_a_freeze_has_blocked_it(pytorch):
@@ -176,5 +180,6 @@ def test_one_that_polls_nvml_is_parked_once_a_freeze_has_blocked_it(pytorch):
 def test_the_benchmark_of_switches(empty_card):
     report = cli_json("bench", "--variants", "switch")
     print(*map(json.dumps, report["switches"]), sep="\n")
-    assert len(report["switches"]) == 3
-    assert report["switches"][0]["copied_in_bytes"] >= report["switches"][0]["data_bytes"]
+    for switch in report["switches"][:3]:
+        assert 1 <= switch["copied_in_bytes"] / switch["shortfall_bytes"] < 1.2
+        assert switch["host_copy_bytes"] < 1.2 * switch["shortfall_bytes"]

@@ -286,6 +286,18 @@ signal.signal(signal.SIGUSR1, install)
     assert job.order("call", name="cuStreamQuery") == 7
 
 
+def test_a_status_page_that_asks_about_the_pool_is_no_work(rig):
+    job = rig.start(wrapper=command("run", "--"))
+    job.order("record events")
+    figure = job.order("pool figure")
+    cli("freeze", job.pid)
+    assert job.order("pool figure") == figure
+    assert (listed(job.pid)["waiting"], listed(job.pid)["last_work_call"]) == (
+        False,
+        "cuLaunchKernel",
+    )
+
+
 def test_a_libcuda_of_another_shape_is_left_untouched_and_shown_as_unguarded(rig, tmp_path):
     job = rig.start(wrapper=with_libcuda(tmp_path, "-DSTANDIN_ODD_ENTRY"))
     assert "entry points" in cli("freeze", job.pid, code=3).stderr

@@ -77,6 +77,12 @@ def test_what_could_harm_a_process_is_not_parked(compile_c, objects):
     assert_runs_clean(compile_c("exercise_parking_hazards.c", "exercise", *linked, *CHECKED, flag))
 
 
+def test_slices_and_the_file_of_the_host_copy(compile_c, objects, tmp_path):
+    flag = SANITIZERS[0]
+    linked = (*objects(flag), STAND_IN_LIBCUDA)
+    assert_runs_clean(compile_c("exercise_slices.c", "exercise", *linked, *CHECKED, flag), tmp_path)
+
+
 def test_the_files_form_layers_without_cycles(tmp_path):
     output_of("cc", "-c", *SOURCES, cwd=tmp_path)
 
@@ -94,6 +100,7 @@ def test_the_files_form_layers_without_cycles(tmp_path):
         ("park", "guard"),
         ("room", "core"),
         ("room", "guard"),
+        ("room", "park"),
     }
 
 

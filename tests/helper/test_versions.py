@@ -35,10 +35,10 @@ def previous_helper(tmp_path_factory):
 def future_rig(make_rig, compile_c, monkeypatch):
     """Its libcuda sends messages of 2,072 bytes."""
     flags = ["-shared", "-fPIC", "-DMESSAGE_WORDS=518"]
-    library = compile_c("libcuda_api.c", "libcuda.so.610.1", *flags)
+    library = compile_c("libcuda_api.c", "libcuda.so.710.1", *flags)
     library.with_name("libcuda.so.1").symlink_to(library)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent))
-    return make_rig(mib=64, driver="610.1")
+    return make_rig(mib=64, driver="710.1")
 
 
 def test_a_process_with_the_first_helper_is_thawed_by_the_stock_path(rig, tmp_path):

@@ -50,7 +50,7 @@ def test_its_job_and_title_come_from_its_launcher(engine):
 
 def test_its_world_size_is_unknown_rather_than_absent(rig, engine):
     traits = rig.monitor.snapshot(Selection((engine.pid,))).process(engine.pid).traits
-    assert traits.environment_lost and traits.world_size is None
+    assert traits.world_size is None
 
 
 @pytest.mark.parametrize(

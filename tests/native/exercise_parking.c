@@ -24,6 +24,7 @@ static void *sharer(void *unused)
     status->gpus[0].keep_free = LEAST_FREE;
     status->gpus[0].obtainable = TOTAL / 2;
     status->room.max_memory = TOTAL;
+    status->copy.may_park = status->copy.may_slice = true;
     status->room.timeout = MINUTE_MS * MILLISECOND;
     assert(fcntl(page, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK}) == 0);
     for (uint64_t answered = 0; !stop_sharing; pause_for(MILLISECOND / 2)) {
@@ -32,9 +33,10 @@ static void *sharer(void *unused)
             continue;
         bool is_granted = (answered = status->request.serial) % 3;
         *(is_granted ? &grants : &denials) += 1;
-        status->room.allowance = is_granted * BLOCK;
+        status->room.allowance = is_granted * 3 * BLOCK;
         status->room.answer = answered << 1 | is_granted;
     }
+    status->room.timeout = 0;
     close(page);
     return unused;
 }
@@ -52,20 +54,20 @@ static void announce_sharer(const char *directory)
 
 static _Atomic unsigned blocks_checked;
 
-static void allocate(unsigned way)
+static void allocate(unsigned way, size_t bytes)
 {
     static const int on_device[] = {1, 0, 1, 0};
     for (int result = 1; result; assert(!result || result == CUDA_ERROR_OUT_OF_MEMORY))
-        result = way % 3 == 0   ? cuMemAlloc_v2(&data, BLOCK)
-                 : way % 3 == 1 ? cuMemCreate(&data, BLOCK, on_device, 0)
-                                : cuMemAllocAsync(&data, BLOCK, NULL);
+        result = way % 3 == 0   ? cuMemAlloc_v2(&data, bytes)
+                 : way % 3 == 1 ? cuMemCreate(&data, bytes, on_device, 0)
+                                : cuMemAllocAsync(&data, bytes, NULL);
     assert(cuLaunchHostFunc(write_data) == 0);
 }
 
 static void *allocate_and_free(void *first_way)
 {
     for (unsigned way = (uintptr_t)first_way; !stop_working; way++) {
-        allocate(way);
+        allocate(way, way % 2 ? BLOCK : 3 * BLOCK); /* the larger is made as slices */
         pause_for(5 * MILLISECOND);
         assert(cuLaunchHostFunc(check_data) == 0 && cuMemFree_v2(data) == 0);
         blocks_checked++;
@@ -75,7 +77,7 @@ static void *allocate_and_free(void *first_way)
 
 static void *keep_one_block(void *unused)
 {
-    for (allocate(0); !stop_working; pause_for(5 * MILLISECOND))
+    for (allocate(0, BLOCK); !stop_working; pause_for(5 * MILLISECOND))
         assert(cuLaunchHostFunc(check_data) == 0 && cuLaunchHostFunc(write_data) == 0);
     return unused;
 }
@@ -106,7 +108,7 @@ static void let_it_work(void)
 static void fork_a_child(void)
 {
     int outcome;
-    assert(pinned_count && status->park.copy_bytes);
+    assert(status->park.copy_bytes);
     pid_t child = fork();
     if (!child) {
         for (size_t i = 0; i < pinned_count; i++)
@@ -120,7 +122,8 @@ static void fork_a_child(void)
 static void park_in_two_steps(void)
 {
     assert(park(1) == PARK_DONE && status->park.parked_bytes == BLOCK);
-    assert(exchange(ACTION, LOCK, MINUTE_MS) == CUDA_ERROR_NOT_READY && state == RUNNING);
+    assert(exchange(ACTION, LOCK, MINUTE_MS) == 0 && !pinned_count);
+    assert(exchange(ACTION, UNLOCK, 0) == 0 && status->guard.gate == PHASE_PARKED);
     assert(!status->park.parkable_bytes || run(COMMAND_PARK, TOTAL) == PARK_DONE);
     assert(!status->park.parkable_bytes);
     fork_a_child();

@@ -4,6 +4,7 @@
 #define CONTROL _IOWR(RM_IOCTL, RM_CONTROL, struct rm_control)
 #define OTHER_RM_CALL _IOWR(RM_IOCTL, 0x34, uint32_t[7])
 
+extern void **standin_slot_cuCtxSynchronize, **standin_slot_cuStreamSynchronize;
 extern void **standin_slot_cuLaunchKernel, **standin_slot_cuCtxGetId;
 extern void **standin_slot_cuMemHostGetDevicePointer_v2, **standin_slot_cuPointerGetAttribute;
 
@@ -75,7 +76,7 @@ static void record(unsigned long request, void *argument)
 
 enum odd_use {
     SECOND_MAPPING, OFFSET, READ_ONLY, TWO_GPUS, ANOTHER_GPU, FAILED_MAPPING, SHORT_MAPPING,
-    PARTIAL_UNMAP, CONTROL_OF_IT, CONTROL_NAMING_IT, OTHER_CALL, ODD_USES
+    PARTIAL_UNMAP, CONTROL_OF_IT, CONTROL_NAMING_IT, OTHER_ALLOCATION, OTHER_CALL, ODD_USES
 };
 
 static void use_oddly(const struct block *block, enum odd_use use)
@@ -100,6 +101,9 @@ static void use_oddly(const struct block *block, enum odd_use use)
         record(CONTROL, &(struct rm_control){ROOT, handle, 0x419999});
     else if (use == CONTROL_NAMING_IT)
         record(CONTROL, &(struct rm_control){ROOT, DEVICE, 0x809999, 0, &handle, sizeof handle});
+    else if (use == OTHER_ALLOCATION) /* a fabric's memory, which names it at byte 40 */
+        record(RM_ALLOC_REQUEST, &(struct rm_allocation){ROOT, DEVICE, 99, 0xF8,
+                                                         (void *)(uint64_t[6]){[5] = handle}, NULL, 0});
     else
         record(OTHER_RM_CALL, (uint32_t[7]){1, 2, 3, ROOT, handle});
 }
@@ -172,7 +176,45 @@ static void with_a_second_allocation(void)
     unmap_that_fails = (uintptr_t)data;
     assert_refused(PARK_IMPOSSIBLE, "did not unmap");
     unmap_that_fails = 0;
-    assert(block->has_memory && !block->address[0] && cuMemFree_v2(block->address) == 0);
+    assert(object_with(handle_of(block)) && !block->address[0] && cuMemFree_v2(block->address) == 0);
+}
+
+/* cuMemUnmap frees the range, and the memory stays. */
+static void after_a_range_is_freed_and_mapped_again(void)
+{
+    struct block *block = allocate();
+    struct uvm_map map = mapping_of(block);
+    record(UVM_FREE_RANGE, (uint64_t[2]){map.base});
+    assert(status->park.parkable_bytes == BLOCK);
+    record(UVM_MAP, &map);
+    assert(status->park.parkable_bytes == 2 * BLOCK && cuMemFree_v2(block->address) == 0);
+}
+
+static unsigned synchronisations_before_trim;
+
+static int trim_and_synchronize(void)
+{
+    for (struct block *each = blocks; each < blocks + COUNT(blocks); each++)
+        if (each->is_spare && !synchronisations_before_trim--)
+            free_block(each);
+    return CUDA_SUCCESS;
+}
+
+/* A pool may give memory back at any of the helper's own synchronisations, even once it is parked. */
+static void with_a_pool_that_trims(void)
+{
+    *standin_slot_cuCtxSynchronize = *standin_slot_cuStreamSynchronize = trim_and_synchronize;
+    for (unsigned before = 0; before < 12; before++) {
+        void *address;
+        assert(cuMemAllocAsync(&address, BLOCK, NULL) == 0);
+        struct block *block = block_at((uintptr_t)address);
+        block->is_spare = true;
+        synchronisations_before_trim = before;
+        write_data();
+        assert(park(TOTAL) == PARK_DONE && run(COMMAND_UNPARK, 0) == PARK_DONE);
+        check_data();
+        assert(!block->bytes || cuMemFree_v2(address) == 0);
+    }
 }
 
 static void waiting_leaves_room_for_a_checkpoint(void)
@@ -220,6 +262,8 @@ static void parks_that_are_refused(void)
     assert(cuStreamBeginCapture_v2() == 0);
     assert_refused(PARK_NOT_NOW, "capturing");
     assert(run(COMMAND_DROP_COPY, 0) == PARK_DONE && status->park.copy_bytes);
+    assert(cuStreamEndCapture() == 0 && cuStreamBeginRecaptureToGraph() == 0);
+    assert_refused(PARK_NOT_NOW, "capturing");
     assert(cuStreamEndCapture() == 0);
 
     drop_copy();
@@ -227,6 +271,7 @@ static void parks_that_are_refused(void)
     assert_refused(PARK_NOT_NOW, "host copy would take");
     status->park.host_limit = TOTAL;
 
+    drop_copy();
     host_address_shift = PAGE_BYTES;
     assert_refused(PARK_IMPOSSIBLE, "cannot reach host memory");
     host_address_shift = 0;
@@ -234,9 +279,11 @@ static void parks_that_are_refused(void)
     owning_context = 77;
     assert_refused(PARK_NOT_NOW, "none of its allocations");
     owning_context = 0;
+    assert_parks(BLOCK);
 
-    allocate();
-    assert(cuIpcGetMemHandle() == 0);
+    assert(cuIpcGetMemHandle(NULL, allocate()->address + PAGE_BYTES) == 0 && cuCtxSetFlags(1) == 0);
+    assert_parks(BLOCK);
+    assert(cuCtxSetFlags(0x80) == 0);
     assert_refused(PARK_IMPOSSIBLE, "shares GPU memory");
 }
 
@@ -266,6 +313,8 @@ int main(void)
     allocations_that_are_left_alone();
     without_a_closed_gate();
     with_a_second_allocation();
+    after_a_range_is_freed_and_mapped_again();
+    with_a_pool_that_trims();
     waiting_leaves_room_for_a_checkpoint();
     a_copy_ahead_gives_way_to_work();
     in_a_new_context();

@@ -29,7 +29,9 @@ int cuMemAlloc_v2(void *, size_t), cuMemAllocAsync(void *, size_t, void *), cuMe
 int cuMemCreate(void *, size_t, const int *, uint64_t), cuMemGetInfo_v2(uint64_t *, uint64_t *);
 int cuDeviceGetAttribute(int *, int, int), cuDeviceGetName(char *, int, int);
 int cuDeviceGetUuid_v2(void *, int), cuDeviceTotalMem_v2(uint64_t *, int);
-int cuStreamBeginCapture_v2(void), cuStreamEndCapture(void), cuIpcGetMemHandle(void);
+int cuStreamBeginCapture_v2(void), cuStreamEndCapture(void), cuIpcGetMemHandle(void *, void *);
+int cuStreamBeginRecaptureToGraph(void), cuCtxSetFlags(unsigned);
+int cuMemExportToShareableHandle(void *, void *), cuMemRelease(void *);
 
 /* The GPU: its kernel module, and the part of libcuda that manages memory. */
 
@@ -38,36 +40,61 @@ static pthread_mutex_t gpu = PTHREAD_MUTEX_INITIALIZER;
 static struct block {
     char *address;
     size_t bytes;
-    bool is_in_pool, has_memory, is_drivers;
+    bool is_in_pool, is_drivers;
+    bool is_spare; /* its pool gives it back at the next synchronisation */
 } blocks[16];
+/* Each is a file, so that a part of one can be mapped, and in several places. */
+static struct object {
+    uint32_t handle;
+    size_t bytes;
+    int file;
+} objects[64];
 static _Atomic int64_t free_bytes = TOTAL;
 static _Atomic bool has_context;
 static _Atomic unsigned maps_to_fail;
 static uint64_t unmap_that_fails; /* its address */
 
-static uint32_t take_memory(const struct rm_allocation *call)
+/* For 0, one that is not in use. */
+static struct object *object_with(uint32_t handle)
 {
-    struct block *block = &blocks[call->object - FIRST_HANDLE];
-    assert(!block->has_memory && call->parameters->size == block->bytes);
-    memset(call->parameters, 0xEE, sizeof *call->parameters);
-    if (free_bytes < (int64_t)block->bytes)
-        return STATUS_NO_MEMORY;
-    free_bytes -= block->bytes;
-    block->has_memory = true;
-    return 0;
+    for (struct object *each = objects; each < objects + COUNT(objects); each++)
+        if (each->handle == handle)
+            return each;
+    return NULL;
 }
 
 /* New memory is not known to be zeros. */
+static uint32_t take_memory(const struct rm_allocation *call)
+{
+    size_t bytes = call->parameters->size;
+    assert(!object_with(call->object) && !call->parameters->offset);
+    memset(call->parameters, 0xEE, sizeof *call->parameters);
+    if (free_bytes < (int64_t)bytes)
+        return STATUS_NO_MEMORY;
+    free_bytes -= bytes;
+    int file = memfd_create("object", MFD_CLOEXEC);
+    assert(ftruncate(file, bytes) == 0);
+    for (size_t at = 0; at < bytes; at += PAGE_BYTES)
+        assert(pwrite(file, "\x55", 1, at) == 1);
+    *object_with(0) = (struct object){call->object, bytes, file};
+    return 0;
+}
+
 static uint32_t map_memory(const struct uvm_map *call)
 {
-    struct block *block = &blocks[call->object - FIRST_HANDLE];
-    assert(block->has_memory && call->base == (uintptr_t)block->address);
+    const struct object *object = object_with(call->object);
+    assert(object && call->offset + call->length <= object->bytes);
     if (maps_to_fail)
         return maps_to_fail--;
-    assert(mprotect(block->address, call->length, PROT_READ | PROT_WRITE) == 0);
-    for (size_t at = 0; at < call->length; at += PAGE_BYTES)
-        block->address[at] = 0x55;
+    assert(mmap((void *)call->base, call->length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                object->file, call->offset) != MAP_FAILED);
     return 0;
+}
+
+static void *reserve(void *address, size_t bytes)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (address ? MAP_FIXED : 0);
+    return mmap(address, bytes, PROT_NONE, flags, -1, 0);
 }
 
 static int kernel_module(int fd, unsigned long request, void *argument)
@@ -77,17 +104,16 @@ static int kernel_module(int fd, unsigned long request, void *argument)
         ((struct uvm_map *)argument)->status = map_memory(argument);
     } else if (request == UVM_UNMAP && *(uint64_t *)argument == unmap_that_fails) {
         ((struct uvm_unmap *)argument)->status = 1;
-    } else if (request == UVM_UNMAP || request == UVM_FREE_RANGE) {
+    } else if (request == UVM_UNMAP) {
         const struct uvm_unmap *call = argument;
-        assert(madvise((void *)call->base, call->length, MADV_DONTNEED) == 0);
-        assert(mprotect((void *)call->base, call->length, PROT_NONE) == 0);
-    } else if (is_rm_call(request, RM_ALLOC)) {
+        assert(reserve((void *)call->base, call->length) != MAP_FAILED);
+    } else if (is_gpu_allocation(request, argument)) {
         ((struct rm_allocation *)argument)->status = take_memory(argument);
     } else if (is_rm_call(request, RM_FREE)) {
-        struct block *block = &blocks[((struct rm_free *)argument)->object - FIRST_HANDLE];
-        assert(block->has_memory);
-        block->has_memory = false;
-        free_bytes += block->bytes;
+        struct object *object = object_with(((struct rm_free *)argument)->object);
+        assert(object && close(object->file) == 0);
+        free_bytes += object->bytes;
+        object->handle = 0;
     }
     pthread_mutex_unlock(&gpu);
     return 0;
@@ -126,10 +152,10 @@ static struct uvm_map mapping_of(const struct block *block)
 static int add_block(size_t bytes, bool is_in_pool, uint64_t *address)
 {
     bytes = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
-    char *memory = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *memory = reserve(NULL, bytes);
     pthread_mutex_lock(&gpu);
     struct block *block = block_at(0);
-    *block = (struct block){memory, bytes, is_in_pool, false};
+    *block = (struct block){memory, bytes, is_in_pool};
     pthread_mutex_unlock(&gpu);
 
     struct rm_allocation call = {ROOT, DEVICE, handle_of(block), CLASS_VIDEO_MEMORY,
@@ -141,10 +167,19 @@ static int add_block(size_t bytes, bool is_in_pool, uint64_t *address)
     }
     struct uvm_map map = mapping_of(block);
     *address = map.base;
+    standin_ioctl(-1, UVM_MAKE_RANGE, &(struct uvm_range){map.base, map.length});
     standin_ioctl(-1, UVM_MAP, &map);
     struct rm_control control = {ROOT, DEVICE, 0x800201, 0, (uint32_t[]){1, 2}, 8};
     standin_ioctl(-1, _IOWR(RM_IOCTL, RM_CONTROL, struct rm_control), &control);
     return CUDA_SUCCESS;
+}
+
+/* As from driver 590 on, freeing a range gives no length. */
+static void free_block(struct block *block)
+{
+    standin_ioctl(-1, UVM_FREE_RANGE, (uint64_t[2]){(uintptr_t)block->address});
+    standin_ioctl(-1, RM_FREE_REQUEST, &(struct rm_free){ROOT, DEVICE, handle_of(block)});
+    delete_block(block);
 }
 
 static int manage(int operation, uint64_t argument, uint64_t *result)
@@ -167,10 +202,7 @@ static int manage(int operation, uint64_t argument, uint64_t *result)
         return block && !block->is_drivers ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
     if (operation == CHECK_COPY)
         return block && block->is_in_pool ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-    standin_ioctl(-1, UVM_FREE_RANGE, &(struct uvm_unmap){argument, block->bytes});
-    standin_ioctl(-1, _IOWR(RM_IOCTL, RM_FREE, struct rm_free),
-                  &(struct rm_free){ROOT, DEVICE, handle_of(block)});
-    delete_block(block);
+    free_block(block);
     return CUDA_SUCCESS;
 }
 
@@ -186,7 +218,10 @@ static int pin(void *memory)
 
 static int unpin(void *memory)
 {
-    assert(pinned_count && pinned[--pinned_count] == memory);
+    size_t at = 0;
+    while (pinned[at] != memory)
+        assert(++at < pinned_count);
+    pinned[at] = pinned[--pinned_count];
     return CUDA_SUCCESS;
 }
 
@@ -197,7 +232,7 @@ static void start_gpu(void)
     *standin_slot_cuMemHostRegister_v2 = pin, *standin_slot_cuMemHostUnregister = unpin;
     standin_init();
     assert(InitializeInjection() == 1 && status->room.is_supported && status->park.is_supported);
-    status->park.host_limit = TOTAL;
+    status->park.host_limit = status->copy.keep_bytes = TOTAL;
 }
 
 /* The application's data. Each page of a block begins with the block's version, or with 0. */
@@ -209,14 +244,14 @@ static uint64_t word_of(size_t page)
     return page == version % 4 ? 0 : version + page;
 }
 
-static void write_data(void)
+static inline void write_data(void)
 {
     version++;
     for (size_t page = 0; page < BLOCK / PAGE_BYTES; page++)
         data[page * WORDS_A_PAGE] = word_of(page);
 }
 
-static void check_data(void)
+static inline void check_data(void)
 {
     for (size_t page = 0; page < BLOCK / PAGE_BYTES; page++)
         assert(data[page * WORDS_A_PAGE] == word_of(page));

@@ -1,13 +1,14 @@
-"""Processes that commit c6d3d31 left frozen, with its own code, helper and files."""
+"""Processes that earlier releases left frozen or parked, with their own code, helper and files."""
 
 import os
 import signal
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from helpers import ROOT, cli, eventually, listed, state
-from sharers import sharing
+from sharers import parkable, sharing
 
 from ckpttui.host import procfs
 
@@ -15,27 +16,45 @@ pytestmark = pytest.mark.usefixtures("helper_built")
 
 
 @pytest.fixture(scope="module")
-def earlier_tree(tmp_path_factory):
-    paths = ("ckpttui", "themes", "scripts/build_native.py")
-    archive = subprocess.run(["git", "archive", "c6d3d31", *paths], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    tree = tmp_path_factory.mktemp("earlier")
-    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-    subprocess.run([sys.executable, tree / paths[-1]], check=True)
-    return tree
+def tree_of(tmp_path_factory):
+    @cache
+    def built(commit):
+        paths = ("ckpttui", "themes", "scripts/build_native.py")
+        archive = subprocess.run(["git", "archive", commit, *paths], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip("needs the repository's history")
+        tree = tmp_path_factory.mktemp("earlier")
+        subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+        subprocess.run([sys.executable, tree / paths[-1]], check=True)
+        return tree
+
+    return built
 
 
 @pytest.fixture
-def earlier(earlier_tree):
+def earlier(tree_of):
     """Starts a command of that release."""
 
-    def start(*arguments):
+    def start(*arguments, commit="c6d3d31"):
         line = [sys.executable, "-m", "ckpttui", *map(str, arguments)]
-        environment = os.environ | {"PYTHONPATH": str(earlier_tree)}
-        return subprocess.Popen(line, cwd=earlier_tree, env=environment)
+        environment = os.environ | {"PYTHONPATH": str(tree_of(commit))}
+        return subprocess.Popen(line, cwd=tree_of(commit), env=environment)
 
     return start
+
+
+def test_a_process_that_its_helper_parked_comes_back_and_takes_turns(rig, earlier):
+    job = rig.start(150, "server")
+    for arguments in (["freeze"], ["thaw"], ["park", "--wake"]):
+        assert earlier(*arguments, job.pid, commit="710c9f0").wait() == 0
+    os.kill(rig.seen(job).ledger.wake.owner.pid, signal.SIGKILL)
+    assert listed(job.pid)["parked"] and not rig.seen(job).helper.parking.has_slices
+    assert "Thaw it first" in cli("freeze", job.pid, code=3).stderr
+    other = parkable(rig.start(150, "server"))
+    with sharing("--match", "server"):
+        assert job.order("verify") and other.order("verify")
+        eventually(lambda: listed(job.pid)["parked"])
+        assert job.order("verify")
 
 
 def test_its_sleeper_wakes_and_keeps_its_counts(rig, earlier):

@@ -1,4 +1,4 @@
-"""Who keeps a host copy, from made-up snapshots of 80 GiB."""
+"""Who keeps how much of a host copy, from made-up snapshots of a GPU of 80 GiB."""
 
 from arbiters import SHARER
 from hypothesis import given
@@ -6,14 +6,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from samples import changed, parkable, process, snapshot
 
-from ckpttui.model import Sharing
+from ckpttui.model import Limit, Sharing, Traits, WakeRule
 from ckpttui.settings.config import ShareConfig
+from ckpttui.share import host_copies
 from ckpttui.share.member import Member
-from ckpttui.share.room import host_copies
 from ckpttui.share.terms import terms_of
-from ckpttui.support.text import GIB
+from ckpttui.support.text import GIB, MIB
 
 NOW = 10_000
+RESERVE = 512 / 32 + 0.25  # what copies leave free of the host's 512 GiB
 
 
 def member(process):
@@ -25,47 +26,85 @@ def idle(pid, gib=45, seconds=10, **facts):
     return member(parkable(pid, gib, gpu_idle_seconds=seconds, seconds_since_work=seconds, **facts))
 
 
-def host_of(members, available_gib=400):
-    available = int(available_gib * GIB)
-    return snapshot(*(x.process for x in members), uptime=NOW, memory_available_bytes=available)
+def sleeper(pid, seconds, gib=20):
+    return idle(pid, gib + 0.5, seconds, parked_gib=gib, copy_gib=gib, wake=WakeRule(on_work=True))
+
+
+def host_of(members, room_gib=300, disk_gib=100):
+    sizes = {"memory_available_bytes": RESERVE + room_gib, "disk_room_bytes": disk_gib}
+    processes = (each.process for each in members)
+    return snapshot(*processes, uptime=NOW, **{k: int(x * GIB) for k, x in sizes.items()})
+
+
+def copied_gib(members, is_calm=True, **host):
+    found = host_copies.to_copy(members, host_of(members, **host), is_calm)
+    return found and round(found.park_bytes / GIB, 1)
+
+
+def shrunk(members, **host):
+    found = host_copies.to_shrink(members, host_of(members, **host))
+    return found and (found.member.process.pid, round(found.keep_bytes / GIB, 1))
 
 
 def test_only_an_idle_one_on_a_filling_gpu_is_copied_and_only_once_for_each_spell_of_work():
-    def is_copied(job):
-        return host_copies.to_copy([job], host_of([job])) is job
-
-    assert not any(map(is_copied, (idle(1, seconds=2), idle(1, seconds=600), idle(1, gib=39))))
-    assert not is_copied(idle(1, parked_gib=1)) and not is_copied(idle(1, parking=None))
+    others = idle(1, seconds=2), idle(1, seconds=600), idle(1, gib=39), idle(1, parked_gib=1)
+    assert not any(copied_gib([each]) for each in (*others, idle(1, parking=None)))
     job = idle(1)
+    assert not copied_gib([job], is_calm=False)
     for ago, expected in ((11, True), (9, False)):
         job.copied_at = NOW - ago
-        assert is_copied(job) == expected
+        assert bool(copied_gib([job])) == expected
     job.copied_at, job.is_deselected = 0, True
-    assert not is_copied(job)
+    assert not copied_gib([job])
 
 
-@given(st.lists(st.tuples(st.integers(14, 26), st.booleans()), min_size=3, max_size=3), st.data())
-def test_a_copy_ahead_leaves_room_for_any_freeze_and_so_is_not_dropped_again(kinds, data):
-    members = [idle(n, gib, copy_gib=10 * kept) for n, (gib, kept) in enumerate(kinds, 1)]
-    available = data.draw(st.integers(0, 60))
-    if chosen := host_copies.to_copy(members, host_of(members, available)):
-        before = chosen.process
-        whole = before.helper.parking.parkable_bytes
-        available -= (whole - before.host_copy_bytes) / GIB
-        chosen.process = changed(before, parking=replace(before.helper.parking, copy_bytes=whole))
-        assert not host_copies.to_drop(members, host_of(members, available))
-    images = (each.process.gpu_bytes - each.process.host_copy_bytes for each in members)
-    is_short = available * GIB < max(images) + GIB
-    dropped = host_copies.to_drop(members, host_of(members, available))
-    largest = max(each.process.host_copy_bytes for each in members)
-    assert (dropped.process.host_copy_bytes if dropped else 0) == (largest if is_short else 0)
+def test_the_copy_is_for_what_the_largest_sleeper_would_lack_or_else_a_twin():
+    assert copied_gib([idle(1)]) == 10.8
+    assert copied_gib([idle(1, 70), sleeper(2, 10, gib=15), sleeper(3, 10)]) == 11.8
+    assert copied_gib([idle(1)], room_gib=5) == 4
 
 
-def test_a_copy_that_cannot_be_dropped_does_not_keep_the_others():
+def test_the_zeros_of_one_that_seems_too_large_to_store_are_counted_while_others_wait():
+    job = idle(1, 78)
+    assert host_copies.to_copy([job], host_of([job], 20, 0), is_calm=False).park_bytes == 1
+    job.process = changed(
+        job.process, parking=replace(job.process.helper.parking, zero_bytes=60 * GIB)
+    )
+    assert host_copies.to_copy([job], host_of([job], 20, 0), is_calm=False) is None
+
+
+@given(st.integers(41, 79), st.integers(0, 60), st.booleans())
+def test_a_copy_ahead_is_not_shrunk_again(gib, room, has_limit):
+    def limited(room_bytes):
+        return Traits(limits=(Limit("memory.max", room_bytes),) if has_limit else ())
+
+    job = idle(1, gib, traits=limited(room * GIB))
+    found = host_copies.to_copy([job], host_of([job], room), is_calm=True)
+    count = found.park_bytes // MIB * MIB if found else 0
+    assert count <= room * GIB / (2 if has_limit else 1)
+    parking = replace(job.process.helper.parking, copy_bytes=count)
+    job.process = changed(job.process, parking=parking, traits=limited(room * GIB - count))
+    assert not shrunk([job], room_gib=room - count / GIB)
+
+
+def test_a_running_copy_goes_first_and_then_the_longest_idle_sleeper_goes_to_disk():
+    sleepers = [sleeper(2, 5), sleeper(3, 30), sleeper(4, 10)]
+    assert shrunk([idle(1, 10, copy_gib=9), *sleepers], room_gib=-1) == (1, 7)
+    assert shrunk([idle(1, 10), *sleepers], room_gib=-1) == (3, 19)
+    assert not shrunk([idle(1, 10), *sleepers], room_gib=-1, disk_gib=0)
+
+
+def test_a_long_idle_sleeper_makes_room_for_the_next_switch_unless_it_is_the_only_one():
+    assert shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 61)], room_gib=5) == (3, 18)
+    assert not shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 59)], room_gib=5)
+    assert not shrunk([idle(1, 78), sleeper(3, 61)], room_gib=5)
+    assert not shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 61)], room_gib=25)
+
+
+def test_a_copy_that_cannot_be_shrunk_does_not_keep_the_others():
     stopped = replace(process(2).service, stopped=True)
-    small, tried = idle(4, 5, copy_gib=1), idle(3, 10, copy_gib=9)
-    members = [idle(1, 20, parked_gib=19, copy_gib=19), idle(2, 20, copy_gib=19, service=stopped)]
-    members += [tried, small]
-    for ago, expected in ((1, small), (60, tried)):
-        tried.drop_tried_at = NOW - ago
-        assert host_copies.to_drop(members, host_of(members, 0)) is expected
+    tried = idle(3, 10, copy_gib=9)
+    members = [idle(2, 20, copy_gib=19, service=stopped), tried, idle(4, 5, copy_gib=1)]
+    for ago, expected in ((1, 4), (60, 3)):
+        tried.shrink_failed_at = NOW - ago
+        assert shrunk(members, room_gib=-10) == (expected, 0)

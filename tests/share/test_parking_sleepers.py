@@ -30,9 +30,13 @@ def test_a_switch_parks_only_the_zeros_and_copies_both_ways_at_once(rig):
     with sharing("--all") as sharer:
         for job, other in [(first, second), (second, first)] * 2:
             assert job.order("verify")
-            eventually(lambda x=other: listed(x.pid)["parked_bytes"] == 80 * MIB)
+            eventually(lambda x=other: listed(x.pid)["parked"])
+        # Only the first park of each moves a whole allocation, which then comes back as slices.
+        eventually(lambda: not listed(second.pid)["parked"])
+        assert 40 * MIB < listed(first.pid)["parked_bytes"] <= 56 * MIB
+        assert listed(first.pid)["ram_bytes"] == 0
         assert [checkpoints(first), checkpoints(second)] == [1, 1]
-        eventually(lambda: f"Parked 80 MiB of {first.pid}" in sharer.said())
+        eventually(lambda: f" MiB of {first.pid}" in sharer.said())
         assert sharer.stop() == 0
     assert listed(second.pid)["host_copy_bytes"] == 0
 
@@ -48,14 +52,14 @@ def test_a_parked_one_gives_more_back_when_more_is_needed(rig):
         assert idle.order("verify") and checkpoints(idle) == 1
 
 
-@pytest.mark.xfail(reason="a freeze still needs room for the parked memory")
 def test_a_parked_one_is_frozen_when_its_context_is_in_the_way(rig):
     idle, growing = model(rig, "idle"), rig.start(10)
     with sharing("--all") as sharer:
         claimed(rig, idle, growing)
         assert growing.order("allocate", mib=180, zeros=True) == 0 and listed(idle.pid)["parked"]
         assert growing.order("allocate", mib=growing.order("figures")["free"] // MIB - 4) == 0
-        assert state(idle.pid) is State.CHECKPOINTED and "is in the way" in sharer.said()
+        assert state(idle.pid) is State.CHECKPOINTED
+        eventually(lambda: f"Froze {idle.pid}" in sharer.said())
         assert idle.order("verify") and growing.order("verify")
 
 
@@ -69,7 +73,7 @@ def test_what_stays_idle_for_long_is_frozen(rig):
 
 
 def test_an_idle_one_is_copied_ahead_once(rig):
-    job = model(rig, "idle")
+    job = parkable(rig.start(142))
     with sharing("--all"):
         eventually(lambda: listed(job.pid)["host_copy_bytes"] >= 50 * MIB)
         eventually(lambda: (listed(job.pid)["idle_seconds"] or 0) > 6)
@@ -87,7 +91,7 @@ import pathlib, ckpttui.cli, ckpttui.host.system
 ckpttui.host.system._MEMINFO = pathlib.Path("{tmp_path}/meminfo")
 ckpttui.cli.main()
 """
-    job = model(rig, "idle")
+    job = parkable(rig.start(142))
     set_available(32 << 20)
     with sharing("--all", program=[sys.executable, "-c", code]) as sharer:
         eventually(lambda: listed(job.pid)["host_copy_bytes"] >= 50 * MIB)

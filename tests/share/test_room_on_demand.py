@@ -170,6 +170,10 @@ def test_a_shared_process_is_told_what_it_could_have(rig):
         job.order("free")
         assert job.order("figures")["free"] == could_have * MIB
         sharer.kill()
+        during_restart = in_background(job.order, "figures")
+        with sharing("--match", "shared") as sharer:
+            assert during_restart.result()["free"] == could_have * MIB
+            assert sharer.stop() == 0
         assert job.order("figures")["free"] == rig.simulation.free_bytes(0)
 
 

@@ -71,6 +71,15 @@ def test_max_memory_caps_what_it_is_told_of_and_what_it_gets(rig, way):
         assert job.order("free") == job.order("allocate", mib=44, way=way) == 0
 
 
+def test_max_memory_covers_arrays_and_the_size_of_the_device(rig):
+    rules('max_memory = "64MiB"')
+    with sharing("--all"):
+        claimed(rig, job := rig.start(20, zeros=1))
+        assert job.order("total memory") == 64 * MIB
+        assert job.order("allocate", mib=50, way="array") == OUT_OF_MEMORY
+        assert job.order("allocate", mib=30, way="array") == 0
+
+
 @pytest.mark.parametrize("on_demand", ["true", "false"])
 def test_max_memory_counts_the_context_and_holds_without_room_on_demand(rig, on_demand):
     rules('max_memory = "100MiB"', share=f"room_on_demand = {on_demand}")
@@ -80,8 +89,8 @@ def test_max_memory_counts_the_context_and_holds_without_room_on_demand(rig, on_
         assert job.order("allocate", mib=100) == OUT_OF_MEMORY
         with StatusPage.find(job.pid) as page:
             assert b"its max_memory is 100 MiB" in page.read().notice.text
-        assert job.order("allocate", mib=90) == 0
-        assert listed(job.pid)["gpu_bytes"] == 100 * MIB
+        assert job.order("allocate", mib=86) == 0
+        assert 96 * MIB <= listed(job.pid)["gpu_bytes"] <= 100 * MIB  # the helper takes 3 MiB
 
 
 def test_without_room_on_demand_nobody_is_moved_for_an_allocation(rig):

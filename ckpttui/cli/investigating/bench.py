@@ -158,8 +158,10 @@ def _describe_switch(switch: Switches) -> str:
     share = switch.copy_in_share_of_link
     return (
         f"A switch between {switch.case}, {text.size(switch.size)} each, takes "
-        f"{text.duration(switch.seconds)}. That is {switch.seconds / switch.link_seconds:.2f} "
-        f"times the link's time for their {text.size(switch.data_bytes)} of data. "
+        f"{text.duration(switch.seconds)}. That is "
+        f"{switch.seconds / switch.shortfall_link_seconds:.2f} times the link's time for the "
+        f"{text.size(switch.shortfall_bytes)} that the card lacks. "
+        f"Each takes up to {text.size(switch.host_copy_bytes)} of host memory. "
         f"{text.size(switch.copied_in_bytes)} came in"
         + (f", at {share:.0%} of the link's rate." if share else ".")
     )

@@ -75,8 +75,7 @@ def supported(snapshot: Snapshot, pausing: list[Process]) -> Iterator[Check]:
 
 def restorable(process: Process, snapshot: Snapshot) -> Iterator[Check]:
     """Checks that the process could be restored after a checkpoint."""
-    pid, traits = process.pid, process.traits or Traits()
-    found = []
+    pid, found = process.pid, []
     peers = [
         str(other.pid)
         for other in snapshot.processes
@@ -92,25 +91,22 @@ def restorable(process: Process, snapshot: Snapshot) -> Iterator[Check]:
     if process.usage.uses_nccl and _has_nccl_peers(process, snapshot):
         nccl = f"{pid} uses NCCL across processes or GPUs, which often fails to restore"
         found.append(risky("nccl", nccl, "Destroy its process group first", pid))
-    elif process.usage.uses_nccl and traits.environment_lost:
-        unknown = f"{pid} uses NCCL, and has erased the environment that tells if it has peers"
-        found.append(risky("nccl", unknown, "Make sure that it is the only rank", pid))
-    if traits.uvm_mappings > 1:
-        managed = f"{pid} may use managed memory, which the driver cannot checkpoint"
-        found.append(warn("managed-memory", managed, "If so the step fails, and is undone", pid))
-    fine = f"{pid} shows no shared GPU memory, multi-GPU NCCL or managed memory"
+    fine = f"{pid} shows no shared GPU memory or multi-GPU NCCL"
     yield from found or [Check("restorable", Verdict.PASS, fine, pid=pid)]
 
 
 def _has_nccl_peers(process: Process, snapshot: Snapshot) -> bool:
+    """Even one rank has NCCL's threads. Two ranks cannot be on the same GPU."""
     world_size = process.traits.world_size if process.traits else None
-    if len(process.gpu_uuids) > 1 or (world_size or 0) > 1:
+    parking = process.helper.parking
+    if len(process.gpu_uuids) > 1 or (world_size or 0) > 1 or (parking and parking.has_shared):
         return True
     family = {process.pid, *process.ancestors[:1]}
     return world_size is None and any(
         other.pid != process.pid
         and other.usage.uses_nccl
         and family & {other.pid, *other.ancestors[:1]}
+        and len({*snapshot.gpus_of(process), *snapshot.gpus_of(other)}) != 1
         for other in snapshot.processes
     )
 

@@ -1,15 +1,15 @@
-"""Decides who can be parked, and what becomes of a parked member in a freeze. Pure."""
+"""Decides who can be parked, and by how much. Pure."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ckpttui.control.checks import room, warn
-from ckpttui.helper import library
+from ckpttui.control.checks import refuse, warn
 from ckpttui.model import Process, Snapshot, State
 from ckpttui.model.events import Check, Request, Verdict
 from ckpttui.model.gpu import ComputeMode
+from ckpttui.room import budget
 from ckpttui.support.text import size
 
 PARK = "park"
@@ -25,13 +25,13 @@ def obstacle(process: Process, snapshot: Snapshot) -> str | None:
         return "its helper cannot park" if process.helper.guarded else unseen
     if parking.obstacle:
         return parking.obstacle
-    if process.traits and not library.can_park(process.traits.libcuda_branch):
-        return "its libcuda is not one whose ioctls are known"
     if not process.gpu_bytes or len(gpus) != 1:
         return "NVML does not show it on exactly one GPU"
     if gpus[0].unified or gpus[0].compute_mode is ComputeMode.EXCLUSIVE:
         return f"a park would make no room on GPU {gpus[0].index}"
-    if process.usage.may_have_peers:
+    if process.usage.unguarded_user:
+        return f"{process.usage.unguarded_user} may use its GPU memory"
+    if process.usage.ipc_files and not parking.has_seen_every_export:
         return "it may share GPU memory with another process"
     if not parking.parkable_bytes:
         return "the rest of its memory cannot be parked" if parking.parked_bytes else unseen
@@ -53,18 +53,17 @@ def destination(
             )
         parks = f"{pid} will give back up to {size(bytes_to_park(request, member))}"
         return asked, Check(PARK, Verdict.PASS, parks, pid=pid)
-    if asked is State.CHECKPOINTED and member.state is State.PARKED and _may_stay(request, member):
-        found = *room.on_gpus([member], [], snapshot, {}), *room.for_checkpoint([member], snapshot)
-        if any(check.verdict is Verdict.REFUSE for check in found):
-            stays = f"{pid} stays parked, since its memory has no room to come back for a freeze"
-            return State.PARKED, warn(PARK, stays, None, pid)
+    knows_how = member.helper.parking and member.helper.parking.has_slices
+    if member.parked and asked in (State.LOCKED, State.CHECKPOINTED) and not knows_how:
+        older = f"{pid} is parked, and its helper is too old to freeze it as it is"
+        return State.PARKED, refuse(PARK, older, "Thaw it first", pid)
     return asked, None
 
 
-def _may_stay(request: Request, member: Process) -> bool:
-    """Whether the freeze is only there to keep it off the GPU, and not to get an image."""
-    needs_image = request.disk or request.saved_in or request.sharer
-    return not needs_image and bool(request.wake_rule or member.ledger.wake)
+def has_nothing_to_park(request: Request, member: Process) -> bool:
+    """Such as a server's front process. In a group, it is left running."""
+    is_to_park = request.destination(member) is State.PARKED or request.copies_ahead
+    return is_to_park and member.state is State.RUNNING and member.gpu_bytes == 0
 
 
 def bytes_to_park(request: Request, member: Process) -> int:
@@ -73,26 +72,20 @@ def bytes_to_park(request: Request, member: Process) -> int:
     return 0 if request.copies_ahead else min(parkable, request.park_bytes or parkable)
 
 
-def check_copy_ahead(members: list[Process], snapshot: Snapshot) -> Iterator[Check]:
+def check_copy_ahead(
+    request: Request, members: list[Process], snapshot: Snapshot
+) -> Iterator[Check]:
+    """A sharer may ask only to have the zeros counted."""
     for member in members:
         why = obstacle(member, snapshot)
         if member.state is not State.RUNNING:
             why = f"it is {member.state}"
-        elif not may_keep_copy(member):
-            why = why or "it has a memory limit of its own, which the copy would count against"
+        elif not (
+            request.sharer or budget.keepable_bytes(member, snapshot, member.host_copy_bytes)
+        ):
+            why = why or "host memory has no room to spare, or its limits cannot be seen"
         if why:
             yield Check(PARK, Verdict.REFUSE, f"No copy of {member.pid}: {why}", pid=member.pid)
-
-
-def may_keep_copy(member: Process) -> bool:
-    """The kernel cannot reclaim pinned memory, so under a limit it could get the process killed.
-
-    A limit that covers ckpttui too is watched as the host's memory is.
-    """
-    traits = member.traits
-    return bool(
-        traits and not traits.limits_hidden and all(x.covers_ckpttui for x in traits.limits)
-    )
 
 
 def once_parked(request: Request, members: list[Process], snapshot: Snapshot) -> Snapshot:

@@ -4,18 +4,18 @@ How much of an image is zero is known only after the freeze. So one is let into 
 of it would fit, or if a file has room set aside for whatever does not.
 """
 
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpttui.control.checks import host_memory, refuse, risky, warn
+from ckpttui.control.checks import directory, host_memory, refuse, risky, warn
+from ckpttui.control.checks.directory import DISK
 from ckpttui.control.checks.guarding import stays_frozen
-from ckpttui.helper import image_file, library
+from ckpttui.helper import library
 from ckpttui.model import Process, Snapshot, State, Step, Traits
 from ckpttui.model.events import Check, Move, Plan, Request, Verdict
+from ckpttui.room.budget import room_for_image
 from ckpttui.support.text import size
 
-DISK = "disk"
 # The rest of the room stays free, so that an image does not squeeze everything else out.
 _SHARE_OF_ROOM = 0.75
 
@@ -37,7 +37,7 @@ def place(
 ) -> dict[int, Placement]:
     """Returns a placement for each pid whose image gets a file. Pure."""
     leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
-    directory = request.disk or request.spill
+    path = request.disk or request.spill
     if request.disk:
         chosen = leaving + [each for each in members if is_to_be_moved(each, request)]
     elif any(
@@ -47,21 +47,18 @@ def place(
     else:
         return {}
     chosen = [each for each in chosen if each.image_bytes != 0]
-    if not (directory and chosen):
+    if not (path and chosen):
         return {}
     others = sum(each.gpu_bytes or 0 for each in leaving if each not in chosen)
     placements = {}
     for member in chosen:
-        limit = max(
-            0,
-            (host_memory.host_room(member, snapshot) - others) // len(chosen)
-            - host_memory.IN_FLIGHT,
-        )
+        room = room_for_image(member, leaving, snapshot) - others
+        limit = max(0, room // len(chosen) - host_memory.IN_FLIGHT)
         budget = 0 if request.disk else int(limit * _SHARE_OF_ROOM)
         most = host_memory.most_image_bytes(member, snapshot)
         if member.state is State.CHECKPOINTED:
             limit = most  # it is in memory already
-        placements[member.pid] = Placement(directory, min(budget, most), limit, most)
+        placements[member.pid] = Placement(path, min(budget, most), limit, most)
     return placements
 
 
@@ -97,22 +94,14 @@ def check_directory(request: Request, plan: Plan, snapshot: Snapshot) -> Iterato
     placements = place(request, plan.members, plan.moves, snapshot).values()
     if not placements:
         return
-    directory = next(iter(placements)).directory
+    path = next(iter(placements)).directory
     need = sum(each.most_bytes - each.start for each in placements)
-    try:
-        found = os.statvfs(os.path.join(directory, "."))
-    except OSError as error:
-        yield refuse(DISK, f"Cannot use {directory}: {error.strerror}", "Name another directory")
-        return
-    free = found.f_bavail * found.f_frsize
-    if image_file.is_in_memory(directory):
-        in_ram = f"{directory} is on tmpfs or a RAM disk, which is host memory"
-        yield refuse(DISK, in_ram, "Name a directory on a disk")
-    elif not os.access(directory, os.W_OK | os.X_OK):
-        yield refuse(DISK, f"You cannot write to {directory}", "Name another directory")
-    elif free < need:
-        full = f"{directory} has {size(free)} free; the image may need {size(need)}"
-        yield refuse(DISK, full, "Free some space, or name another directory")
+    if refusal := directory.refusal(path, need, leaves_reserve=not request.disk):
+        yield refusal
+        if not request.disk:  # say why it needed the disk
+            leaving = [x for x in plan.members if Move(x.pid, Step.CHECKPOINT) in plan.moves]
+            found = host_memory.in_host_memory(leaving, snapshot)
+            yield from (each for each in found if each.verdict is Verdict.REFUSE)
 
 
 def _obstacles(member: Process, request: Request, snapshot: Snapshot) -> Iterator[Check]:

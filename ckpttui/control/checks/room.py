@@ -97,19 +97,12 @@ def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> l
 
 
 def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
-    """The driver allocates a little GPU memory for a checkpoint, and fails without it.
-
-    Parked memory comes back first, and so does not count as free.
-    """
+    """The driver allocates a little GPU memory for a checkpoint, and fails without it."""
     used = {share.gpu_uuid for process in leaving for share in process.shares or ()}
     for gpu in (each for each in snapshot.gpus if each.uuid in used):
-        parked = sum(each.parked_bytes for each in leaving if gpu.uuid in each.gpu_uuids)
-        # If the parked memory does not fit at all, `on_gpus` says so.
-        if gpu.free_bytes is not None and 0 <= (free := gpu.free_bytes - parked) < CHECKPOINT_ROOM:
-            has = "will have" if parked else "has"
-            once = " once the parked memory is back" if parked else ""
+        if gpu.free_bytes is not None and gpu.free_bytes < CHECKPOINT_ROOM:
             full = (
-                f"GPU {gpu.index} {has} {size(free)} free{once}, and the driver needs "
+                f"GPU {gpu.index} has {size(gpu.free_bytes)} free, and the driver needs "
                 f"{size(CHECKPOINT_ROOM)} there to make a checkpoint"
             )
             yield risky(ROOM_TO_CHECKPOINT, full, "Have any process on that GPU free some memory")

@@ -79,7 +79,7 @@ def _plan_save(request: Request, name: str, snapshot: Snapshot) -> Plan:
 
 def _obstacles(processes: list[tree.TreeProcess], members: tuple[Process, ...]) -> Iterator[Check]:
     for member in members:
-        if member.image_disk_bytes:
+        if member.image_disk_bytes or (member.bytes_in_host_copy and member.host_copy_disk_bytes):
             on_disk = f"The image of {member.pid} is in a file that CRIU cannot save"
             yield refuse("saveable", on_disk, "Thaw it first, then save it", member.pid)
     with_cuda = {member.pid for member in members}

@@ -19,6 +19,7 @@ static void reset_in_child(void)
     notice_reset_in_child();
     gate_reset_in_child();
     sharer_reset_in_child();
+    restart_reset_in_child();
     park_reset_in_child();
     disk_reset_in_child();
     copy_reset_in_child();
@@ -51,8 +52,9 @@ static void start(const struct libcuda *libcuda, uint64_t options, uint64_t cpu_
         expect_sharer();
     status->room.is_supported = find_driver_functions(libcuda);
     status->park.is_supported = find_parking_functions(libcuda);
-    bool with_guard =
-        hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, park_before_lock);
+    status->copy.has_slices = true;
+    const struct step_hooks hooks = {park_before_lock, park_before_checkpoint};
+    bool with_guard = hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, hooks);
     hooks_install(libcuda, with_guard);
     adopt_process();
     status->abi = STATUS_ABI;

@@ -190,14 +190,16 @@ static void run_command(enum command command, uint64_t argument)
     else if (command == COMMAND_OFFER_SOCKET)
         offer_socket();
     else if (command == COMMAND_TAKE_FILE)
-        take_file(argument);
+        take_file(argument, disk_is_open() ? NULL : disk_open);
     else if (command == COMMAND_DROP_FILE && !status->store.image_disk_bytes)
         disk_close();
     else if (command == COMMAND_SPILL && disk_is_open())
         store_spill();
     else if (command == COMMAND_VERIFY && disk_is_open())
         store_verify();
-    else if (command == COMMAND_PARK || command == COMMAND_UNPARK || command == COMMAND_DROP_COPY)
+    else if (command == COMMAND_TAKE_COPY_FILE)
+        take_file(argument, spill_open);
+    else if (command >= COMMAND_PARK && command <= COMMAND_SHRINK_COPY)
         park_run(command, argument);
 }
 
@@ -208,14 +210,14 @@ static void between_messages(void)
     last_piece_read = NULL;
     restore_comes_next = status->image_bytes != 0;
 
-    if (!guard_watches_a_context())
-        forget_allocations();
+    park_between_messages();
 
     /* No CUDA call can be made while the process is locked. A park waits for the unlock. */
     enum command command = (enum command)status->command;
     if (guard_is_holding() && command != COMMAND_PARK && !status->park.parked_bytes)
         guard_hold(false); /* the park was called off */
-    if (command != COMMAND_NONE && !(command >= COMMAND_PARK && guard_sees_lock())) {
+    bool uses_cuda = command >= COMMAND_PARK && command <= COMMAND_SHRINK_COPY;
+    if (command != COMMAND_NONE && !(uses_cuda && guard_sees_lock())) {
         run_command(command, status->command_bytes);
         status->command = COMMAND_NONE;
     }

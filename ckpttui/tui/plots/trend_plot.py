@@ -49,7 +49,7 @@ class TrendPlot(Lines):
         owner = process or other
         gpu = next(iter(snapshot.gpus_of(owner) if owner else snapshot.gpus), None)
         digits = max((len(str(each.pid)) for each in snapshot.processes), default=0)
-        name_width = max(len("GPU memory"), digits + len(" on GPU"))
+        name_width = max(len("GPU memory"), digits + len(" on disk"))
         columns = width - name_width - _FIGURE_WIDTH
         if columns < _LEAST_COLUMNS or height < 3 or not (gpu or process):
             return self.show([])
@@ -120,12 +120,14 @@ class TrendPlot(Lines):
                 Lane("PCIe", *link, _top(link[0], GIB), _rate, palette.locked),
             ]
         if process:
-            held, anon = (series(process.id, figure) for figure in range(2))
-            top = _top(held[0] + anon[0])  # one scale, so that a freeze shows as a move
+            held, anon, disk = (series(process.id, figure) for figure in (0, 1, 4))
+            top = _top(held[0] + anon[0] + disk[0])  # one scale, so that a freeze shows as a move
             lanes += [
                 Lane(f"{process.pid} on GPU", *held, top, text.size, palette.running),
                 Lane(f"{process.pid} in RAM", *anon, top, text.size, palette.staging),
             ]
+            if any(disk[0]):
+                lanes.append(Lane(f"{process.pid} on disk", *disk, top, text.size, palette.frozen))
         return lanes
 
 

@@ -64,9 +64,15 @@ def gpu_figures(gpu: Gpu) -> Figures:
 
 
 def process_figures(process: Process) -> Figures:
-    """Its GPU memory, its RssAnon, whether it waits, and whether it is on the GPU."""
+    """Its GPU memory, its RssAnon, whether it waits, whether it is on the GPU, and its disk."""
     on_gpu = 0 if process.parked else process.gpu_bytes
-    return process.gpu_bytes, process.usage.rss_anon_bytes, process.waiting, on_gpu
+    return (
+        process.gpu_bytes,
+        process.usage.rss_anon_bytes,
+        process.waiting,
+        on_gpu,
+        process.disk_bytes,
+    )
 
 
 class Trends:

@@ -117,8 +117,9 @@ def _urgent_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> l
     elif process.problem:
         remarks.append((f"{process.problem[:1].upper()}{process.problem[1:]}.", palette.locked))
     if process.parked:
-        copy = text.size(process.host_copy_bytes)
-        parked = f"{text.size(process.parked_bytes)} is parked, in a host copy of {copy}."
+        parked = (
+            f"{text.size(process.parked_bytes)} is parked. Its host copy takes {_copy(process)}."
+        )
         remarks.append((parked, palette.frozen))
     if process.waiting and not entry.in_transition:
         remarks.append((f"It waits for {sharing.wanted(process)}.", palette.locked))
@@ -203,8 +204,8 @@ def _who_froze(process: Process, snapshot: Snapshot) -> str:
 def _image_words(process: Process) -> str:
     """What the image holds, against what it takes up."""
     place = process.image
-    if process.host_copy_bytes and not process.parked:
-        return f"Its host copy for the next park takes {text.size(process.host_copy_bytes)} of RAM."
+    if process.host_copy_bytes and process.state not in AWAY:
+        return f"Its host copy for the next park takes {_copy(process)}."
     if process.state is not State.CHECKPOINTED:
         spare = process.helper.spare_bytes
         return f"{text.size(spare)} of RAM is prepared for its image." if spare else ""
@@ -214,4 +215,13 @@ def _image_words(process: Process) -> str:
         words += f", and takes {text.size(process.image_ram_bytes)} of RAM"
     if place.directory:
         words += f" and {text.size(place.disk_bytes)} in {place.directory}"
+    if process.bytes_in_host_copy:
+        parked = text.size(process.bytes_in_host_copy)
+        words += f". {parked} of it was parked, and that host copy takes {_copy(process)}"
     return f"{words}."
+
+
+def _copy(process: Process) -> str:
+    on_disk = process.host_copy_disk_bytes
+    in_ram = f"{text.size(process.host_copy_bytes)} of RAM"
+    return f"{in_ram} and {text.size(on_disk)} of disk" if on_disk else in_ram

@@ -21,6 +21,7 @@
 
 /* A thread that waits for the GPU calls this now and then. */
 void print_any_notice(void);
+void print_own_notice(const char *line);
 /* A new wait begins with this, since a notice that has not been printed is about the last. */
 void discard_notice(void);
 void notice_reset_in_child(void);

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -35,6 +36,13 @@ void print_any_notice(void)
     bool is_new = atomic_exchange(&printed_serial, serial) != serial;
     if (!is_new || !start_thread(&thread, print_notice, NULL))
         is_printing = false;
+}
+
+void print_own_notice(const char *line)
+{
+    snprintf(status->notice.text, sizeof status->notice.text, "%s", line);
+    status->notice.serial++;
+    print_any_notice();
 }
 
 void discard_notice(void)

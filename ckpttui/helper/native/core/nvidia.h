@@ -1,5 +1,5 @@
-/* The ioctls with which libcuda takes, maps and frees GPU memory, as drivers 570 to 595 have them.
- * A call of another size is left alone. */
+/* The ioctls with which libcuda takes, maps and frees GPU memory, as drivers 570 to 620 have them.
+ * A call of another size is left alone, and the trial before a first park then fails. */
 #ifndef CKPTTUI_NVIDIA_H
 #define CKPTTUI_NVIDIA_H
 
@@ -13,11 +13,15 @@
 #define RM_ALLOC 0x2B
 #define CLASS_VIDEO_MEMORY 0x40
 #define STATUS_NO_MEMORY 0x51
+/* libcuda offers every cuMemAlloc to other devices, for GPUDirect, and withdraws it at the free. */
+#define CONTROL_OFFER 0x503C0104
+#define CONTROL_WITHDRAW 0x503C0105
 
 /* These requests are plain numbers, with no type and no size. */
 #define UVM_MAP 33
 #define UVM_FREE_RANGE 34
 #define UVM_UNMAP 66
+#define UVM_MAKE_RANGE 73
 #define UVM_MOST_GPUS 256
 #define UVM_READ_ONLY 3
 
@@ -32,8 +36,8 @@ struct rm_allocation {
 
 struct video_memory {
     uint64_t before_size[8];
-    uint64_t size;
-    uint64_t after_size[7];
+    uint64_t size, alignment, offset, limit;
+    uint64_t after_limit[4];
 };
 
 struct rm_free {
@@ -59,12 +63,20 @@ struct uvm_map {
     uint32_t root, object, status;
 };
 
-/* UVM_FREE_RANGE begins with the same two fields. */
+/* UVM_MAKE_RANGE and UVM_UNMAP begin like this. Of UVM_FREE_RANGE, only the base can be relied on. */
+struct uvm_range {
+    uint64_t base, length;
+};
+
 struct uvm_unmap {
     uint64_t base, length;
     uint8_t uuid[16];
     uint32_t status, padding;
 };
+
+#define RM_ALLOC_REQUEST _IOWR(RM_IOCTL, RM_ALLOC, struct rm_allocation)
+#define RM_FREE_REQUEST _IOWR(RM_IOCTL, RM_FREE, struct rm_free)
+#define RM_CONTROL_REQUEST _IOWR(RM_IOCTL, RM_CONTROL, struct rm_control)
 
 static inline bool is_rm_call(unsigned long request, unsigned number)
 {
@@ -74,8 +86,8 @@ static inline bool is_rm_call(unsigned long request, unsigned number)
 static inline bool is_gpu_allocation(unsigned long request, const void *argument)
 {
     const struct rm_allocation *call = argument;
-    return is_rm_call(request, RM_ALLOC) && _IOC_SIZE(request) == sizeof *call && call &&
-           call->class == CLASS_VIDEO_MEMORY && call->parameters;
+    return request == RM_ALLOC_REQUEST && call && call->class == CLASS_VIDEO_MEMORY &&
+           call->parameters;
 }
 
 #endif

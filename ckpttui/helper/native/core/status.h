@@ -46,6 +46,8 @@ enum command {
     COMMAND_PARK,   /* at least this many bytes. With 0, it only brings the host copy up to date */
     COMMAND_UNPARK, /* an allocation may wait for room for this many nanoseconds */
     COMMAND_DROP_COPY,
+    COMMAND_SHRINK_COPY, /* to this many bytes of host memory. Parked pages go to its file */
+    COMMAND_TAKE_COPY_FILE,
 };
 
 enum guard_state {
@@ -180,6 +182,31 @@ struct status {
     } park;
     char park_problem[PROBLEM_BYTES];  /* why the last command failed */
     char park_obstacle[PROBLEM_BYTES]; /* why no park can succeed, if that has been found */
+
+    struct {
+        word signalled_at; /* a signal has come that the application handles */
+        word given_up_at;  /* the sharer writes this */
+    } interrupt;
+
+    /* Slices, and where the host copy is. */
+    struct {
+        word has_slices; /* this helper knows of them, and can be frozen while it is parked */
+        word sliced_bytes;
+        word zero_bytes; /* of what is parkable, when it was last digested */
+        word was_checkpointed; /* so an export from before the helper came may be unknown to it */
+        word has_exported_handle;
+        word host_wanted; /* the size that a park needs the host copy to grow to, or 0 */
+        word copy_fd;     /* 0 if it has no file */
+        word disk_bytes;
+        word bytes_from_disk; /* it only ever grows */
+        /* ckpttui writes the rest. */
+        word disk_limit;
+        word keep_bytes;  /* an unpark gives the host memory beyond this back as it goes */
+        word ahead_bytes; /* the park that a copy ahead of need is for; 0 for a whole one */
+        word may_park, may_slice;
+        word memory_ceiling; /* the most that its RssAnon can be under its limits, or 0 */
+        word only_caps;      /* the sharer makes no room, and only keeps it to its max_memory */
+    } copy;
 };
 
 /* It points to private memory until the page is created, and again in a forked child. */

@@ -52,6 +52,7 @@ static const char *const slotless[] = {"cuEGLApiInit", "cuMemGetAttribute"};
 static struct entry entries[MAX_ENTRIES];
 static handler_finder *handler_for;
 static size_t entry_count;
+static struct libcuda library;
 
 static bool starts_with(const char *name, const char *start)
 {
@@ -89,13 +90,43 @@ static void *slot_called_at(const struct libcuda *libcuda, const uint8_t *code)
     return (uintptr_t)slot % sizeof *slot == 0 && is_writable(libcuda, slot) && *slot ? slot : NULL;
 }
 
+/* The length of a jump with which another library has overwritten a function's start, or 0. Such a
+ * library runs the overwritten instructions elsewhere, and comes back before the call to the slot. */
+static size_t detour_bytes(const uint8_t *code)
+{
+    size_t skipped = memcmp(code, "\xf3\x0f\x1e\xfa", 4) == 0 ? 4 : 0; /* endbr64 */
+    const uint8_t *at = code + skipped;
+    if (at[0] == 0xe9) /* jmp, relative */
+        return skipped + 5;
+    if (memcmp(at, "\xff\x25\0\0\0\0", 6) == 0) /* jmp, to the address that follows */
+        return skipped + 14;
+    if (memcmp(at, "\x48\xb8", 2) == 0 && memcmp(at + 10, "\xff\xe0", 2) == 0) /* through %rax */
+        return skipped + 12;
+    if (memcmp(at, "\x49\xbb", 2) == 0 && memcmp(at + 10, "\x41\xff\xe3", 3) == 0) /* and %r11 */
+        return skipped + 13;
+    return 0;
+}
+
+/* Where the function goes on after its check. A detour may have taken the place of that. */
+static const uint8_t *after_check(const struct libcuda *libcuda, const uint8_t *code)
+{
+    size_t detour = detour_bytes(code);
+    for (const uint8_t *at = code + detour; at <= code + CHECK_WITHIN; at++) {
+        if (!is_code(libcuda, at + CHECK_BYTES))
+            return NULL;
+        if (is_shutdown_check(at))
+            return at + CHECK_BYTES;
+        if (detour && slot_called_at(libcuda, at))
+            break;
+    }
+    return detour ? code + detour : NULL;
+}
+
 static void *slot_of(const struct libcuda *libcuda, const uint8_t *code)
 {
-    const uint8_t *check = code;
-    while (is_code(libcuda, check + CHECK_BYTES) && !is_shutdown_check(check))
-        if (++check > code + CHECK_WITHIN)
-            return NULL;
-    for (const uint8_t *at = check + CHECK_BYTES; at < check + CHECK_BYTES + CALL_WITHIN; at++) {
+    const uint8_t *start = after_check(libcuda, code);
+    size_t within = CALL_WITHIN + (detour_bytes(code) ? CHECK_WITHIN : 0);
+    for (const uint8_t *at = start; start && at < start + within; at++) {
         /* A second check belongs to the next function. */
         if (!is_code(libcuda, at + CHECK_BYTES) || is_shutdown_check(at))
             break;
@@ -135,11 +166,20 @@ static bool note_entry(const struct libcuda *libcuda, const char *name, const ui
 /* It fails unless it finds every slot, since one call without a gate could kill the process. */
 bool find_entries(const struct libcuda *libcuda, handler_finder *find_handler)
 {
+    library = *libcuda;
     handler_for = find_handler;
     entry_count = 0;
     if (!each_function(libcuda, note_entry))
         entry_count = 0;
     return entry_count > 0;
+}
+
+/* That library would take the helper's allocations for the application's, and might act on them. */
+cuda_function *unpatched(cuda_function *entry_point)
+{
+    const uint8_t *code = (const uint8_t *)entry_point;
+    void *_Atomic *slot = entry_count && detour_bytes(code) ? slot_of(&library, code) : NULL;
+    return slot ? (cuda_function *)*slot : entry_point;
 }
 
 /* This runs before every step, because a profiler puts its own functions in the same slots. */

@@ -86,10 +86,18 @@ void gate_admit_this_thread(void);
 enum rerouting { REROUTED_NONE, REROUTED_SOME, REROUTING_FAILED };
 
 bool find_entries(const struct libcuda *libcuda, handler_finder *find_handler);
+/* The entry point or, if another library has overwritten its start, what it would have called. */
+cuda_function *unpatched(cuda_function *entry_point);
 enum rerouting reroute_entries(void);
 void restore_entries(void);
 
-/* messages.c. Only the service thread calls these, once the guard has started. */
+/* messages.c. Unless a comment says otherwise, only the service thread calls these. */
+
+/* Each of these returns false if the step must not be taken. */
+struct step_hooks {
+    bool (*before_lock)(void);
+    bool (*before_checkpoint)(void);
+};
 
 struct reply {
     uint32_t result, state;
@@ -97,7 +105,7 @@ struct reply {
 
 /* `is_starting` says that the process is in cuInit, so that it can be taken to be running. */
 bool guard_start(const struct libcuda *libcuda, bool is_starting, handler_finder *find_handler,
-                 void (*before_lock)(void));
+                 struct step_hooks hooks);
 /* Looks at what the service thread has read. It may change the message. */
 void guard_after_read(int fd, void *buffer, size_t bytes);
 /* Whether the calling thread is about to answer a message. Any thread may ask. */
@@ -105,12 +113,18 @@ bool guard_expects_reply(int fd, size_t bytes);
 void guard_before_reply(struct reply *reply);
 bool guard_sees_restore(void);
 bool guard_sees_lock(void);
+bool guard_sees_checkpoint(void);
+bool guard_sees_running(void);
 /* False while the process is checkpointed, and while its calls do not lead through the gate. */
 bool guard_watches_a_context(void);
-/* While this is on, work is held although the driver says running, and every lock is refused. The
- * guard switches it on by itself at an unlock, if a park is waiting for that. */
+/* While this is on, work is held although the driver says running. The guard switches it on by
+ * itself at an unlock, if a park is waiting for that. */
 void guard_hold(bool on);
 bool guard_is_holding(void);
+/* For an application's thread outside the gate. Once this has returned true, no other call is in
+ * the driver and no step is taken, until the release. It fails at once unless the process runs. */
+bool guard_hold_other_calls(uint64_t deadline);
+void guard_release_other_calls(void);
 /* It starts at 1, and grows when a restore moves the process to other GPUs. Any thread may ask. */
 uint32_t guard_placement(void);
 

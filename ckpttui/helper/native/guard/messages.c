@@ -24,11 +24,13 @@ struct message {
 };
 
 static struct libcuda library;
-static enum state state;
-static bool is_gating; /* whether the slots lead to the gate */
-static bool is_holding;
+/* An application's thread can close the gate too. Whoever changes the gate or the state holds this. */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic enum state state;
+static _Atomic bool is_gating; /* whether the slots lead to the gate */
+static _Atomic bool is_holding;
 static bool may_have_ungated_calls;
-static void (*prepare_for_lock)(void);
+static struct step_hooks step_hooks;
 /* The guard counts as on only once it has followed a message and its reply. */
 static bool has_understood_a_message;
 static bool has_seen_unknown_message;
@@ -44,7 +46,8 @@ static struct {
 /* Brings the slots and the gate into line with the options and the driver's state. */
 static void update_gate(void)
 {
-    is_gating = is_holding || (enabled(OPTION_GUARD) && state != UNKNOWN);
+    /* Slices have to be made whole before an export, so they need every call to be seen. */
+    is_gating = is_holding || status->copy.sliced_bytes || (enabled(OPTION_GUARD) && state != UNKNOWN);
     /* A failed process never runs again, so it is better off with the driver's errors. */
     bool paused = state != RUNNING && state != FAILED;
     gate_set(is_gating && paused ? PHASE_PAUSED : is_holding ? PHASE_PARKED : PHASE_OPEN);
@@ -69,12 +72,13 @@ static void update_gate(void)
 }
 
 bool guard_start(const struct libcuda *libcuda, bool is_starting, handler_finder *find_handler,
-                 void (*before_lock)(void))
+                 struct step_hooks hooks)
 {
     if (!find_entries(libcuda, find_handler) || !gate_start())
         return false;
     library = *libcuda;
-    prepare_for_lock = before_lock;
+    step_hooks = hooks;
+    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     is_holding = false;
     state = is_starting ? RUNNING : UNKNOWN;
     has_understood_a_message = has_seen_unknown_message = false;
@@ -128,6 +132,17 @@ bool guard_sees_lock(void)
     return state == LOCKED;
 }
 
+bool guard_sees_checkpoint(void)
+{
+    return state == CHECKPOINTED;
+}
+
+/* Without a guard nothing is known, and nothing is parked. */
+bool guard_sees_running(void)
+{
+    return state == RUNNING || state == UNKNOWN;
+}
+
 bool guard_watches_a_context(void)
 {
     return is_gating && state != CHECKPOINTED;
@@ -137,8 +152,30 @@ void guard_hold(bool on)
 {
     if (on == is_holding)
         return;
+    pthread_mutex_lock(&mutex);
     is_holding = on;
     update_gate();
+    pthread_mutex_unlock(&mutex);
+}
+
+bool guard_hold_other_calls(uint64_t deadline)
+{
+    pthread_mutex_lock(&mutex);
+    if (state != RUNNING || is_holding || current.opcode || !is_gating) {
+        pthread_mutex_unlock(&mutex);
+        return false;
+    }
+    bool is_alone = close_and_drain(PHASE_LOCKING, deadline);
+    if (!is_alone)
+        guard_release_other_calls();
+    return is_alone;
+}
+
+void guard_release_other_calls(void)
+{
+    is_holding = status->park.parked_bytes;
+    gate_set(is_holding ? PHASE_PARKED : PHASE_OPEN);
+    pthread_mutex_unlock(&mutex);
 }
 
 bool guard_is_holding(void)
@@ -197,23 +234,28 @@ static void on_message(struct message *message, uint32_t opcode_shift)
         return;
     placement += current.opcode == ACTION && current.step == RESTORE && message->gpu_pairs;
     bool locks = state == RUNNING && (current.opcode == TOGGLE || current.step == LOCK);
-    if (locks && !is_holding)
-        prepare_for_lock();
+    bool toggles = current.opcode == TOGGLE;
+    bool checkpoints = state == LOCKED ? toggles || current.step == CHECKPOINT : locks && toggles;
+    bool park_is_pending = is_holding && !status->park.parked_bytes;
+    current.cancelled = locks && (park_is_pending || !step_hooks.before_lock());
     update_gate();
+    current.cancelled = current.cancelled || (is_gating && !close_gate_for_step(message)) ||
+                        (checkpoints && !step_hooks.before_checkpoint());
     /* The driver still has to send a reply, so it is given a harmless question in its place. */
-    current.cancelled = (locks && is_holding) || (is_gating && !close_gate_for_step(message));
     if (current.cancelled)
         *message = (struct message){.opcode = GET_STATE - opcode_shift};
 }
 
 void guard_after_read(int fd, void *buffer, size_t bytes)
 {
+    pthread_mutex_lock(&mutex);
     if (bytes == MESSAGE_BYTES && pipe_identity(fd)) {
         on_message(buffer, is_shared_pipe(fd));
     } else if (!has_understood_a_message && pipe_identity(fd)) {
         has_seen_unknown_message = true;
         update_gate();
     }
+    pthread_mutex_unlock(&mutex);
 }
 
 /* The service thread also writes eight bytes to wake other threads, but never to a pipe. */
@@ -227,6 +269,7 @@ void guard_before_reply(struct reply *reply)
 {
     static const enum state after[] = {
         [LOCK] = LOCKED, [CHECKPOINT] = CHECKPOINTED, [RESTORE] = LOCKED, [UNLOCK] = RUNNING};
+    pthread_mutex_lock(&mutex);
     bool was_locked = state == LOCKED;
     if (current.cancelled)
         reply->result = CUDA_ERROR_NOT_READY;
@@ -235,10 +278,12 @@ void guard_before_reply(struct reply *reply)
     else if (current.opcode == TOGGLE || (current.opcode == GET_STATE && reply->result == 0))
         state = (enum state)reply->state;
     if (was_locked && state == RUNNING) {
-        is_holding = status->command == COMMAND_PARK && is_gating && !may_have_ungated_calls;
+        is_holding = status->park.parked_bytes ||
+                     (status->command == COMMAND_PARK && is_gating && !may_have_ungated_calls);
         status->park.is_coming = false;
     }
     has_understood_a_message |= reply->result == 0;
     current.opcode = NO_MESSAGE;
     update_gate();
+    pthread_mutex_unlock(&mutex);
 }

@@ -1,4 +1,4 @@
-/* Gets the image's file from ckpttui as an open fd, since the process may not see its folder. */
+/* Gets a file from ckpttui as an open fd, since the process may not see its folder. */
 #include "image.h"
 
 #include <errno.h>
@@ -52,11 +52,11 @@ static int reopen(uint64_t pid_and_fd)
     return open(path, O_RDWR | O_DIRECT | O_CLOEXEC);
 }
 
-void take_file(uint64_t pid_and_fd)
+void take_file(uint64_t pid_and_fd, void (*keep)(int fd))
 {
-    int fd = disk_is_open() ? (errno = EEXIST, -1) : pid_and_fd ? reopen(pid_and_fd) : receive();
+    int fd = !keep ? (errno = EEXIST, -1) : pid_and_fd ? reopen(pid_and_fd) : receive();
     status->store.disk_error = fd < 0 ? (uint64_t)errno : 0;
     close_sockets();
     if (fd >= 0)
-        disk_open(fd);
+        keep(fd);
 }

@@ -113,7 +113,8 @@ void disk_verify(struct store *stores, size_t count);
 /* handover.c */
 
 void offer_socket(void);
-void take_file(uint64_t pid_and_fd);
+/* `keep` gets the fd. It is NULL if no file is wanted. */
+void take_file(uint64_t pid_and_fd, void (*keep)(int fd));
 
 /* copy.c */
 

@@ -204,10 +204,12 @@ static struct region take_spare(size_t bytes, size_t *staged)
     return taken;
 }
 
-/* An image that is kept between cycles holds all its memory anyway. */
+/* An image that is kept between cycles holds all its memory anyway. What is parked reads as zeros,
+ * and no host memory has been counted for that. */
 static bool wants_sparse_image(void)
 {
-    return disk_is_open() || (enabled(OPTION_SPARSE) && !enabled(OPTION_KEEP_IMAGE));
+    return disk_is_open() || status->park.parked_bytes ||
+           (enabled(OPTION_SPARSE) && !enabled(OPTION_KEEP_IMAGE));
 }
 
 /* Sets `populated` to the bytes, from its start, that have memory. */

@@ -1,7 +1,7 @@
 /* Carries out ckpttui's commands. The service thread waits meanwhile, so no step can overlap one.
  *
  * A park begins with the driver's lock, which waits for the GPU's work. The guard then keeps the
- * gate closed through the unlock, and for as long as any allocation is parked.
+ * gate closed through the unlock, and for as long as any slice is parked.
  */
 #include "park.h"
 
@@ -10,102 +10,84 @@
 
 /* After a failed park, what has gone already gets this long to find its room again. */
 #define UNDO_TIMEOUT (2000 * MILLISECOND)
+/* A larger placeholder is mapped with fewer ioctls. */
+#define LARGE_PLACEHOLDER (32 * MIB)
 
-struct order {
-    enum command command;
-    uint64_t argument;
-};
+static uint64_t placeholder_bytes = PAGE_BYTES;
+static bool awaits_refill; /* it was checkpointed with parked slices */
 
-static bool has_pages(const struct allocation *allocation)
+static bool has_unneeded_pages(const struct slice *slice)
 {
-    return allocation->pages;
+    const struct allocation *allocation = slice->allocation;
+    return allocation->pages && allocation->is_freed && !allocation->is_checkpointed;
 }
 
-static bool has_unneeded_pages(const struct allocation *allocation)
-{
-    return allocation->pages && allocation->is_freed;
-}
-
-static bool is_parked(const struct allocation *allocation)
-{
-    return allocation->is_parked && !allocation->is_freed;
-}
-
-static bool is_listed(struct allocation_list list)
-{
-    return list.items || fail(PARK_NOT_NOW, "it is out of host memory");
-}
-
-static bool discard_pages_where(bool (*is_wanted)(const struct allocation *))
-{
-    struct allocation_list list = list_allocations(is_wanted);
-    bool done = is_listed(list);
-    for (size_t i = 0; i < list.count; i++)
-        discard_pages(list.items[i]);
-    end_listing(list);
-    return done;
-}
-
-/* The pins and the key go with a context, so a copy is of no use in the next one. */
-static bool enter_context(const uint8_t *uuid)
-{
-    bool is_new = false, entered = gpu_enter(uuid, &is_new);
-    if (is_new && status->park.parked_bytes)
-        return fail(PARK_IMPOSSIBLE, "its context has been destroyed");
-    if (is_new && !discard_pages_where(has_pages))
-        return false;
-    if (is_new)
-        host_copy_drop(false);
-    return entered;
-}
-
-static bool unpark(uint64_t timeout)
-{
-    struct allocation_list list = list_allocations(is_parked);
-    bool done = is_listed(list) && bring_back(list, timeout);
-    end_listing(list);
-    return done;
-}
-
-static bool is_on_one_gpu(struct allocation_list list)
+static bool is_on_one_gpu(struct slice_list list)
 {
     for (size_t i = 0; i < list.count; i++)
-        if (memcmp(list.items[i]->mapping.gpu.uuid, list.items[0]->mapping.gpu.uuid, 16))
+        if (memcmp(list.items[i]->allocation->mapping.gpu.uuid,
+                   list.items[0]->allocation->mapping.gpu.uuid, 16))
             return fail(PARK_IMPOSSIBLE, "it uses several GPUs");
     return list.count || fail(PARK_NOT_NOW, "none of its allocations can be parked");
 }
 
-static bool keep_applications(struct allocation_list *list)
+static bool enter_its_context(void)
+{
+    struct slice_list list;
+    bool done = list_slices(is_parkable, &list) && is_on_one_gpu(list);
+    uint8_t uuid[16];
+    if (done)
+        memmove(uuid, list.items[0]->allocation->mapping.gpu.uuid, sizeof uuid);
+    end_listing();
+    return done && enter_context(uuid);
+}
+
+/* An allocation's slices follow each other in the list. */
+static bool keep_applications(struct slice_list *list)
 {
     size_t kept = 0;
+    const struct allocation *judged = NULL;
     for (size_t i = 0; i < list->count; i++) {
-        struct allocation *each = list->items[i];
-        if (!gpu_is_applications(each))
-            each->is_left_alone = true;
-        if (is_parkable(each))
-            list->items[kept++] = each;
+        struct allocation *each = list->items[i]->allocation;
+        if (each != judged)
+            each->seems_unused = !gpu_is_applications(each->mapping.base, each->mapping.length);
+        judged = each;
+        if (!each->seems_unused)
+            list->items[kept++] = list->items[i];
     }
     list->count = kept;
     return is_on_one_gpu(*list);
 }
 
-/* By the pages that have to move, for each page that comes free. Among equals, the smaller. */
+/* By the cost for each page that comes free. Among equals, the smaller, and then by address. */
 static int cheapest_first(const void *one, const void *other)
 {
-    const struct allocation *a = *(void *const *)one, *b = *(void *const *)other;
-    size_t for_a = a->cost * page_count(b), for_b = b->cost * page_count(a);
+    const struct slice *a = *(void *const *)one, *b = *(void *const *)other;
+    uint64_t for_a = a->cost * pages_in(b->bytes), for_b = b->cost * pages_in(a->bytes);
     if (for_a == for_b)
-        for_a = page_count(a), for_b = page_count(b);
+        for_a = a->bytes, for_b = b->bytes;
+    if (for_a == for_b)
+        for_a = a->address, for_b = b->address;
     return (for_a > for_b) - (for_a < for_b);
 }
 
-static struct allocation_list cheapest(struct allocation_list list, uint64_t bytes)
+/* The chosen slices take the host memory of the others, before they take any more. */
+static struct slice_list choose(struct slice_list list, uint64_t bytes)
 {
     qsort(list.items, list.count, sizeof *list.items, cheapest_first);
-    size_t count = 0;
-    for (uint64_t freed = 0; count < list.count && freed < bytes; count++)
-        freed += list.items[count]->mapping.length;
-    return (struct allocation_list){list.items, count};
+    struct slice_list chosen = {list.items, 0};
+    for (uint64_t freed = 0; chosen.count < list.count && freed < bytes; chosen.count++)
+        freed += pages_in(list.items[chosen.count]->bytes) * PAGE_BYTES;
+    size_t lacking = pages_without_copy(chosen);
+    for (size_t i = list.count; i--;) {
+        bool gives_way = i >= chosen.count && host_copy_free_pages() < lacking;
+        FOR_EACH_PAGE(page, list.items[i]) {
+            page->was_chosen = i < chosen.count;
+            if (gives_way)
+                host_copy_return(page);
+        }
+    }
+    return chosen;
 }
 
 static bool may_park(void)
@@ -114,73 +96,225 @@ static bool may_park(void)
         return fail(PARK_IMPOSSIBLE, "it shares GPU memory with another process or device");
     if (graph_captures)
         return fail(PARK_NOT_NOW, "it is capturing a graph");
+    if (awaits_refill)
+        return fail(PARK_NOT_NOW, "its data has not come back since its restore");
     return guard_is_holding() || fail(PARK_NOT_NOW, "the guard did not hold its work");
 }
 
-/* With `bytes` of 0 this only brings the host copy up to date. */
-static void park(uint64_t bytes)
+static bool is_parked_whole(const struct slice *slice)
 {
+    return is_parked(slice) && slice->lacks_memory && slice->allocation->slice_count == 1 &&
+           slice->bytes > 2 * gpu_slice_bytes();
+}
+
+/* An allocation that was made before a sharer came, or by a first restore, comes back as slices. */
+static void slice_parked_allocations(void)
+{
+    struct slice_list list;
+    list_slices(is_parked_whole, &list);
+    for (size_t i = 0; i < list.count && wants_slices(list.items[i]->bytes); i++) {
+        struct allocation *each = list.items[i]->allocation;
+        uint64_t handle = gpu_applications_handle(each->mapping.base);
+        lock_records();
+        each->applications_handle = handle;
+        divide(each, gpu_slice_bytes());
+        unlock_records(false);
+    }
+    end_listing();
+}
+
+/* After a restore, the memory is another allocation's. A pool may have given it back since. */
+static void leave_out_unused(struct slice_list *list)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        struct slice *slice = list->items[i];
+        const struct allocation *allocation = slice->allocation;
+        uint64_t base = slice->address - slice->offset;
+        if (allocation->is_checkpointed && !gpu_is_applications(base, allocation->parameters.size))
+            slice->is_parked = false;
+        else
+            list->items[kept++] = slice;
+    }
+    list->count = kept;
+}
+
+static void count_zeros(void)
+{
+    struct slice_list list;
+    size_t count = 0;
+    if (problem.result != PARK_DONE)
+        return;
+    list_slices(is_parkable, &list);
+    for (size_t i = 0; i < list.count; i++)
+        if (list.items[i]->address && list.items[i]->allocation->pages) /* it has been digested */
+            FOR_EACH_PAGE(page, list.items[i])
+                count += !page->digest.has_data;
+    end_listing();
+    problem.result = PARK_DONE; /* a count of 0 does no harm */
+    status->copy.zero_bytes = count * PAGE_BYTES;
+}
+
+static void unpark(void *timeout)
+{
+    struct slice_list list;
+    if (!status->park.parked_bytes || !enter_context(NULL) || (awaits_refill && !gpu_settle_pools()))
+        return;
+    if (list_slices(is_parked, &list)) {
+        leave_out_unused(&list);
+        bring_back(list, *(uint64_t *)timeout);
+    }
+    end_listing();
+    count_zeros();
+}
+
+/* With 0 bytes, this only brings the host copy up to date. */
+static void park(void *argument)
+{
+    uint64_t bytes = *(uint64_t *)argument, ahead = status->copy.ahead_bytes;
     bool was_running = !status->park.parked_bytes;
-    struct allocation_list list = list_allocations(is_parkable);
-    bool done = may_park() && is_listed(list) && is_on_one_gpu(list) &&
-                enter_context(list.items[0]->mapping.gpu.uuid) && gpu_load_kernels() &&
-                (status->park.is_proven = status->park.is_proven || prove_round_trip()) &&
-                discard_pages_where(has_unneeded_pages) && keep_applications(&list) &&
-                survey(list) && copy_out(bytes ? cheapest(list, bytes) : list, bytes > 0);
-    end_listing(list);
-    if (!done && was_running && status->park.parked_bytes)
-        unpark(UNDO_TIMEOUT);
+    if (!may_park() || !enter_its_context() || !gpu_settle_pools() || !pass_trials() ||
+        !discard_pages_where(has_unneeded_pages))
+        return;
+    struct slice_list list;
+    bool done = list_slices(is_parkable, &list) && keep_applications(&list) && survey(list) &&
+                copy_out(choose(list, bytes ? bytes : ahead ? ahead : UINT64_MAX), bytes > 0);
+    end_listing();
+    if (done) {
+        slice_parked_allocations();
+        count_zeros();
+    } else if (was_running) {
+        struct problem cause = problem;
+        problem.result = PARK_DONE;
+        unpark(&(uint64_t){UNDO_TIMEOUT});
+        problem = cause;
+    }
 }
 
-static void drop_copy(void)
+/* While the process is frozen no CUDA call can be made, and none is needed unless pins are left. */
+static bool can_unpin(void)
 {
-    if (status->park.copy_bytes && !status->park.parked_bytes && !graph_captures &&
-        enter_context(NULL) && discard_pages_where(has_pages))
-        host_copy_drop(true);
+    return !host_copy_is_pinned() || (guard_sees_running() && !graph_captures && enter_context(NULL));
 }
 
-static void *carry_out(void *argument)
+static void drop_copy(void *unused)
 {
-    const struct order *order = argument;
-    become_helper_thread();
-    gate_admit_this_thread();
-    if (order->command == COMMAND_PARK)
-        park(order->argument);
-    else if (order->command == COMMAND_DROP_COPY)
-        drop_copy();
-    else if (status->park.parked_bytes && enter_context(NULL))
-        unpark(order->argument);
-    gpu_leave();
-    return NULL;
+    (void)unused;
+    if (status->park.parked_bytes || !can_unpin() || !discard_pages_where(has_pages))
+        return;
+    host_copy_shrink(0, false);
+    spill_close_if_empty();
 }
 
-/* The calls are made on another thread, since the service thread is the driver's own. */
+static void shrink_copy(void *keep)
+{
+    if (can_unpin() && discard_pages_where(has_unneeded_pages))
+        host_copy_shrink(*(uint64_t *)keep, true);
+}
+
+static void publish(struct problem found)
+{
+    memmove(status->park_problem, found.text, sizeof found.text);
+    status->park.result = found.result;
+}
+
+static bool has_copy(void)
+{
+    return status->park.copy_bytes || status->copy.copy_fd;
+}
+
+/* A restored process needs no room, and its copy belongs to allocations that no longer exist. */
+static struct problem bring_data_back(uint64_t timeout)
+{
+    if (awaits_refill)
+        status->copy.keep_bytes = 0;
+    struct problem found = run_on_worker(unpark, &timeout);
+    if (awaits_refill && !status->park.parked_bytes) {
+        awaits_refill = false;
+        forget_checkpointed();
+        run_on_worker(drop_copy, NULL);
+    }
+    return found;
+}
+
 void park_run(enum command command, uint64_t argument)
 {
-    pthread_t thread;
-    struct order order = {command, argument};
-    status->park.result = PARK_DONE;
-    if (!status->park.is_supported)
-        fail(PARK_IMPOSSIBLE, "its libcuda lacks a function that parking needs");
-    else if (start_thread(&thread, carry_out, &order))
-        pthread_join(thread, NULL);
-    else
-        fail(PARK_NOT_NOW, "it cannot start another thread");
-    if (status->park.result == PARK_IMPOSSIBLE && command == COMMAND_PARK)
-        memmove(status->park_obstacle, status->park_problem, sizeof status->park_problem);
+    struct problem found = {PARK_NOT_NOW, "it is frozen"};
+    if (command == COMMAND_DROP_COPY)
+        found = run_on_worker(drop_copy, NULL);
+    else if (command == COMMAND_SHRINK_COPY)
+        found = run_on_worker(shrink_copy, &argument);
+    else if (command == COMMAND_UNPARK && guard_sees_running())
+        found = bring_data_back(argument);
+    else if (command == COMMAND_PARK && guard_sees_running())
+        found = run_on_worker(park, &argument);
+    publish(found);
+    if (found.result == PARK_IMPOSSIBLE && command == COMMAND_PARK)
+        memmove(status->park_obstacle, found.text, sizeof found.text);
     guard_hold(status->park.parked_bytes > 0);
 }
 
-void park_before_lock(void)
+/* Only the parked pages are kept. The driver would pin them all again in its restore. */
+static void prepare_parked_for_checkpoint(void *unused)
 {
-    if (status->park.copy_bytes && !status->park.is_coming)
-        park_run(COMMAND_DROP_COPY, 0);
+    (void)unused;
+    if (!enter_context(NULL) || !discard_pages_where(has_unneeded_pages))
+        return;
+    placeholder_bytes = gpu_has_free(LARGE_PLACEHOLDER + 2 * LEAST_FREE) ? LARGE_PLACEHOLDER : PAGE_BYTES;
+    host_copy_shrink(0, false);
+    spill_close_if_empty();
+    host_copy_unpin(true);
+}
+
+/* A checkpoint needs the host memory, so the copy is given back before any lock but a park's. */
+bool park_before_lock(void)
+{
+    if (status->park.parked_bytes)
+        return run_on_worker(prepare_parked_for_checkpoint, NULL).result == PARK_DONE;
+    if (has_copy() && !status->park.is_coming)
+        run_on_worker(drop_copy, NULL);
+    return true;
+}
+
+bool park_before_checkpoint(void)
+{
+    begin_checkpoint();
+    return !status->park.parked_bytes || map_placeholder(placeholder_bytes);
+}
+
+/* Whichever tool thaws a process that was frozen while parked, its data follows at once. */
+void park_between_messages(void)
+{
+    static bool has_tried_refill;
+    bool is_frozen = guard_sees_checkpoint();
+    end_checkpoint();
+    remove_placeholder(is_frozen);
+    if (!guard_watches_a_context())
+        forget_allocations();
+    if (is_frozen) {
+        awaits_refill = status->park.parked_bytes;
+        status->copy.zero_bytes = 0;
+        has_tried_refill = false;
+        status->copy.was_checkpointed = true;
+        if (status->copy.has_exported_handle)
+            status->park.has_exported = true;
+    } else if (guard_sees_running() && awaits_refill && !has_tried_refill) {
+        has_tried_refill = true;
+        park_run(COMMAND_UNPARK, 0);
+    } else if (guard_sees_running()) {
+        forget_checkpointed();
+    }
 }
 
 void park_reset_in_child(void)
 {
-    allocations_reset_in_child();
+    records_reset_in_child();
+    interception_reset_in_child();
+    remove_placeholder(true);
+    spill_reset_in_child();
     host_copy_reset_in_child();
     gpu_reset_in_child();
+    worker_reset_in_child();
     graph_captures = 0;
+    awaits_refill = false;
 }

@@ -11,16 +11,28 @@
 #define REGISTER_DEVICE_MAP 2
 #define CAPTURE_MODE_RELAXED 2
 #define POINTER_CONTEXT 1
-#define MOST_PAGES_A_LAUNCH 32768
+#define EVENT_WITHOUT_TIMING 2
+#define CUDA_ERROR_NOT_READY 600
+/* A card has about this many slices, within these sizes. Smaller ones would only cost time. */
+#define SLICES_A_CARD 512
+#define LARGEST_SLICE (128 * MIB)
 
 #define FUNCTIONS(ROW)                     \
+    ROW(cuCtxGetCurrent)                   \
+    ROW(cuCtxGetDevice)                    \
     ROW(cuCtxGetId)                        \
+    ROW(cuCtxRecordEvent)                  \
     ROW(cuCtxSetCurrent)                   \
+    ROW(cuCtxSynchronize)                  \
     ROW(cuDeviceGetCount)                  \
     ROW(cuDeviceGetUuid_v2)                \
     ROW(cuDevicePrimaryCtxGetState)        \
     ROW(cuDevicePrimaryCtxRelease_v2)      \
     ROW(cuDevicePrimaryCtxRetain)          \
+    ROW(cuDeviceTotalMem_v2)               \
+    ROW(cuEventCreate)                     \
+    ROW(cuEventDestroy_v2)                 \
+    ROW(cuEventQuery)                      \
     ROW(cuLaunchKernel)                    \
     ROW(cuMemAlloc_v2)                     \
     ROW(cuMemFree_v2)                      \
@@ -29,7 +41,10 @@
     ROW(cuMemHostGetDevicePointer_v2)      \
     ROW(cuMemHostRegister_v2)              \
     ROW(cuMemHostUnregister)               \
-    ROW(cuMemcpyAsync)                     \
+    ROW(cuMemRelease)                      \
+    ROW(cuMemRetainAllocationHandle)       \
+    ROW(cuMemcpyDtoHAsync_v2)              \
+    ROW(cuMemcpyHtoDAsync_v2)              \
     ROW(cuMemsetD8Async)                   \
     ROW(cuModuleGetFunction)               \
     ROW(cuModuleLoadData)                  \
@@ -42,7 +57,7 @@ static struct {
     FUNCTIONS(FUNCTION_FIELD)
 } cuda;
 
-#define TRY(name, first, ...) cuda.name((uint64_t)(first), ##__VA_ARGS__)
+#define TRY(name, first, ...) unpatched(cuda.name)((uint64_t)(first), ##__VA_ARGS__)
 #define CHECK(name, ...) succeeded(#name, TRY(name, __VA_ARGS__))
 
 /* One small allocation on the GPU holds this. */
@@ -55,7 +70,9 @@ struct workspace {
 _Static_assert(sizeof(struct workspace) < SMALLEST_PARKED, "the workspace is never parked");
 
 static uint8_t gpu_uuid[16];
-static int device = -1;
+static int device = -1; /* it keeps its number when a restore moves it to another GPU */
+static bool is_entered, has_used_stream;
+static _Atomic uint64_t slice_bytes = SMALLEST_PARKED;
 static uint64_t context;
 
 /* These last as long as the context does. */
@@ -84,58 +101,127 @@ static bool succeeded(const char *name, int result)
                 "%s failed with CUDA error %d", name, result);
 }
 
-static int find_device(void)
+static int find_device(const uint8_t *uuid)
 {
     int count = 0;
     uint8_t found[sizeof gpu_uuid];
     TRY(cuDeviceGetCount, &count);
     while (count--)
-        if (!TRY(cuDeviceGetUuid_v2, found, count) && !memcmp(found, gpu_uuid, sizeof found))
+        if (!TRY(cuDeviceGetUuid_v2, found, count) && !memcmp(found, uuid, sizeof found))
             break;
     return count;
 }
 
+static bool learn_device(void)
+{
+    uint64_t total, bytes = SMALLEST_PARKED;
+    if (!CHECK(cuDeviceGetUuid_v2, gpu_uuid, device) || !CHECK(cuDeviceTotalMem_v2, &total, device))
+        return false;
+    while (bytes < LARGEST_SLICE && 2 * bytes <= total / SLICES_A_CARD)
+        bytes *= 2;
+    slice_bytes = bytes;
+    return true;
+}
+
 bool gpu_enter(const uint8_t *uuid, bool *is_new_context)
 {
-    int flags, is_active = false;
+    int flags, is_active = false, found = uuid ? find_device(uuid) : device;
     uint64_t id;
-    if (uuid && own.context_id && memcmp(uuid, gpu_uuid, sizeof gpu_uuid) && status->park.copy_bytes)
+    if (is_entered)
+        return true;
+    if (found != device && (status->park.copy_bytes || status->copy.sliced_bytes))
         return fail(PARK_NOT_NOW, "its host copy is of another GPU");
-    if (uuid)
-        memmove(gpu_uuid, uuid, sizeof gpu_uuid);
     if (!CHECK(cuThreadExchangeStreamCaptureMode, &(int){CAPTURE_MODE_RELAXED}))
         return false;
-    int found = find_device();
     if (found >= 0 && !CHECK(cuDevicePrimaryCtxGetState, found, &flags, &is_active))
         return false;
-    if (!(*is_new_context = !is_active)) {
-        if (!CHECK(cuDevicePrimaryCtxRetain, &context, found))
-            return false;
-        device = found;
-        if (!CHECK(cuCtxSetCurrent, context) || !CHECK(cuCtxGetId, context, &id))
-            return false;
-        if ((*is_new_context = id + 1 != own.context_id))
-            own = (__typeof__(own)){.context_id = id + 1};
-        return true;
-    }
-    return fail(PARK_IMPOSSIBLE, "it does not use its GPU's primary context");
+    if ((*is_new_context = !is_active))
+        return own.context_id ? fail(PARK_NOT_NOW, "it has reset its context")
+                              : fail(PARK_IMPOSSIBLE, "it does not use its GPU's primary context");
+    if (!CHECK(cuDevicePrimaryCtxRetain, &context, found))
+        return false;
+    device = found;
+    is_entered = true;
+    if (!CHECK(cuCtxSetCurrent, context) || !CHECK(cuCtxGetId, context, &id))
+        return false;
+    if ((*is_new_context = id + 1 != own.context_id))
+        own = (__typeof__(own)){.context_id = id + 1};
+    return !uuid || learn_device();
 }
 
 void gpu_leave(void)
 {
-    if (device < 0)
+    if (!is_entered)
         return;
-    if (own.stream)
+    if (own.stream && has_used_stream)
         TRY(cuStreamSynchronize, own.stream); /* after a failure, copies may be under way */
     deferred_count = 0;
     TRY(cuCtxSetCurrent, NULL);
     TRY(cuDevicePrimaryCtxRelease_v2, device);
-    device = -1;
+    is_entered = has_used_stream = false;
 }
 
-bool gpu_copy_now(uint64_t to, uint64_t from, size_t bytes)
+bool gpu_of_this_thread(uint8_t *uuid)
 {
-    return CHECK(cuMemcpyAsync, to, from, bytes, own.stream) &&
+    int ordinal, flags, is_active = false;
+    uint64_t current = 0, primary = 0;
+    if (TRY(cuCtxGetDevice, &ordinal) || TRY(cuCtxGetCurrent, &current) ||
+        TRY(cuDevicePrimaryCtxGetState, ordinal, &flags, &is_active) || !is_active ||
+        TRY(cuDevicePrimaryCtxRetain, &primary, ordinal))
+        return false;
+    TRY(cuDevicePrimaryCtxRelease_v2, ordinal);
+    return current == primary && !TRY(cuDeviceGetUuid_v2, uuid, ordinal);
+}
+
+bool gpu_is_last_entered(const uint8_t *uuid)
+{
+    return !memcmp(uuid, gpu_uuid, sizeof gpu_uuid);
+}
+
+uint64_t gpu_slice_bytes(void)
+{
+    return slice_bytes;
+}
+
+/* A synchronisation could not be given up, and a kernel may be waiting for a call that is held. */
+bool gpu_await_idle(uint64_t deadline)
+{
+    void *event;
+    if (!CHECK(cuEventCreate, &event, EVENT_WITHOUT_TIMING))
+        return false;
+    int result = TRY(cuCtxRecordEvent, context, event);
+    while (!result && (result = TRY(cuEventQuery, event)) == CUDA_ERROR_NOT_READY && now() < deadline) {
+        pause_for(MILLISECOND / 10);
+        result = CUDA_SUCCESS;
+    }
+    TRY(cuEventDestroy_v2, event);
+    if (result == CUDA_ERROR_NOT_READY)
+        return fail(PARK_NOT_NOW, "its work on the GPU did not come to a pause");
+    return succeeded("cuEventQuery", result);
+}
+
+bool gpu_settle_pools(void)
+{
+    return CHECK(cuCtxSynchronize, 0);
+}
+
+/* cuMemcpyAsync would take an unused part of a pool for host memory, and crash. */
+static int start_copy(uint64_t to, uint64_t from, size_t bytes, bool to_gpu)
+{
+    has_used_stream = true;
+    return to_gpu ? TRY(cuMemcpyHtoDAsync_v2, to, from, bytes, own.stream)
+                  : TRY(cuMemcpyDtoHAsync_v2, to, from, bytes, own.stream);
+}
+
+bool gpu_write(uint64_t to, const void *from, size_t bytes)
+{
+    return succeeded("a copy", start_copy(to, (uintptr_t)from, bytes, true)) &&
+           CHECK(cuStreamSynchronize, own.stream);
+}
+
+bool gpu_read(void *to, uint64_t from, size_t bytes)
+{
+    return succeeded("a copy", start_copy((uintptr_t)to, from, bytes, false)) &&
            CHECK(cuStreamSynchronize, own.stream);
 }
 
@@ -146,7 +232,7 @@ static bool make_key(void)
     for (long got = 0; key && got >= 0 && (made += (size_t)got) < KEY_BYTES;)
         got = syscall(SYS_getrandom, key + made, KEY_BYTES - made, 0);
     own.has_key = made == KEY_BYTES
-                      ? gpu_copy_now((uintptr_t)own.workspace, (uintptr_t)key, KEY_BYTES)
+                      ? gpu_write((uintptr_t)own.workspace, key, KEY_BYTES)
                       : fail(PARK_IMPOSSIBLE, "it cannot get a random key from the kernel");
     free(key);
     return own.has_key;
@@ -165,16 +251,24 @@ bool gpu_load_kernels(void)
 }
 
 /* libcuda knows no range in the driver's own allocations, nor in the unused parts of a pool. */
-bool gpu_is_applications(const struct allocation *allocation)
+bool gpu_is_applications(uint64_t start, uint64_t length)
 {
-    const struct mapping *mapping = &allocation->mapping;
-    for (uint64_t at = mapping->base; at < mapping->base + mapping->length; at += PAGE_BYTES) {
+    for (uint64_t at = start; at < start + length; at += PAGE_BYTES) {
         uint64_t base, size, owner = 0;
         if (TRY(cuMemGetAddressRange_v2, &base, &size, at) == CUDA_SUCCESS)
             return TRY(cuPointerGetAttribute, &owner, POINTER_CONTEXT, at) == CUDA_SUCCESS &&
                    (!owner || owner == context);
     }
     return false;
+}
+
+uint64_t gpu_applications_handle(uint64_t address)
+{
+    uint64_t handle = 0;
+    if (TRY(cuMemRetainAllocationHandle, &handle, address) != CUDA_SUCCESS)
+        return 0;
+    TRY(cuMemRelease, handle);
+    return handle;
 }
 
 bool gpu_has_free(uint64_t bytes)
@@ -188,31 +282,29 @@ static bool launch(void *kernel, const struct page_move *pages, size_t count)
 {
     void *list = own.workspace->list, *key = own.workspace->key, *digests = own.workspace->digests;
     void *parameters[] = {&list, &key, &digests};
-    return CHECK(cuMemcpyAsync, list, pages, count * sizeof *pages, own.stream) &&
+    return succeeded("a copy", start_copy((uintptr_t)list, (uintptr_t)pages, count * sizeof *pages, true)) &&
            CHECK(cuLaunchKernel, kernel, (unsigned)count, BLOCKS_PER_PAGE, 1, KERNEL_THREADS, 1, 1,
                  0, own.stream, parameters, NULL);
 }
 
 bool gpu_digest(const struct page_move *pages, size_t count, struct digest *digests)
 {
-    for (size_t at = 0; at < count; at += MOST_PAGES_A_LAUNCH) {
-        size_t part = count - at < MOST_PAGES_A_LAUNCH ? count - at : MOST_PAGES_A_LAUNCH;
-        uint64_t on_gpu = (uintptr_t)own.workspace->digests, bytes = part * sizeof *digests;
-        if (!CHECK(cuMemsetD8Async, on_gpu, 0, bytes, own.stream) ||
-            !launch(own.digest_pages, pages + at, part) ||
-            !gpu_copy_now((uintptr_t)(digests + at), on_gpu, bytes))
-            return false;
-    }
-    return true;
+    uint64_t on_gpu = (uintptr_t)own.workspace->digests, bytes = count * sizeof *digests;
+    return CHECK(cuMemsetD8Async, on_gpu, 0, bytes, own.stream) &&
+           launch(own.digest_pages, pages, count) && gpu_read(digests, on_gpu, bytes);
 }
 
-bool gpu_finish(void)
+static bool launch_deferred(void)
 {
     size_t count = deferred_count;
     deferred_count = 0;
     has_deferred_copies = false;
-    return (!count || launch(own.move_pages, deferred, count)) &&
-           CHECK(cuStreamSynchronize, own.stream);
+    return !count || launch(own.move_pages, deferred, count);
+}
+
+bool gpu_finish(void)
+{
+    return launch_deferred() && CHECK(cuStreamSynchronize, own.stream);
 }
 
 bool gpu_await_copies(void)
@@ -230,18 +322,17 @@ static size_t length_of_run(const struct page_move *moves, size_t count)
 }
 
 /* A copy cannot cover several of a pool's allocations, or the gaps between them. A kernel can. */
-bool gpu_start_moves(const struct page_move *moves, size_t count)
+bool gpu_start_moves(const struct page_move *moves, size_t count, bool to_gpu)
 {
+    if (deferred_count + count > MOST_PAGES_A_LAUNCH && !launch_deferred())
+        return false;
     for (size_t run; count; moves += run, count -= run) {
         run = moves->from ? length_of_run(moves, count) : 1;
-        int result = moves->from
-                         ? TRY(cuMemcpyAsync, moves->to, moves->from, run * PAGE_BYTES, own.stream)
-                         : CUDA_ERROR_INVALID_VALUE;
-        if (result != CUDA_ERROR_INVALID_VALUE && !succeeded("cuMemcpyAsync", result))
+        int result = moves->from ? start_copy(moves->to, moves->from, run * PAGE_BYTES, to_gpu)
+                                 : CUDA_ERROR_INVALID_VALUE;
+        if (result != CUDA_ERROR_INVALID_VALUE && !succeeded("a copy", result))
             return false;
         for (size_t i = 0; result != CUDA_SUCCESS && i < run; i++) {
-            if (deferred_count == MOST_PAGES_A_LAUNCH && !gpu_finish())
-                return false;
             deferred[deferred_count++] = moves[i];
             has_deferred_copies |= moves[i].from != 0;
         }
@@ -279,5 +370,6 @@ void gpu_reset_in_child(void)
 {
     memset(&own, 0, sizeof own);
     device = -1;
+    is_entered = false;
     deferred_count = 0;
 }

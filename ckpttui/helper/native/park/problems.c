@@ -1,17 +1,20 @@
-/* Tells ckpttui why a command failed. */
+/* Remembers why a task failed. */
 #include "park.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
+struct problem problem;
+bool is_in_trial;
+
 bool fail(enum park_result result, const char *format, ...)
 {
-    if (status->park.result != PARK_DONE)
+    if (problem.result != PARK_DONE)
         return false;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(status->park_problem, sizeof status->park_problem, format, arguments);
+    vsnprintf(problem.text, sizeof problem.text, format, arguments);
     va_end(arguments);
-    status->park.result = result;
+    problem.result = result;
     return false;
 }

@@ -1,6 +1,6 @@
-/* Moves allocations between the GPU and the host copy.
+/* Moves slices between the GPU and the host copy.
  *
- * At every moment, an allocation is either whole on the GPU, or parked and whole in the host copy.
+ * At every moment, a slice is either whole on the GPU, or parked and whole in the host copy.
  */
 #include "park.h"
 
@@ -8,100 +8,131 @@
 #include <string.h>
 
 #define MOST_PAGES_A_BATCH 256
-#define SHORTEST_BATCH (4 * MILLISECOND)
-#define RETRY_INTERVAL MILLISECOND
+#define SHORTEST_BATCH (8 * MILLISECOND)
+#define RETRY_INTERVAL (MILLISECOND / 5)
+/* How long a park waits for more host memory, if it can turn to the disk, and if it cannot. */
+#define SHORT_WAIT_FOR_RAM (150 * MILLISECOND)
+#define LONG_WAIT_FOR_RAM (2000 * MILLISECOND)
+/* The time for a page, where crossing the link once takes 1. */
+#define COST_OF_NEW_MEMORY 2
+#define COST_OF_READING 16
 
-static uint64_t address_of(const struct allocation *allocation, size_t page)
+static struct slice_list part_of(struct slice_list list, size_t from, size_t to)
 {
-    return allocation->mapping.base + page * PAGE_BYTES;
+    return (struct slice_list){list.items + from, to - from};
 }
 
-static struct allocation_list part_of(struct allocation_list list, size_t from, size_t to)
-{
-    return (struct allocation_list){list.items + from, to - from};
-}
+/* Digests. */
 
-static void *room_for_each_page(struct allocation_list list, size_t bytes)
-{
-    size_t count = 1;
-    for (size_t i = 0; i < list.count; i++)
-        count += page_count(list.items[i]);
-    void *room = calloc(count, bytes);
-    if (!room)
-        fail(PARK_NOT_NOW, "it is out of host memory");
-    return room;
-}
+typedef void digest_user(struct slice *slice, struct page *page, const struct digest *digest);
 
-/* The digests of all their pages, in order. The caller frees them. */
-static struct digest *digest_all(struct allocation_list list)
+static struct {
+    struct page_move pages[MOST_PAGES_A_LAUNCH];
+    struct slice *slices[MOST_PAGES_A_LAUNCH];
+    struct digest digests[MOST_PAGES_A_LAUNCH];
+    size_t count;
+} to_digest;
+
+static bool digest_gathered(digest_user *use)
 {
-    struct page_move *pages = room_for_each_page(list, sizeof *pages);
-    struct digest *digests = room_for_each_page(list, sizeof *digests);
-    size_t count = 0;
-    for (size_t i = 0; pages && i < list.count; i++)
-        for (size_t page = 0; page < page_count(list.items[i]); page++)
-            pages[count++].to = address_of(list.items[i], page);
-    if (!pages || !digests || !gpu_digest(pages, count, digests)) {
-        free(digests);
-        digests = NULL;
+    size_t count = to_digest.count;
+    to_digest.count = 0;
+    if (count && !gpu_digest(to_digest.pages, count, to_digest.digests))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        struct slice *slice = to_digest.slices[i];
+        size_t index = (to_digest.pages[i].to - slice->address) / PAGE_BYTES;
+        use(slice, first_page(slice) + index, &to_digest.digests[i]);
     }
-    free(pages);
-    return digests;
+    return true;
+}
+
+static bool digest_all(struct slice_list list, digest_user *use)
+{
+    for (size_t i = 0; i < list.count; i++) {
+        struct slice *slice = list.items[i];
+        FOR_EACH_PAGE(page, slice) {
+            if (has_gone(slice))
+                break;
+            to_digest.pages[to_digest.count].to = address_of(slice, page);
+            to_digest.slices[to_digest.count++] = slice;
+            if (to_digest.count == MOST_PAGES_A_LAUNCH && !digest_gathered(use))
+                return false;
+        }
+    }
+    return digest_gathered(use);
+}
+
+static void discard_page(struct page *page)
+{
+    host_copy_return(page);
+    spill_discard(page);
 }
 
 void discard_pages(struct allocation *allocation)
 {
-    for (size_t i = 0; allocation->pages && i < page_count(allocation); i++)
-        host_copy_return_page(allocation->pages[i].copy);
+    for (size_t i = 0; allocation->pages && i < pages_in(allocation->parameters.size); i++)
+        discard_page(&allocation->pages[i]);
     free(allocation->pages);
     allocation->pages = NULL;
 }
 
-static void update_page(struct page *page, const struct digest *digest)
+static size_t cost_of(const struct page *page)
 {
-    if (!digest->has_data) {
-        host_copy_return_page(page->copy);
-        page->copy = NULL;
-    }
-    bool is_unchanged = page->is_copied && !memcmp(digest, &page->digest, sizeof *digest);
-    page->is_copied = is_unchanged || !digest->has_data;
-    page->digest = *digest;
+    if (!page->digest.has_data)
+        return 0;
+    if (page->is_in_ram)
+        return 1;
+    return 2 + (page->copy ? 0 : page->is_on_disk ? COST_OF_READING : COST_OF_NEW_MEMORY);
 }
 
-bool survey(struct allocation_list list)
+static void update_page(struct slice *slice, struct page *page, const struct digest *digest)
+{
+    if (!digest->has_data)
+        discard_page(page);
+    if (memcmp(digest, &page->digest, sizeof *digest))
+        page->is_in_ram = page->is_on_disk = false;
+    page->digest = *digest;
+    slice->cost += cost_of(page);
+}
+
+bool survey(struct slice_list list)
 {
     for (size_t i = 0; i < list.count; i++) {
-        struct allocation *each = list.items[i];
+        struct slice *slice = list.items[i];
+        struct allocation *each = slice->allocation;
         if (!each->pages &&
-            !(each->pages = room_for_each_page(part_of(list, i, i + 1), sizeof *each->pages)))
-            return false;
+            !(each->pages = calloc(pages_in(each->parameters.size), sizeof *each->pages)))
+            return fail(PARK_NOT_NOW, "it is out of host memory");
+        slice->address = each->mapping.base + slice->offset;
+        slice->cost = 0;
     }
-    struct digest *digests = digest_all(list), *next = digests;
-    for (size_t i = 0; digests && i < list.count; i++) {
-        struct allocation *each = list.items[i];
-        each->cost = 0;
-        for (struct page *page = each->pages; page < each->pages + page_count(each); page++) {
-            update_page(page, next++);
-            each->cost += (size_t)!page->is_copied + (page->digest.has_data != 0);
-        }
-    }
-    free(digests);
-    return digests;
+    return digest_all(list, update_page);
+}
+
+size_t pages_without_copy(struct slice_list list)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < list.count; i++)
+        FOR_EACH_PAGE(page, list.items[i])
+            count += page->digest.has_data && !page->copy;
+    return count;
 }
 
 /* Progress is published after each batch. Batches grow until their number costs no time. */
+
 struct pace {
-    word *counter;
+    bool to_gpu;
     size_t pages_a_batch, pages_under_way;
     uint64_t began_at;
 };
 
 static bool start_batch(struct pace *pace, const struct page_move *moves, size_t count)
 {
-    pace->began_at = now();
+    pace->began_at = pace->pages_under_way ? pace->began_at : now();
     for (size_t i = 0; i < count; i++)
         pace->pages_under_way += moves[i].from != 0;
-    return gpu_start_moves(moves, count);
+    return gpu_start_moves(moves, count, pace->to_gpu);
 }
 
 static bool finish_batch(struct pace *pace)
@@ -113,93 +144,238 @@ static bool finish_batch(struct pace *pace)
     uint64_t ended_at = now();
     if (ended_at - pace->began_at < SHORTEST_BATCH && pace->pages_a_batch < MOST_PAGES_A_BATCH)
         pace->pages_a_batch *= 2;
-    if (status->park.is_proven) { /* the trial's bytes are not the process's */
+    if (!is_in_trial) {
         status->copy_began_at = status->copy_began_at ? status->copy_began_at : pace->began_at;
         status->copy_ended_at = ended_at;
         status->copying_time += ended_at - pace->began_at;
-        *pace->counter += pace->pages_under_way * PAGE_BYTES;
+        *(pace->to_gpu ? &status->bytes_to_gpu : &status->bytes_to_host) +=
+            pace->pages_under_way * PAGE_BYTES;
     }
     pace->pages_under_way = 0;
     return true;
 }
 
-/* Pages that are on their way to the host copy. They all belong to one allocation. */
+/* Pages of one slice that pass through the transit pages, to or from the file. */
+struct file_batch {
+    struct page_io pages[MOST_TRANSIT_PAGES];
+    size_t count;
+};
+
+static bool move_file_batch(struct file_batch *batch, const struct slice *slice, struct pace *pace)
+{
+    struct page_move moves[MOST_TRANSIT_PAGES];
+    size_t count = batch->count;
+    batch->count = 0;
+    if (count && !finish_batch(pace))
+        return false;
+    if (!count || has_gone(slice))
+        return true;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t on_gpu = address_of(slice, batch->pages[i].page);
+        uint64_t on_host = (uintptr_t)batch->pages[i].buffer;
+        moves[i] = pace->to_gpu ? (struct page_move){on_gpu, on_host}
+                                : (struct page_move){on_host, on_gpu};
+    }
+    return (!pace->to_gpu || spill_read(batch->pages, count)) && start_batch(pace, moves, count) &&
+           finish_batch(pace) && (pace->to_gpu || spill_write(batch->pages, count));
+}
+
+static bool add_to_file_batch(struct file_batch *batch, const struct slice *slice,
+                              struct page *page, struct pace *pace)
+{
+    size_t room;
+    char *transit = host_copy_transit(&room);
+    if (!transit)
+        return false;
+    batch->pages[batch->count] = (struct page_io){page, transit + batch->count * PAGE_BYTES};
+    return ++batch->count < room || move_file_batch(batch, slice, pace);
+}
+
+/* The way out. While one batch crosses the link, the slices before it are given back, and host
+ * memory is found for the next. */
+
 struct batch {
-    struct pace pace;
     struct page_move moves[MOST_PAGES_A_BATCH];
     struct page *pages[MOST_PAGES_A_BATCH];
     size_t count;
 };
 
-static bool send_batch(struct batch *batch)
-{
-    if (!start_batch(&batch->pace, batch->moves, batch->count) || !finish_batch(&batch->pace))
-        return false;
-    while (batch->count)
-        batch->pages[--batch->count]->is_copied = true;
-    return true;
-}
+struct departure {
+    struct slice_list list;
+    bool then_park;
+    size_t current;        /* the slice whose pages are being gathered */
+    size_t sent, returned; /* the slices whose last batch has been started, and has arrived */
+    struct pace pace;
+    struct batch gathered, under_way;
+    struct file_batch to_file;
+    uint64_t waited_at_limit; /* the host limit that did not grow, plus 1 */
+};
 
-static bool give_page_a_copy(struct page *page, size_t *pages_to_come)
+static bool give_back(struct slice *slice)
 {
     uint64_t began = now();
-    page->copy = host_copy_take_page((*pages_to_come)--);
-    status->mapping_time += now() - began;
-    return page->copy;
-}
-
-static bool give_back(struct allocation *allocation)
-{
-    uint64_t began = now();
-    bool done = undo_allocation(allocation);
+    FOR_EACH_PAGE(page, slice)
+        page->is_parked = true;
+    bool done = undo_slice(slice);
     status->unmapping_time += now() - began;
     return done;
 }
 
-bool copy_out(struct allocation_list list, bool then_park)
+/* `complete` is how many slices will have been copied whole once the gathered batch arrives. */
+static bool send_batch(struct departure *out, size_t complete)
 {
-    size_t lacking = 0;
-    for (size_t i = 0; i < list.count; i++)
-        for (size_t at = 0; at < page_count(list.items[i]); at++)
-            lacking += !list.items[i]->pages[at].is_copied && !list.items[i]->pages[at].copy;
-    if (!host_copy_may_hold(lacking))
+    if (!finish_batch(&out->pace))
         return false;
-    host_copy_sort_free_pages();
-
-    struct batch batch = {.pace = {.counter = &status->bytes_to_host, .pages_a_batch = 1}};
-    for (size_t i = 0; i < list.count; i++) {
-        struct allocation *each = list.items[i];
-        for (size_t at = 0; at < page_count(each); at++) {
-            struct page *page = &each->pages[at];
-            if (!then_park && status->guard.waiting_since)
-                return true; /* a copy ahead of need gives way to the process's work */
-            if (page->is_copied)
-                continue;
-            if (!page->copy && !give_page_a_copy(page, &lacking))
-                return false;
-            batch.moves[batch.count].to = (uintptr_t)page->copy;
-            batch.moves[batch.count].from = address_of(each, at);
-            batch.pages[batch.count++] = page;
-            if (batch.count >= batch.pace.pages_a_batch && !send_batch(&batch))
-                return false;
-        }
-        if (!send_batch(&batch) || (then_park && !give_back(each)))
+    while (out->under_way.count)
+        out->under_way.pages[--out->under_way.count]->is_in_ram = true;
+    if (out->gathered.count && !has_gone(out->list.items[out->current])) {
+        out->under_way = out->gathered;
+        if (!start_batch(&out->pace, out->under_way.moves, out->under_way.count))
             return false;
     }
+    out->gathered.count = 0;
+    size_t arrived = out->under_way.count ? out->sent : complete;
+    out->sent = complete;
+    for (; out->then_park && out->returned < arrived; out->returned++)
+        if (!has_gone(out->list.items[out->returned]) && !give_back(out->list.items[out->returned]))
+            return false;
     return true;
 }
 
-/* While it takes room as that comes, it leaves what a checkpoint of another process needs. */
-static bool allocate_again(struct allocation *allocation, uint64_t timeout, struct pace *pace)
+static bool send_all(struct departure *out, size_t complete)
 {
-    uint64_t began = now(), bytes = allocation->mapping.length;
+    return send_batch(out, complete) && send_batch(out, complete);
+}
+
+/* A copy ahead of need gives way to the process's work. */
+static bool is_interrupted(const struct departure *out)
+{
+    return !out->then_park && status->guard.waiting_since;
+}
+
+/* The room on the GPU is given back first, since the process that takes it then gives up its own
+ * host copy. Returns false only on a failure; the page may still have no place afterwards. */
+static bool find_host_memory(struct departure *out, struct page *page)
+{
+    uint64_t began = now(), limit = status->park.host_limit;
+    bool has_other_way = spill_is_open() || !out->then_park;
+    uint64_t deadline = began + (has_other_way ? SHORT_WAIT_FOR_RAM : LONG_WAIT_FOR_RAM);
+    if (out->waited_at_limit != limit + 1 && !host_copy_take(page)) {
+        if (problem.result != PARK_DONE || !send_all(out, out->current))
+            return false;
+        while (status->park.host_limit == limit && now() < deadline && !is_interrupted(out))
+            pause_for(RETRY_INTERVAL);
+        limit = status->park.host_limit;
+        if (!host_copy_take(page))
+            out->waited_at_limit = limit + 1;
+    }
+    status->mapping_time += now() - began;
+    return problem.result == PARK_DONE;
+}
+
+static bool gather_page(struct departure *out, struct page *page)
+{
+    struct slice *slice = out->list.items[out->current];
+    if ((!page->copy && !find_host_memory(out, page)) || !host_copy_pin(page))
+        return false;
+    if (page->copy) {
+        struct batch *batch = &out->gathered;
+        batch->moves[batch->count].to = (uintptr_t)page->copy;
+        batch->moves[batch->count].from = address_of(slice, page);
+        batch->pages[batch->count++] = page;
+        return batch->count < out->pace.pages_a_batch || send_batch(out, out->current);
+    }
+    if (page->is_on_disk || !out->then_park)
+        return true;
+    if (!spill_is_open())
+        return fail(PARK_NOT_NOW, "its host copy would take %zu MiB, and there is room for %zu MiB",
+                    (size_t)status->copy.host_wanted / MIB, (size_t)status->park.copy_bytes / MIB);
+    return send_all(out, out->current) && add_to_file_batch(&out->to_file, slice, page, &out->pace);
+}
+
+static bool gather_slices(struct departure *out)
+{
+    for (; out->current < out->list.count; out->current++) {
+        struct slice *slice = out->list.items[out->current];
+        FOR_EACH_PAGE(page, slice) {
+            if (is_interrupted(out))
+                return send_all(out, out->current);
+            if (page->digest.has_data && !page->is_in_ram && !gather_page(out, page))
+                return false;
+        }
+        if (!move_file_batch(&out->to_file, slice, &out->pace) || !send_batch(out, out->current + 1))
+            return false;
+    }
+    return send_batch(out, out->list.count);
+}
+
+bool copy_out(struct slice_list list, bool then_park)
+{
+    static struct departure out;
+    out = (struct departure){.list = list, .then_park = then_park, .pace = {.pages_a_batch = 1}};
+    host_copy_expect(pages_without_copy(list));
+    bool done = gather_slices(&out);
+    host_copy_expect(0);
+    if (!done)
+        gpu_finish(); /* copies may be under way, into pages that are about to be given back */
+    return done;
+}
+
+/* The way in. The last copies of one slice run while the next is being made. */
+
+struct arrival {
+    struct slice_list list;
+    size_t filled, verified;
+    size_t pages_to_verify;
+    struct pace pace;
+};
+
+static void compare_page(struct slice *slice, struct page *page, const struct digest *digest)
+{
+    slice->cost += memcmp(digest, &page->digest, sizeof *digest) != 0;
+}
+
+static bool has_too_much_copy(void)
+{
+    return !is_in_trial && status->park.copy_bytes > status->copy.keep_bytes;
+}
+
+/* A slice counts as back only once each page has the digest that it left with. Its host memory can
+ * then go to the process that is making room for it. */
+static bool verify_filled(struct arrival *in)
+{
+    struct slice_list list = part_of(in->list, in->verified, in->filled);
+    in->verified = in->filled;
+    in->pages_to_verify = 0;
+    for (size_t i = 0; i < list.count; i++)
+        list.items[i]->cost = 0;
+    if (!finish_batch(&in->pace) || !gpu_finish() || !digest_all(list, compare_page))
+        return false;
+    bool all_whole = true;
+    for (size_t i = 0; i < list.count; i++) {
+        struct slice *slice = list.items[i];
+        slice->is_parked = slice->cost > 0;
+        all_whole &= !slice->is_parked;
+        FOR_EACH_PAGE(page, slice)
+            page->is_parked = slice->is_parked;
+    }
+    if (has_too_much_copy())
+        host_copy_shrink(status->copy.keep_bytes, false);
+    return all_whole || fail(PARK_NOT_NOW, "its data came back with another digest");
+}
+
+/* While it takes room as that comes, it leaves what a checkpoint of another process needs. */
+static bool allocate_again(struct arrival *in, struct slice *slice, uint64_t timeout)
+{
+    uint64_t began = now();
     uint32_t error;
     for (;; pause_for(RETRY_INTERVAL)) {
-        bool fits = !timeout || !allocation->lacks_memory || gpu_has_free(bytes + LEAST_FREE);
-        error = fits ? redo_allocation(allocation) : STATUS_NO_MEMORY;
+        bool fits = !timeout || !slice->lacks_memory || gpu_has_free(slice->bytes + LEAST_FREE);
+        error = fits ? redo_slice(slice) : STATUS_NO_MEMORY;
         if (!error || now() - began >= timeout)
             break;
-        if (!finish_batch(pace)) /* or the wait would count as copying */
+        /* Without the first, the wait would count as copying. */
+        if (!finish_batch(&in->pace) || (has_too_much_copy() && !verify_filled(in)))
             return false;
     }
     status->mapping_time += now() - began;
@@ -208,57 +384,77 @@ static bool allocate_again(struct allocation *allocation, uint64_t timeout, stru
     return !error || fail(PARK_NOT_NOW, "the driver did not allocate again (status %#x)", error);
 }
 
+static bool send_moves(const struct slice *slice, struct pace *pace, const struct page_move *moves,
+                       size_t *count)
+{
+    size_t gathered = *count;
+    *count = 0;
+    /* Several slices may be under way, so that the link does not idle while the next is made. */
+    if (gathered && pace->pages_under_way >= pace->pages_a_batch && !finish_batch(pace))
+        return false;
+    return !gathered || has_gone(slice) || start_batch(pace, moves, gathered);
+}
+
 /* Its last batch is still under way when this returns. */
-static bool fill(const struct allocation *allocation, struct pace *pace)
+static bool fill(const struct slice *slice, struct pace *pace)
 {
     struct page_move moves[MOST_PAGES_A_BATCH];
-    for (size_t at = 0; at < page_count(allocation);) {
-        size_t count = 0, with_data = 0;
-        for (; at < page_count(allocation) && count < MOST_PAGES_A_BATCH; at++) {
-            const char *copy = allocation->pages[at].copy;
-            if (copy && with_data++ == pace->pages_a_batch)
-                break;
-            moves[count++] = (struct page_move){address_of(allocation, at), (uintptr_t)copy};
+    struct file_batch from_file = {.count = 0};
+    size_t count = 0, with_data = 0;
+    FOR_EACH_PAGE(page, slice) {
+        if (page->digest.has_data && !page->is_in_ram) {
+            if (!add_to_file_batch(&from_file, slice, page, pace))
+                return false;
+            continue;
         }
-        if (!finish_batch(pace) || !start_batch(pace, moves, count))
+        if (!host_copy_pin(page))
+            return false;
+        moves[count++] = (struct page_move){address_of(slice, page), (uintptr_t)page->copy};
+        with_data += page->is_in_ram;
+        if (count == MOST_PAGES_A_BATCH || with_data >= pace->pages_a_batch) {
+            with_data = 0;
+            if (!send_moves(slice, pace, moves, &count))
+                return false;
+        }
+    }
+    return move_file_batch(&from_file, slice, pace) && send_moves(slice, pace, moves, &count);
+}
+
+/* A restore has made the memory again, and has filled it from the placeholder. */
+static bool is_restored(const struct slice *slice)
+{
+    return slice->allocation->is_checkpointed;
+}
+
+static int most_in_ram_first(const void *one, const void *other)
+{
+    const struct slice *a = *(void *const *)one, *b = *(void *const *)other;
+    if (a->cost != b->cost)
+        return a->cost < b->cost ? 1 : -1;
+    return (a->address > b->address) - (a->address < b->address);
+}
+
+bool bring_back(struct slice_list list, uint64_t timeout)
+{
+    for (size_t i = 0; i < list.count; i++) {
+        list.items[i]->cost = 0;
+        FOR_EACH_PAGE(page, list.items[i])
+            list.items[i]->cost += page->is_in_ram;
+    }
+    if (list.count)
+        qsort(list.items, list.count, sizeof *list.items, most_in_ram_first);
+    struct arrival in = {.list = list, .pace = {.to_gpu = true, .pages_a_batch = 1}};
+    while (in.filled < list.count) {
+        struct slice *slice = list.items[in.filled];
+        if (!has_gone(slice) && !is_restored(slice) && !allocate_again(&in, slice, timeout))
+            break;
+        if (!fill(slice, &in.pace))
+            break;
+        in.filled++;
+        in.pages_to_verify += pages_in(slice->bytes);
+        size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
+        if (in.pages_to_verify >= enough && !verify_filled(&in))
             return false;
     }
-    return true;
-}
-
-/* An allocation counts as back only once each page has the digest that it left with. */
-static bool verify(struct allocation_list list)
-{
-    struct digest *digests = digest_all(list), *next = digests;
-    bool all_whole = digests;
-    for (size_t i = 0; digests && i < list.count; i++) {
-        struct allocation *each = list.items[i];
-        bool is_whole = true;
-        for (size_t at = 0; at < page_count(each); at++)
-            is_whole &= !memcmp(next++, &each->pages[at].digest, sizeof *next);
-        each->is_parked = !is_whole;
-        all_whole &= is_whole;
-    }
-    free(digests);
-    return all_whole || fail(PARK_NOT_NOW, "its data came back with another digest");
-}
-
-static int most_data_first(const void *one, const void *other)
-{
-    const struct allocation *a = *(void *const *)one, *b = *(void *const *)other;
-    return (a->cost < b->cost) - (a->cost > b->cost);
-}
-
-/* The last copies of one allocation run while the next is being made. */
-bool bring_back(struct allocation_list list, uint64_t timeout)
-{
-    qsort(list.items, list.count, sizeof *list.items, most_data_first);
-    struct pace pace = {.counter = &status->bytes_to_gpu, .pages_a_batch = 1};
-    size_t made = 0;
-    for (; made < list.count && allocate_again(list.items[made], timeout, &pace); made++)
-        if (!fill(list.items[made], &pace))
-            return false;
-    if (!finish_batch(&pace) || !gpu_finish())
-        return false;
-    return verify(part_of(list, 0, made)) && made == list.count;
+    return verify_filled(&in) && in.filled == list.count;
 }

@@ -1,16 +1,26 @@
 /* Makes an allocation, or a new context, wait for room instead of failing. */
+#include "../park/park.h"
 #include "room.h"
 
 #include <string.h>
 
 #define LOCATION_DEVICE 1
 #define ROW_ALIGNMENT 512
+#define ARRAY_WITHOUT_MEMORY (0x40 | 0x80) /* the flags for a sparse one, and one mapped later */
+#define TIME_TO_PRINT (5 * MILLISECOND)
 
-struct allocation {
+enum source {
+    PLAIN,
+    WITH_HANDLE,
+    POOL, /* it may need no new memory at all */
+    ARRAY,
+};
+
+struct wanted_memory {
     const struct call *call;
     int device;
     uint64_t bytes;
-    bool is_from_pool; /* then it may need no new memory at all */
+    enum source source;
     void (*undo)(const struct call *call);
 };
 
@@ -19,11 +29,12 @@ static uint64_t whole_pages(uint64_t bytes)
     return (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
 }
 
-/* The driver tells only of the current context's device. For another, the answer is yes. */
+/* The driver tells only of the current context's device. For another, the answer is yes, as it is
+ * under a sharer that reserves no room. */
 static bool has_free(int device, uint64_t bytes)
 {
     uint64_t free, total;
-    return device != current_device() ||
+    return status->copy.only_caps || device != current_device() ||
            driver.cuMemGetInfo_v2((uintptr_t)&free, &total) != CUDA_SUCCESS || free >= bytes;
 }
 
@@ -55,20 +66,27 @@ static void trim_pool(const struct call *call)
         driver.cuMemPoolTrimTo(pool, (size_t)0);
 }
 
+static int make(const struct wanted_memory *wanted)
+{
+    if (wanted->source == POOL || wanted->source == ARRAY || wanted->device != current_device())
+        return make_call(wanted->call);
+    return make_sliced(wanted->call, wanted->bytes, wanted->source == WITH_HANDLE);
+}
+
 /* Runs inside the gate. The check before the call keeps it out of room that is reserved for another
  * process. The check after it reads the terms again: either it sees a new reservation, or the
  * sharer sees this allocation before it lets anybody into that room. */
-static int allocate_on_terms(const struct allocation *wanted, const struct gpu_terms *terms,
+static int allocate_on_terms(const struct wanted_memory *wanted, const struct gpu_terms *terms,
                              const struct request *request)
 {
     uint64_t bytes = request->bytes, taken_before = memory_taken;
     bool is_allowed = !status->room.max_memory || bytes <= status->room.allowance;
-    if (!wanted->is_from_pool &&
+    if (wanted->source != POOL &&
         !(is_allowed && has_free(wanted->device, bytes + to_keep_free(terms, request))))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    int result = make_call(wanted->call);
+    int result = make(wanted);
     /* A pool grows piece by piece until the card is full, and keeps the pieces when it fails. */
-    if (result == CUDA_ERROR_OUT_OF_MEMORY && wanted->is_from_pool)
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && wanted->source == POOL)
         trim_pool(wanted->call);
     if (result != CUDA_SUCCESS || memory_taken == taken_before)
         return result;
@@ -78,23 +96,51 @@ static int allocate_on_terms(const struct allocation *wanted, const struct gpu_t
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-static int allocate(const struct allocation *wanted)
+/* The sharer's reason for a refusal is printed before the program can end on it. */
+static enum answer ask_for_room(struct request *request)
+{
+    uint64_t notices = status->notice.serial;
+    enum answer answer = request_room(request);
+    if (answer == DENIED && status->notice.serial != notices) {
+        print_any_notice();
+        gate_pause(TIME_TO_PRINT);
+    }
+    return answer;
+}
+
+/* A sharer that only keeps a cap has no answer to a full card. */
+static bool could_sharer_help(const struct request *request)
+{
+    return !status->copy.only_caps || (status->room.max_memory && !request->attempts);
+}
+
+/* The trials keep a little memory, which must not be missing from what the process was told of. */
+static void make_any_trials(const struct wanted_memory *wanted)
+{
+    const struct gpu_terms *terms = terms_for(describe_device(wanted->device, false));
+    bool is_tight = terms && status->room.figures_answered &&
+                    wanted->bytes + SMALLEST_PARKED > terms->obtainable;
+    if (!is_tight && make_due_trials(wanted->call, wanted->bytes))
+        status->room.allowance = 0; /* it asks again, so that this is counted */
+}
+
+static int allocate(const struct wanted_memory *wanted)
 {
     struct request request = {.kind = REQUEST_MEMORY, .bytes = whole_pages(wanted->bytes)};
-    enum answer answer = GRANTED;
     int result;
     do {
+        bool shared = wanted->bytes && await_restart();
+        if (shared)
+            make_any_trials(wanted);
         gate_enter(wanted->call);
-        bool shared = answer != NO_SHARER && wanted->bytes && is_shared();
-        request.device = shared ? describe_device(wanted->device, true) : NULL;
+        request.device = shared && is_shared() ? describe_device(wanted->device, true) : NULL;
         const struct gpu_terms *terms = terms_for(request.device);
         shared = terms && wanted->bytes <= request.device->total_bytes;
         result = shared ? allocate_on_terms(wanted, terms, &request) : make_call(wanted->call);
         gate_leave_after_work(wanted->call);
-        if (!shared || result != CUDA_ERROR_OUT_OF_MEMORY)
+        if (!shared || result != CUDA_ERROR_OUT_OF_MEMORY || !could_sharer_help(&request))
             break;
-        answer = request_room(&request);
-    } while (answer != DENIED);
+    } while (ask_for_room(&request) != DENIED);
     end_request(&request);
     return result;
 }
@@ -106,12 +152,12 @@ static uint64_t result_of(const struct call *call)
 
 static void free_memory(const struct call *call)
 {
-    driver.cuMemFree_v2(result_of(call));
+    unpatched(driver.cuMemFree_v2)(result_of(call));
 }
 
 static void release_memory(const struct call *call)
 {
-    driver.cuMemRelease(result_of(call));
+    unpatched(driver.cuMemRelease)(result_of(call));
 }
 
 /* A pool gives memory back only once the stream has reached the free. */
@@ -128,7 +174,7 @@ static void free_to_pool_and_trim(const struct call *call)
 int on_allocate(const struct call *call)
 {
     return allocate(
-        &(struct allocation){call, current_device(), call->arguments[1], false, free_memory});
+        &(struct wanted_memory){call, current_device(), call->arguments[1], PLAIN, free_memory});
 }
 
 /* cuMemAllocPitch(pointer, pitch, width, height, element) */
@@ -137,7 +183,7 @@ int on_allocate_rows(const struct call *call)
     uint64_t bytes, pitch = (call->arguments[2] + ROW_ALIGNMENT - 1) & -(uint64_t)ROW_ALIGNMENT;
     if (__builtin_mul_overflow(pitch, call->arguments[3], &bytes))
         bytes = UINT64_MAX;
-    return allocate(&(struct allocation){call, current_device(), bytes, false, free_memory});
+    return allocate(&(struct wanted_memory){call, current_device(), bytes, PLAIN, free_memory});
 }
 
 /* cuMemCreate(handle, bytes, properties, flags) */
@@ -147,14 +193,71 @@ int on_create_memory(const struct call *call)
         int kind, handle_kinds, location, device;
     } *properties = (void *)call->arguments[2];
     int device = properties && properties->location == LOCATION_DEVICE ? properties->device : -1;
-    return allocate(&(struct allocation){call, device, call->arguments[1], false, release_memory});
+    return allocate(&(struct wanted_memory){call, device, call->arguments[1], WITH_HANDLE, release_memory});
 }
 
 /* cuMemAllocAsync(pointer, bytes, stream). The FromPool version has a pool before the stream. */
 int on_allocate_from_pool(const struct call *call)
 {
-    return allocate(&(struct allocation){call, current_device(), call->arguments[1], true,
+    return allocate(&(struct wanted_memory){call, current_device(), call->arguments[1], POOL,
                                          free_to_pool_and_trim});
+}
+
+/* The shorter description of a two-dimensional array has no depth and no flags. */
+struct array_description {
+    uint64_t width, height, depth;
+    uint32_t format, channels, flags;
+};
+
+/* Formats with 8 and with 16 bits a channel are known. The others count as the widest. */
+static uint64_t array_bytes(struct array_description array)
+{
+    uint32_t format = array.format;
+    uint64_t bytes = format == 1 || format == 8 ? 1 : format == 2 || format == 9 || format == 16 ? 2 : 4;
+    const uint64_t factors[] = {array.channels, array.width, array.height, array.depth};
+    for (size_t i = 0; i < COUNT(factors); i++)
+        if (__builtin_mul_overflow(bytes, factors[i] ? factors[i] : 1, &bytes))
+            return 0; /* the driver refuses it */
+    return array.flags & ARRAY_WITHOUT_MEMORY ? 0 : bytes;
+}
+
+static void destroy_array(const struct call *call)
+{
+    bool has_levels = strstr(call->name, "Mipmapped");
+    (has_levels ? driver.cuMipmappedArrayDestroy : driver.cuArrayDestroy)(result_of(call));
+}
+
+static int create_array(const struct call *call, uint64_t bytes)
+{
+    return allocate(&(struct wanted_memory){call, current_device(), bytes, ARRAY, destroy_array});
+}
+
+/* cuArrayCreate(handle, description) */
+int on_create_array(const struct call *call)
+{
+    const struct {
+        uint64_t width, height;
+        uint32_t format, channels;
+    } *flat = (void *)call->arguments[1];
+    if (!flat)
+        return create_array(call, 0);
+    struct array_description array = {flat->width, flat->height, 0, flat->format, flat->channels, 0};
+    return create_array(call, array_bytes(array));
+}
+
+/* cuArray3DCreate(handle, description) */
+int on_create_3d_array(const struct call *call)
+{
+    const struct array_description *array = (void *)call->arguments[1];
+    return create_array(call, array ? array_bytes(*array) : 0);
+}
+
+/* cuMipmappedArrayCreate(handle, description, levels). The smaller levels add a third. */
+int on_create_mipmapped_array(const struct call *call)
+{
+    const struct array_description *array = (void *)call->arguments[1];
+    uint64_t bytes = array ? array_bytes(*array) : 0;
+    return create_array(call, bytes + ((uint32_t)call->arguments[2] > 1 ? bytes / 3 : 0));
 }
 
 /* The room is made first, and the call is made only once. Repeating it while room came little by
@@ -162,15 +265,17 @@ int on_allocate_from_pool(const struct call *call)
 static int make_context(const struct call *call, int ordinal)
 {
     struct request request = {.kind = REQUEST_CONTEXT};
+    enum answer answer = NO_SHARER;
     await_sharer();
-    gate_enter(call);
-    request.device = is_shared() ? describe_device(ordinal, true) : NULL;
-    if (terms_for(request.device)) {
-        gate_leave_after_work(call);
-        request_room(&request);
+    while (answer == NO_SHARER && await_restart() && could_sharer_help(&request)) {
         gate_enter(call);
+        request.device = describe_device(ordinal, true);
+        gate_leave_after_work(call);
+        answer = terms_for(request.device) ? ask_for_room(&request) : GRANTED;
     }
-    int result = make_call(call);
+    gate_enter(call);
+    int result = answer == DENIED ? CUDA_ERROR_OUT_OF_MEMORY : make_call(call);
+    status->room.allowance = 0; /* the next allocation asks, so that the context is counted */
     gate_leave_after_work(call);
     end_request(&request);
     return result;

@@ -9,6 +9,9 @@ const struct named_handler room_handlers[] = {
     {"cuMemAllocAsync_ptsz", on_allocate_from_pool},
     {"cuMemAllocFromPoolAsync", on_allocate_from_pool},
     {"cuMemAllocFromPoolAsync_ptsz", on_allocate_from_pool},
+    {"cuArrayCreate_v2", on_create_array},
+    {"cuArray3DCreate_v2", on_create_3d_array},
+    {"cuMipmappedArrayCreate", on_create_mipmapped_array},
 
     {"cuDevicePrimaryCtxRetain", on_retain_context},
     {"cuCtxCreate_v2", on_create_context},
@@ -18,10 +21,12 @@ const struct named_handler room_handlers[] = {
     {"cuMemGetInfo_v2", on_get_memory_figures},
     {"cuDeviceGet", on_get_device},
     {"cuDeviceGetAttribute", on_get_attribute},
+    {"cuDeviceGetDefaultMemPool", on_get_default_pool},
     {"cuDeviceGetName", on_get_name},
     {"cuDeviceGetPCIBusId", on_get_bus_id},
     {"cuDeviceGetUuid", on_get_uuid},
     {"cuDeviceGetUuid_v2", on_get_uuid},
     {"cuDeviceTotalMem_v2", on_get_total_memory},
+    {"cuMemPoolGetAttribute", on_get_pool_attribute},
     {NULL, NULL},
 };

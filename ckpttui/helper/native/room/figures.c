@@ -6,12 +6,16 @@
 
 #define ATTRIBUTES 256
 #define FACT_BYTES 256
+/* A pool's attributes before this one are ints, and the others have 64 bits. */
+#define FIRST_LONG_POOL_ATTRIBUTE 4
+#define POOL_ATTRIBUTES 9
+#define POOLS_REMEMBERED 4
 
-enum fact { HANDLE, NAME, BUS_ID, TOTAL_MEMORY, UUID, FACT_COUNT };
+enum fact { HANDLE, NAME, BUS_ID, TOTAL_MEMORY, UUID, DEFAULT_POOL, FACT_COUNT };
 
-/* What the driver last answered. `placement` is 0, or tells for which GPUs that was. */
+/* What the driver last answered. `stamp` is 0, or tells when that was. */
 struct fact_answer {
-    uint64_t placement;
+    uint64_t stamp;
     size_t bytes;
     char value[FACT_BYTES];
 };
@@ -50,25 +54,41 @@ int on_get_attribute(const struct call *call)
 }
 
 /* Nobody waits for the table. A thread that finds it in use goes without. */
-static bool recall(const struct fact_answer *known, void *value, size_t room)
+static bool recall(const struct fact_answer *known, uint64_t stamp, void *value, size_t room)
 {
     if (atomic_flag_test_and_set(&facts_in_use))
         return false;
-    bool fits = known->placement == guard_placement() && known->bytes <= room;
+    bool fits = known->stamp == stamp && known->bytes <= room;
     if (fits)
         memmove(value, known->value, known->bytes);
     atomic_flag_clear(&facts_in_use);
     return fits;
 }
 
-static void remember(struct fact_answer *known, const void *value, size_t bytes, uint64_t placement)
+static void remember(struct fact_answer *known, const void *value, size_t bytes, uint64_t stamp)
 {
     if (bytes > FACT_BYTES || atomic_flag_test_and_set(&facts_in_use))
         return;
-    known->placement = placement;
+    known->stamp = stamp;
     known->bytes = bytes;
     memmove(known->value, value, bytes);
     atomic_flag_clear(&facts_in_use);
+}
+
+/* `bytes` is 0 for text. An answer is recalled only under the stamp that it was remembered with. */
+static int read_or_recall(const struct call *call, struct fact_answer *known, uint64_t stamp,
+                          char *value, size_t bytes, size_t room)
+{
+    bool has_entered = gate_enter_to_read();
+    int result = CUDA_SUCCESS;
+    if (!has_entered && known && recall(known, stamp, value, room))
+        return result;
+    if (!ask_driver(call, has_entered, &result) || !known)
+        return result;
+    size_t length = bytes ? bytes : strnlen(value, room) + 1;
+    if (bytes || length < room) /* text that fills its room may have been cut */
+        remember(known, value, length, stamp);
+    return result;
 }
 
 /* With `bytes` of 0 the call is (text, room, device), and otherwise (value, device). */
@@ -79,24 +99,58 @@ static int get_fact(const struct call *call, enum fact fact, size_t bytes)
     uint32_t device = (uint32_t)call->arguments[bytes ? 1 : 2];
     bool has_place = value && room > 0 && device < MAX_GPUS;
     struct fact_answer *known = has_place ? &facts[device][fact] : NULL;
-    uint64_t placement = guard_placement();
-    bool has_entered = gate_enter_to_read();
-    int result = CUDA_SUCCESS;
-    if (!has_entered && known && recall(known, value, (size_t)room))
-        return result;
-    if (!ask_driver(call, has_entered, &result) || !known)
-        return result;
-    size_t length = bytes ? bytes : strnlen(value, (size_t)room) + 1;
-    if (bytes || length < (size_t)room) /* text that fills its room may have been cut */
-        remember(known, value, length, placement);
-    return result;
+    return read_or_recall(call, known, guard_placement(), value, bytes, (size_t)room);
 }
 
 int on_get_device(const struct call *call) { return get_fact(call, HANDLE, sizeof(int)); }
 int on_get_name(const struct call *call) { return get_fact(call, NAME, 0); }
 int on_get_bus_id(const struct call *call) { return get_fact(call, BUS_ID, 0); }
-int on_get_total_memory(const struct call *call) { return get_fact(call, TOTAL_MEMORY, 8); }
+int on_get_default_pool(const struct call *call) { return get_fact(call, DEFAULT_POOL, 8); }
 int on_get_uuid(const struct call *call) { return get_fact(call, UUID, 16); }
+
+static uint64_t at_most(uint64_t bytes, uint64_t limit)
+{
+    return bytes < limit ? bytes : limit;
+}
+
+static uint64_t within_cap(uint64_t bytes)
+{
+    uint64_t cap = status->room.max_memory;
+    return cap ? at_most(bytes, cap) : bytes;
+}
+
+/* cuDeviceTotalMem(total, device). The runtime asks once, before it makes a context. */
+int on_get_total_memory(const struct call *call)
+{
+    uint64_t *total = (void *)call->arguments[0];
+    await_sharer();
+    int result = get_fact(call, TOTAL_MEMORY, sizeof *total);
+    if (result == CUDA_SUCCESS && total && status->room.max_memory && await_restart())
+        *total = within_cap(*total);
+    return result;
+}
+
+static bool claim_place(_Atomic uint64_t *place, uint64_t pool)
+{
+    return atomic_compare_exchange_strong(place, &(uint64_t){0}, pool) || *place == pool;
+}
+
+/* cuMemPoolGetAttribute(pool, attribute, value). An answer holds until the process's next work. */
+int on_get_pool_attribute(const struct call *call)
+{
+    static struct {
+        _Atomic uint64_t pool;
+        struct fact_answer answers[POOL_ATTRIBUTES];
+    } pools[POOLS_REMEMBERED];
+    uint32_t attribute = (uint32_t)call->arguments[1];
+    void *value = (void *)call->arguments[2];
+    size_t bytes = attribute < FIRST_LONG_POOL_ATTRIBUTE ? sizeof(int) : sizeof(uint64_t), place = 0;
+    while (place < POOLS_REMEMBERED && !claim_place(&pools[place].pool, call->arguments[0]))
+        place++;
+    bool has_place = value && attribute < POOL_ATTRIBUTES && place < POOLS_REMEMBERED;
+    struct fact_answer *known = has_place ? &pools[place].answers[attribute] : NULL;
+    return read_or_recall(call, known, status->guard.last_work_at + 1, value, bytes, bytes);
+}
 
 /* cuMemGetInfo(free, total). A shared process is told what it could have. */
 int on_get_memory_figures(const struct call *call)
@@ -107,15 +161,21 @@ int on_get_memory_figures(const struct call *call)
     const struct device *device = describe_device(current_device(), has_entered);
     if (has_entered)
         gate_leave();
-    const struct gpu_terms *terms = is_shared() ? terms_for(device) : NULL;
-    if (terms && free && total && await_figures()) {
-        uint64_t most = status->room.max_memory, obtainable = terms->obtainable;
-        *total = most && most < device->total_bytes ? most : device->total_bytes;
-        *free = obtainable < *total ? obtainable : *total;
+    const struct gpu_terms *terms = NULL;
+    bool is_told = free && total && (status->room.max_memory || !status->copy.only_caps);
+    /* The sharer may go between the two. */
+    for (unsigned attempts = 0; is_told && !terms && attempts < 2 && await_restart(); attempts++)
+        terms = terms_for(device) && await_figures() ? terms_for(device) : NULL;
+    if (terms && !status->copy.only_caps) {
+        *total = within_cap(device->total_bytes);
+        *free = at_most(terms->obtainable, *total);
         return CUDA_SUCCESS;
     }
     int result;
-    if (ask_driver(call, gate_enter_to_read(), &result) && !device && gate_enter_to_read()) {
+    if (ask_driver(call, gate_enter_to_read(), &result) && terms) {
+        *total = within_cap(*total);
+        *free = at_most(*free, terms->obtainable);
+    } else if (result == CUDA_SUCCESS && !device && gate_enter_to_read()) {
         describe_device(current_device(), true);
         gate_leave();
     }

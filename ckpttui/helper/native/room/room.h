@@ -1,7 +1,8 @@
 /* Room on demand: under a sharer, a call that finds the card full waits until room has been made.
  *
  * calls.c lists the CUDA calls that are handled here. allocations.c has those that take memory,
- * and figures.c those that only read. sharer.c talks to the sharer, and driver.c to libcuda.
+ * and figures.c those that only read. sharer.c and restart.c talk to the sharer, and driver.c to
+ * libcuda.
  */
 #ifndef CKPTTUI_ROOM_H
 #define CKPTTUI_ROOM_H
@@ -11,6 +12,7 @@
 /* driver.c */
 
 #define DRIVER_FUNCTIONS(ROW)       \
+    ROW(cuArrayDestroy)             \
     ROW(cuCtxGetDevice)             \
     ROW(cuDeviceGetMemPool)         \
     ROW(cuDeviceGetUuid_v2)         \
@@ -22,6 +24,7 @@
     ROW(cuMemGetInfo_v2)            \
     ROW(cuMemPoolTrimTo)            \
     ROW(cuMemRelease)               \
+    ROW(cuMipmappedArrayDestroy)    \
     ROW(cuStreamSynchronize)        \
     ROW(cuStreamSynchronize_ptsz)
 
@@ -70,15 +73,23 @@ enum answer { GRANTED, DENIED, NO_SHARER };
 enum answer request_room(struct request *request);
 void end_request(struct request *request);
 
+/* restart.c */
+
+/* `is_shared`, after a wait for a sharer that is being restarted. Call it outside the gate. */
+bool await_restart(void);
+void restart_reset_in_child(void);
+
 /* allocations.c */
 
 call_handler on_allocate, on_allocate_rows, on_create_memory, on_allocate_from_pool;
+call_handler on_create_array, on_create_3d_array, on_create_mipmapped_array;
 call_handler on_retain_context, on_create_context;
 
 /* figures.c */
 
 call_handler on_get_memory_figures, on_get_attribute;
 call_handler on_get_device, on_get_name, on_get_bus_id, on_get_total_memory, on_get_uuid;
+call_handler on_get_default_pool, on_get_pool_attribute;
 
 /* calls.c */
 

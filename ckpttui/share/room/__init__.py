@@ -1,1 +1,0 @@
-"""Decides what a sharer keeps in host memory."""

@@ -1,0 +1,150 @@
+"""Two servers of a real engine take turns, at their default memory settings.
+
+CKPTTUI_TEST_MODEL names the folder of a Llama model. CKPTTUI_TEST_ENGINE_FLAGS adds flags.
+"""
+
+import importlib.util
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import cycle, islice
+from urllib.request import Request, urlopen
+
+import psutil
+import pytest
+from helpers import cli, cli_json, eventually
+from sharers import sharing
+
+from ckpttui.support.text import size
+
+from .programs import workload
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+
+SELECTORS = {"vllm": "vllm serve", "sglang": r"sglang\.launch_server"}
+PROMPTS = [[300 + 7 * n, 4000 + n, 555, 9000 - n] for n in range(4)]
+LONG_PROMPT = 4000
+QUIET = 0.3
+report = partial(print, flush=True)
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process, self.pid, self._port = process, process.pid, port
+
+    def ask(self, prompt, tokens=8):
+        body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        url, headers = (
+            f"http://127.0.0.1:{self._port}/v1/completions",
+            {"content-type": "application/json"},
+        )
+        with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=120) as reply:
+            return json.load(reply)["choices"][0]["text"]
+
+    def is_ready(self):
+        assert self.process.poll() is None, "the server has exited"
+        with suppress(OSError):
+            return self.ask([1, 2, 3]) is not None
+        time.sleep(0.3)
+        return False
+
+    def worker(self):
+        family = {self.pid, *(each.pid for each in psutil.Process(self.pid).children(True))}
+        found = (each for each in cli_json("list")["processes"] if each["pid"] in family)
+        return max(found, key=lambda each: each["gpu_bytes"] or 0)
+
+    def use_cache(self, prompts):
+        chance = random.Random(prompts)
+        long = [[chance.randrange(300, 9000) for _ in range(LONG_PROMPT)] for _ in range(prompts)]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(partial(self.ask, tokens=1), long))
+
+
+@contextmanager
+def serving(engine, model):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    line = [shutil.which("vllm"), "serve", model]
+    if engine == "sglang":
+        line = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+    line += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", str(port)]
+    line += shlex.split(os.environ.get("CKPTTUI_TEST_ENGINE_FLAGS", ""))
+    began = time.monotonic()
+    with subprocess.Popen(line, stdin=subprocess.DEVNULL) as process:
+        try:
+            eventually((server := Server(process, port)).is_ready, timeout=300)
+            report(f"{engine} started in {time.monotonic() - began:.0f} s")
+            yield server
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(True):
+                    child.kill()
+            process.kill()
+
+
+def take_turns(name, servers, alone, count, link):
+    """The second server has the GPU at the start and at the end."""
+    times, stays = [], []
+    for server, prompt in islice(zip(cycle(servers), cycle(PROMPTS)), count):
+        time.sleep(QUIET)
+        for found in (times, stays):
+            began = time.monotonic()
+            server.ask(prompt, tokens=1)
+            found.append(time.monotonic() - began)
+        assert server.ask(prompt) in alone[tuple(prompt)]
+    away, running = (each.worker() for each in servers)
+    assert away["parked"] and not running["parked"]
+    switch, moved = statistics.median(times[2:]), away["parked_bytes"]
+    report(
+        f"{name}: switches of", *(f"{each:.2f}" for each in times[:12]), f"s, median {switch:.3f} s"
+    )
+    report(f"  to the first token; {statistics.median(stays):.3f} s with no switch")
+    report(f"  {size(moved)} parked, for which the link takes {moved / link:.3f} s")
+    report(
+        "  in RAM and on disk:",
+        *(size(x[k]) for x in (away, running) for k in ("ram_bytes", "disk_bytes")),
+    )
+
+
+@pytest.mark.parametrize("engine", SELECTORS)
+def test_two_servers_take_turns_by_parking(empty_card, engine):
+    if not importlib.util.find_spec(engine):
+        pytest.skip(f"needs {engine}")
+    if not (model := os.environ.get("CKPTTUI_TEST_MODEL")):
+        pytest.skip("needs CKPTTUI_TEST_MODEL, the folder of a model")
+    with workload(1) as probe:
+        link = probe.order("link")["pinned_in"]
+    switches = int(os.environ.get("CKPTTUI_TEST_SWITCHES", 12))
+    with sharing("--match", SELECTORS[engine], "--tree") as sharer, ExitStack() as cleanup:
+        first = cleanup.enter_context(serving(engine, model))
+        # A hit in the prefix cache can change the arithmetic.
+        alone = {tuple(each): {first.ask(each), first.ask(each)} for each in PROMPTS}
+        assert len({min(each) for each in alone.values()}) > 1, "it has one answer to everything"
+        servers = first, cleanup.enter_context(serving(engine, model))
+        take_turns("fresh", servers, alone, switches, link)
+        for server in servers:
+            server.use_cache(40)
+        take_turns("used caches", servers, alone, 6, link)
+        for server in servers:
+            server.use_cache(75)
+        take_turns("full caches", servers, alone, 8, link)
+        report(cli("list").stdout)
+        assert not re.search("warning|Froze|failed|alone", sharer.said())
+
+        for goal in ("park", "freeze", "thaw"):
+            done = cli(goal, "--tree", servers[1].pid)
+            report(done.stdout, done.stderr)
+            assert "warning" not in done.stderr
+        assert servers[1].ask(PROMPTS[0]) in alone[tuple(PROMPTS[0])]

@@ -1,0 +1,128 @@
+"""Switches on a host whose RAM cannot hold both sides. The simulated GPU has 256 MiB."""
+
+import os
+import threading
+from contextlib import contextmanager
+
+import pytest
+from helpers import cli, cli_json, eventually, listed, side_by_side
+from sharers import claimed, parkable, sharing, write_config
+from short_hosts import shorten
+
+from ckpttui.helper.status import StatusPage
+from ckpttui.host import procfs
+from ckpttui.support.text import MIB
+
+pytestmark = pytest.mark.usefixtures("helper_built")
+
+
+def anonymous_mib(jobs):
+    return sum(procfs.status(job.pid).number("RssAnon") for job in jobs) / MIB
+
+
+@contextmanager
+def within(mib, jobs):
+    """Fails if their memory grows by more than that at any moment. Buffers come on top."""
+    before, peak, done = anonymous_mib(jobs), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], anonymous_mib(jobs) - before)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+    assert peak[0] <= mib + 48
+
+
+def written_mib(job):
+    with StatusPage.find(job.pid) as page:
+        return page.read().store.bytes_to_disk // MIB
+
+
+@pytest.fixture
+def spilling(disk):
+    write_config(f'spill_directory = "{disk}"')
+    return disk
+
+
+@pytest.fixture
+def short(monkeypatch, tmp_path):
+    return lambda jobs, *room: shorten(monkeypatch, tmp_path, [x.pid for x in jobs], *room)
+
+
+def test_two_parks_at_once_do_not_count_on_the_same_memory(rig, spilling, short):
+    jobs = [parkable(rig.start(102)) for _ in range(2)]
+    short(jobs, 120)
+    with within(120, jobs):
+        side_by_side(lambda job: cli("park", job.pid), jobs)
+    seen = [listed(job.pid) for job in jobs]
+    assert all(each["parked"] for each in seen)
+    assert 80 * MIB <= sum(each["disk_bytes"] for each in seen) <= 140 * MIB
+    assert not os.listdir(spilling) and " on disk" in cli("list").stdout
+    assert f'ckpttui_process_disk_bytes{{pid="{jobs[0].pid}"' in cli("metrics", "--once").stdout
+    for job in jobs:
+        cli("thaw", job.pid)
+        assert job.order("verify") and listed(job.pid)["disk_bytes"] == 0
+
+
+def test_one_with_pages_on_disk_is_frozen_and_thawed(rig, spilling, short):
+    job = parkable(rig.start(102))
+    short([job], 50)
+    cli("park", job.pid)
+    assert cli_json("freeze", job.pid)["processes"][0]["image_disk_bytes"] >= 50 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
+@pytest.mark.parametrize("disk_mib", [0, 20])
+def test_a_park_that_fits_nowhere_is_undone(rig, spilling, short, disk_mib):
+    job = parkable(rig.start(102))
+    short([job], 40, disk_mib)
+    failed = cli("park", job.pid, "--no-boost", code=3)
+    assert "room for" in failed.stderr
+    seen = listed(job.pid)
+    assert (seen["parked"], seen["ram_bytes"], seen["disk_bytes"]) == (False, 0, 0)
+    assert job.order("verify")
+
+
+@pytest.mark.parametrize("may_spill", [False, True])
+def test_the_side_that_comes_in_hands_its_pages_to_the_other(rig, disk, short, may_spill):
+    """Each needs 170 MiB of the other's room, and RAM has room for 220."""
+    write_config(f'spill_directory = "{disk if may_spill else "off"}"')
+    jobs = [rig.start(4, f"server {number}") for number in range(2)]
+    short(jobs, 220)
+    with sharing("--all"), within(220, jobs):
+        claimed(rig, *jobs)
+        for job in jobs:
+            assert job.order("allocate", mib=192) == 0
+        for job in jobs * 2:
+            assert job.order("verify")
+        assert all(job.order("report")["steps"].count("checkpoint") == 0 for job in jobs)
+
+
+def test_three_take_turns_with_half_of_their_data_on_disk(rig, spilling, short):
+    jobs = [rig.start(4, f"server {number}") for number in range(3)]
+    short(jobs, 140)
+    with sharing("--all"), within(140, jobs):
+        claimed(rig, *jobs)
+        for job in jobs:
+            assert job.order("allocate", mib=160) == 0
+        for job in jobs * 2:
+            assert job.order("verify")
+        assert sum(map(written_mib, jobs)) >= 100
+
+
+def test_a_sleepers_pages_go_to_disk_when_ram_is_needed(rig, spilling, short):
+    job = parkable(rig.start(102))
+    change = short([job], 200)
+    cli("park", job.pid, "--wake")
+    with sharing("--all") as sharer:
+        change(40)
+        eventually(lambda: listed(job.pid)["ram_bytes"] <= 40 * MIB)
+        assert "moves to disk" in sharer.said() and listed(job.pid)["disk_bytes"] >= 60 * MIB
+        assert job.order("verify")
