@@ -90,6 +90,12 @@ def decline(process: ProcessId) -> None:
         page.write(declined=1)
 
 
+def fail_held_calls(process: ProcessId) -> None:
+    """The calls that were held when its last signal came return "out of memory"."""
+    with _page_of(process) as page:
+        page.write(given_up_at=page.read().interrupt.signalled_at)
+
+
 def send_notice(process: ProcessId, line: str) -> None:
     """A thread of the process that waits for the GPU prints the line on its stderr."""
     plain = text.ascii_only(text.clip(text.printable(line), NOTICE_BYTES))[: NOTICE_BYTES - 2]

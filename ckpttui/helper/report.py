@@ -128,6 +128,7 @@ def _demand(status: Status, pid: int) -> Demand | None:
         asked_at,
         bool(room.awaits_sharer and not room.declined),
         bool(room.timeout),
+        _on_our_clock(at, pid) if (at := status.interrupt.signalled_at) else None,
     )
 
 

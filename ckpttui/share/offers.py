@@ -92,7 +92,8 @@ class Offers:
                 held.answer(request.serial, answer.granted, answer.allowance)
 
     def fail_held_calls(self, process: Process) -> None:
-        """No helper tells of signals yet."""
+        with suppress(*_UNREACHABLE):
+            claim.fail_held_calls(process.id)
 
     def decline(self, process: Process) -> None:
         with suppress(*_UNREACHABLE):

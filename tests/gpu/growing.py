@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -128,7 +129,29 @@ def seconds_to_fail(size, directly=False):
     return None
 
 
+def cell(seconds):
+    """Like a notebook's, it keeps the GPU busy and can be interrupted. Returns its data's sum."""
+    try:
+        end = time.monotonic() + seconds
+        while (total := framework.total(kept[0])) and time.monotonic() < end:
+            continue
+    except (KeyboardInterrupt, RuntimeError):
+        try:
+            time.sleep(0.01)  # an interrupt that is still pending comes now
+        finally:
+            return "interrupted"  # noqa: B012
+    return total
+
+
+def free_and_exit(*_):
+    kept.clear()
+    framework.release()
+    sys.exit(40)
+
+
 ORDERS = {
+    "cell": cell,
+    "keep": lambda gib: kept.extend(framework.block(0) for _ in range(gib)),
     "live": live,
     "first block": first_block,
     "keep polling": keep_polling,
@@ -136,6 +159,7 @@ ORDERS = {
     "seconds to fail": seconds_to_fail,
 }
 kept, polls = [], []
+signal.signal(signal.SIGTERM, free_and_exit)
 framework = {"torch": Torch, "jax": Jax, "driver": Driver}[json.loads(sys.stdin.readline())]()
 print(json.dumps({"pid": os.getpid()}), flush=True)
 for line in sys.stdin:

@@ -1,5 +1,6 @@
 /* Decides whether a CUDA call passes, is answered "done", or waits. Any thread runs this. */
 #include "guard.h"
+#include "signals.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -16,7 +17,7 @@
 #define NOTICE_INTERVAL (250 * MILLISECOND)
 
 /* HOLD and PAUSE both wait, but only held work makes a process show as waiting. */
-enum verdict { PASS, ANSWER, PAUSE, HOLD };
+enum verdict { PASS, ANSWER, PAUSE, HOLD, FAIL };
 
 static const enum verdict verdicts[][CALL_WORK + 1] = {
     [PHASE_OPEN] = {[CALL_LOOKUP] = PASS, [CALL_QUERY] = PASS, [CALL_WORK] = PASS},
@@ -51,6 +52,7 @@ static void unregister_caller(void *record)
 {
     struct caller *caller = record;
     caller->inside = CALL_NONE;
+    caller->is_waiting = false; /* it may have been cancelled in a wait */
     caller->thread = 0;
 }
 
@@ -76,8 +78,10 @@ void gate_set(enum phase phase)
     uint32_t before = gate;
     if (phase == phase_of(before))
         return;
-    if (phase == PHASE_OPEN || phase_of(before) == PHASE_OPEN)
-        status->guard.waiting_since = 0;
+    if (phase == PHASE_OPEN || phase_of(before) == PHASE_OPEN) {
+        status->guard.waiting_since = status->interrupt.given_up_at = 0;
+        watch_signals(phase != PHASE_OPEN);
+    }
     gate = ((before >> PHASE_BITS) + 1) << PHASE_BITS | phase;
     status->guard.gate = phase;
     syscall(SYS_futex, &gate, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
@@ -157,10 +161,21 @@ static void note_work(struct entry *entry)
         status->guard.last_work_at = at;
 }
 
-/* Returns PASS, with the caller marked as inside the driver, or ANSWER. */
-static enum verdict wait_at_gate(struct caller *caller, enum call_kind kind, struct entry *entry)
+/* A process that is ending does not need the GPU to give it back. A call that gives something back
+ * never fails, since it may be a destructor's. */
+static enum verdict after_signal(const struct entry *entry, uint64_t held_since)
 {
-    for (;;) {
+    if (only_releases(entry->name))
+        return is_ending() ? ANSWER : HOLD;
+    return is_given_up(held_since) ? FAIL : HOLD;
+}
+
+/* Returns PASS, with the caller marked as inside the driver, or ANSWER. With `heeds_signals`, work
+ * may get ANSWER too, or FAIL. */
+static enum verdict wait_at_gate(struct caller *caller, enum call_kind kind, struct entry *entry,
+                                 bool heeds_signals)
+{
+    for (uint64_t held_since = 0;;) {
         /* Set `inside` before reading the gate. A thread that closes the gate then either sees
          * this call, or this call sees the closed gate. */
         caller->inside = kind;
@@ -173,11 +188,20 @@ static enum verdict wait_at_gate(struct caller *caller, enum call_kind kind, str
          * a forked child, which has no service thread. */
         if (!is_adopted_process() || on_service_thread())
             return PASS;
-        if (verdict == ANSWER)
-            return ANSWER;
-        int error = errno;
         word *since = &status->guard.waiting_since;
-        if (verdict == HOLD && atomic_compare_exchange_strong(since, &(uint64_t){0}, now())) {
+        if (verdict == HOLD && heeds_signals)
+            verdict = after_signal(entry, held_since ? held_since : now());
+        if (verdict == ANSWER || verdict == FAIL) {
+            if (held_since)
+                *since = 0; /* any other thread that is held sets it again */
+            return verdict;
+        }
+        int error = errno;
+        if (verdict == HOLD) {
+            held_since = held_since ? held_since : now();
+            watch_signals(true);
+        }
+        if (verdict == HOLD && atomic_compare_exchange_strong(since, &(uint64_t){0}, held_since)) {
             publish_name(entry);
             discard_notice();
             ring_bell();
@@ -194,7 +218,7 @@ static enum verdict wait_at_gate(struct caller *caller, enum call_kind kind, str
 
 void gate_enter(const struct call *call)
 {
-    wait_at_gate(this_caller(), CALL_WORK, call->entry);
+    wait_at_gate(this_caller(), CALL_WORK, call->entry, false);
 }
 
 bool gate_enter_to_read(void)
@@ -307,6 +331,14 @@ struct stack_arguments {
         const struct stack_arguments rest
 typedef int entry_point(PARAMETERS);
 
+/* A handler's own wait cannot be cut short, so one that is sure to wait does so beforehand. */
+static bool waits_before_handler(const struct entry *entry)
+{
+    const char *name = entry->name;
+    return phase_of(gate) != PHASE_OPEN &&
+           (strstr(name, "MemAlloc") || strstr(name, "MemCreate") || only_releases(name));
+}
+
 /* Passes on whatever arguments any entry point could have, without knowing which it has. */
 __attribute__((used)) int gate_call(PARAMETERS)
 {
@@ -316,14 +348,18 @@ __attribute__((used)) int gate_call(PARAMETERS)
 
     /* A profiler makes calls from within a call. They must pass, so that the outer one can end. */
     enum call_kind outer = atomic_load_explicit(&caller->inside, memory_order_relaxed);
+    if (outer == CALL_NONE && (!entry->handler || waits_before_handler(entry))) {
+        enum verdict verdict = wait_at_gate(caller, entry->kind, entry, true);
+        if (verdict != PASS)
+            return verdict == ANSWER ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    }
     if (outer == CALL_NONE && entry->handler) {
         int error = errno;
+        gate_leave();
         int result = entry->handler(&(struct call){entry->name, entry, target, {a, b, c, d, e, f}});
         errno = error;
         return result;
     }
-    if (outer == CALL_NONE && wait_at_gate(caller, entry->kind, entry) == ANSWER)
-        return CUDA_SUCCESS;
     int result = target(a, b, c, d, e, f, x0, x1, x2, x3, x4, x5, x6, 0, rest);
     if (entry->kind == CALL_WORK && outer == CALL_NONE)
         note_work(entry);

@@ -1,4 +1,5 @@
 /* Asks the sharer for room and for figures, through the status page, and waits for its answers. */
+#include "../guard/signals.h"
 #include "room.h"
 
 #include <fcntl.h>
@@ -7,13 +8,15 @@
 #include <unistd.h>
 
 #define SECOND (1000 * MILLISECOND)
-#define FIGURES_TIMEOUT (2 * SECOND)
+#define FIGURES_TIMEOUT (10 * SECOND)
 #define CLAIM_TIMEOUT (10 * SECOND)
 #define SHORTEST_PAUSE (MILLISECOND / 10)
 #define LONGEST_PAUSE (20 * MILLISECOND)
 
 static _Atomic bool is_expected;  /* a sharer may not have seen this process yet */
 static _Atomic bool has_request; /* the page has room for one request at a time */
+static pthread_key_t own_request; /* it is set in the thread whose request that is */
+static bool has_key;
 
 /* The kernel drops such a lock when its holder dies. Asking about one changes nothing. */
 static bool is_locked_against(int fd, short kind)
@@ -114,10 +117,40 @@ static void publish(const struct request *request)
     ring_bell();
 }
 
+static void withdraw_request(void *unused)
+{
+    (void)unused;
+    if (has_key)
+        pthread_setspecific(own_request, NULL);
+    status->request.kind = REQUEST_NONE;
+    has_request = false;
+    ring_bell();
+    if (status->guard.gate == PHASE_OPEN)
+        watch_signals(false);
+}
+
+/* The page is free again when its thread ends, as one does that is cancelled in its wait. */
+static void create_key(void)
+{
+    has_key = pthread_key_create(&own_request, withdraw_request) == 0;
+}
+
+/* A thread that has jumped out of its last request, from a signal handler, has the page still. */
+static bool take_page(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, create_key);
+    if (atomic_exchange(&has_request, true) && !(has_key && pthread_getspecific(own_request)))
+        return false;
+    if (has_key)
+        pthread_setspecific(own_request, &has_request);
+    return true;
+}
+
 enum answer request_room(struct request *request)
 {
     request->began_at = request->began_at ? request->began_at : now();
-    while (!request->attempts && atomic_exchange(&has_request, true)) {
+    while (!request->attempts && !take_page()) {
         if (!is_shared())
             return NO_SHARER;
         if (is_overdue(request))
@@ -126,6 +159,7 @@ enum answer request_room(struct request *request)
     }
     if (!request->attempts++)
         discard_notice();
+    watch_signals(true);
     publish(request);
     for (uint64_t began = now();; pause_in_wait(began)) {
         uint64_t answer = status->room.answer;
@@ -144,9 +178,7 @@ void end_request(struct request *request)
     if (!request->attempts)
         return;
     request->attempts = 0;
-    status->request.kind = REQUEST_NONE;
-    has_request = false;
-    ring_bell();
+    withdraw_request(NULL);
 }
 
 void sharer_reset_in_child(void)
