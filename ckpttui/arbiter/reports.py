@@ -79,4 +79,4 @@ def _report_wait(
     if process.waiting and not wait.is_announced and waited >= seen.config.long_wait:
         effects.append(LongWait(process, waited, reason or "It is being thawed"))
         wait = replace(wait, is_announced=True)
-    return replace(wait, was_delayed=wait.was_delayed or bool(reason))
+    return replace(wait, was_delayed=wait.was_delayed or reason not in (None, MAKING_ROOM))

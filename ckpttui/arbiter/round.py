@@ -215,6 +215,8 @@ class Round:
             self._put(member)
 
     def _make_room(self, grant: Grant, want: Want, ours: list[Member]) -> None:
+        for member, wait in ((each, each.wait) for each in ours if each.wait):
+            self._change(member.process.id, wait=replace(wait, was_delayed=True))
         frozen = [x for x in ours if x.process.state is State.CHECKPOINTED and not x.is_moving]
         if want.kind is Kind.THAW and not all(x.wait and x.wait.checked for x in frozen):
             if not self._is_any_busy(ours):
@@ -334,7 +336,8 @@ class Round:
         for grant in grants:
             first, want = grant.waiter.ids[0], self._wants[grant.waiter.ids]
             promised[first] = account.total(promised.get(first, {}), want.need)
-            reservations.append(Reservation(tuple(want.need), first, ready=grant.ready))
+            gpus = tuple(want.need)
+            reservations += (Reservation(gpus, x, ready=grant.ready) for x in want.due.ids)
         sharer, at = self._state.sharer, min(self._times, default=math.inf)
         return Arbiter(
             sharer, self._members, promised, tuple(reservations), self._supply.unowned, at

@@ -88,7 +88,7 @@ class Wait(Struct, frozen=True):
     logged: frozenset[str] = frozenset()
     is_announced: bool = False  # its owner has been told
     may_overlap: bool = True  # false once an unpark beside the parks has failed
-    was_delayed: bool = False  # its room was not simply there
+    was_delayed: bool = False  # somebody was in its way, or had to move for it
 
 
 class Setback(Struct, frozen=True):

@@ -51,8 +51,8 @@ class Supply:
     def spare_for_growth(self, process: Process, gpu: Gpu, for_certain: bool = False) -> int:
         """Nobody makes way for memory that could not be moved again."""
         spare = self.spare([process], gpu, for_certain)
-        is_storable = account.is_storable(process, self._snapshot)
-        return spare if is_storable else min(spare, self._free_soon(gpu.uuid))
+        storable = account.storable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
+        return min(spare, max(self._free_soon(gpu.uuid), storable + account.LEAST_FREE))
 
     def obtainable(self, process: Process, allowance: int | None) -> Room:
         """What the process is told that it could still have."""

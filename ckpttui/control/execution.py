@@ -67,7 +67,7 @@ class Execution:
         monitor: Monitor,
         emit: Callable[[Event], None],
         locks: Locks,
-        turn: turns.Turn,
+        turn: turns.GpuLock,
     ) -> None:
         self._request, self._plan, self._snapshot = request, plan, snapshot
         self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn

@@ -92,7 +92,7 @@ class Runner:
         self._request, self._host, self._emit = request, host, emit
         self._entry, self._held = entry, held
         self._monitor = monitor
-        self._turn = turns.Turn()
+        self._gpu_lock = turns.GpuLock()
         self._plan = Plan((), (), ())
         self._queued_for: str | None = None  # the reason, while the request is queued
         self._sent_notices: set[str] = set()
@@ -141,11 +141,11 @@ class Runner:
         if self._queued_for or request.dry_run:
             # Locking the processes at every poll would turn other operators away as busy.
             snapshot = self._monitor.snapshot(request.selection)
-            self._plan = self._with_turn(make_plan(request, snapshot), snapshot, locks)
+            self._plan = self._with_gpu_lock(make_plan(request, snapshot), snapshot, locks)
             if self._plan.refusals or request.dry_run:
                 return snapshot
         snapshot, plan = self._plan_under_lock(locks)
-        self._plan = self._with_turn(plan, snapshot, locks)
+        self._plan = self._with_gpu_lock(plan, snapshot, locks)
         return snapshot
 
     def _plan_under_lock(self, locks: Locks) -> tuple[Snapshot, Plan]:
@@ -165,12 +165,12 @@ class Runner:
             if plan.refusals or not pids:
                 return snapshot, plan
 
-    def _with_turn(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
+    def _with_gpu_lock(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
         unusable = placement.check_directory(self._request, plan, snapshot)
         plan = replace(plan, checks=(*unusable, *plan.checks))
         if plan.refusals or self._request.dry_run:
             return plan
-        found = self._turn.take(locks, _gpus_to_fill(plan, snapshot), snapshot)
+        found = self._gpu_lock.take(locks, _gpus_to_fill(plan, snapshot), snapshot)
         if self._request.force:
             found = [override(check) for check in found]
         return replace(plan, checks=(*found, *plan.checks))
@@ -194,13 +194,13 @@ class Runner:
         self._queued_for = None
         if request.force:
             # Their locks are held by now, unless the operator has chosen to do without.
-            self._turn.skip(_gpus_to_fill(plan, snapshot))
+            self._gpu_lock.skip(_gpus_to_fill(plan, snapshot))
         self._emit(plan)
         if request.goal.is_staging and not request.copies_ahead:
             self._entry.withdraw(locks)
             return staging.run(request, plan, snapshot, host, self._emit)
         execution = Execution(
-            request, plan, snapshot, host, self._monitor, self._forward, locks, self._turn
+            request, plan, snapshot, host, self._monitor, self._forward, locks, self._gpu_lock
         )
         finished = execution.run(once_recorded=lambda: self._entry.withdraw(locks))
         if execution.park_failed and all(x.state is x.before for x in finished.standings):

@@ -32,7 +32,7 @@ class _Holder(NamedTuple):
     trusted: bool = False  # it is a ckpttui of root's or of this user's
 
 
-class Turn:
+class GpuLock:
     """One request's attempts to get the locks of the GPUs that it will fill."""
 
     def __init__(self) -> None:

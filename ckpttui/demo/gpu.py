@@ -26,6 +26,12 @@ from ckpttui.support.py310 import Self
 _SLOT = struct.Struct("=9Q")
 _UTILIZATION_WINDOW = 0.5  # the seconds that the whole GPU's figure covers
 _THROUGHPUT_WINDOW = 0.02
+# A simulation has this file if its stand-ins take their slots again after a load.
+FOLLOWS_LOADS = "follows-loads"
+_CANNOT_SAVE = (
+    "The demo cannot save or load: its simulated GPU loses track of a loaded stand-in. "
+    "Use a real CUDA process, without --demo"
+)
 
 
 class Slot(NamedTuple):
@@ -82,6 +88,7 @@ class Simulation:
             pids=lambda: [slot.pid for slot in self.live_slots()],
             simulated=True,
             history_directory=self.directory / "history",
+            cannot_save=None if (self.directory / FOLLOWS_LOADS).exists() else _CANNOT_SAVE,
         )
 
     @contextmanager

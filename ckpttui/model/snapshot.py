@@ -31,6 +31,7 @@ class Snapshot(Struct, frozen=True):
     machine: str = "x86_64"
     driver_version: str | None = None
     simulated: bool = False
+    cannot_save: str | None = None  # why this host can neither save nor load a process
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
     disk_room_bytes: int | None = None  # what may spill to disk; only a sharer reads it

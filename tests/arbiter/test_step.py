@@ -18,7 +18,7 @@ from arbiters import (
 from msgspec.structs import replace
 from samples import changed, parkable
 
-from ckpttui.arbiter.events import Answer, Count, Done, Evict, FailHeldCalls, Failure, Thaw
+from ckpttui.arbiter.events import Answer, Count, Done, Evict, FailHeldCalls, Failure, Log, Thaw
 from ckpttui.control.checks import room
 from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
@@ -98,6 +98,18 @@ def test_a_waiter_is_parked_a_little_if_nobody_else_can_make_the_room_for_a_chec
     assert evicted(after_a_turn(big, job, others=others)) == {2: 28 / 1024}
 
 
+def test_room_that_was_coming_anyway_is_not_logged_as_made():
+    arbiter, job = Stepper(), running(2, 9)
+    arbiter.observe(parkable(1, 70), job)
+    (park,) = only(Evict, arbiter.observe(parkable(1, 70), asking(job, 1, at=40), at=40))
+    for parked_gib, is_logged in ((2, True), (3, False)):
+        arbiter.observe(parkable(1, 70, parked_gib - 2), asking(job, 2, at=41), at=41)
+        effects = arbiter.settle(parkable(1, 70, parked_gib), asking(job, 2, at=41), at=41)
+        assert only(Answer, effects)
+        assert any("Made room" in each.line for each in only(Log, effects)) == is_logged
+    assert arbiter[1].place.order is park
+
+
 def test_a_context_never_gets_the_room_of_a_checkpoint():
     newcomer = asking(running(1, shares=()), None)
     for free_mib, granted in ((668, True), (667, False)):
@@ -167,11 +179,16 @@ def test_memory_that_cannot_be_moved_is_neither_promised_nor_waited_for(change):
     assert not answer.granted and arbiter[1].sharing.left_alone
 
 
-def test_memory_that_the_host_cannot_take_is_not_promised(monkeypatch):
-    monkeypatch.setattr(budget, "storable_bytes", lambda x, _: min(x.gpu_bytes, 10 * GIB))
-    arbiter = Stepper()
-    arbiter.observe(parkable(1, 30), running(2, 30), asking(running(3, 5), 1))
-    assert arbiter[3].obtainable == {GPU: 25 * GIB - MARGIN}
+def test_memory_that_the_host_cannot_take_is_neither_promised_nor_granted(monkeypatch):
+    def obtainable(storable_gib):
+        monkeypatch.setattr(budget, "storable_bytes", lambda x, _: storable_gib[x.pid] * GIB)
+        arbiter = Stepper()
+        arbiter.observe(parkable(1, 30), running(2, 30), asking(running(3, 5), 1))
+        return round(arbiter[3].obtainable[GPU] / GIB)
+
+    assert obtainable({1: 10, 2: 10, 3: 80}) == 15 + 10 - 1
+    assert obtainable({1: 30, 2: 30, 3: 30}) == 25 - 1
+    assert obtainable({1: 30, 2: 30, 3: 0}) == 15 - 1
 
 
 def test_one_whose_moves_keep_failing_is_given_up_on():

@@ -3,11 +3,15 @@
 CKPTTUI_CAMPAIGN_CYCLES=5000 scripts/test -s tests/faults -k under_random
 """
 
+from functools import partial
+
 import pytest
 from campaign import CYCLES_PER_SHARING_ROUND, cycles_wanted
 from campaign.rounds import Campaign
 from campaign.sharing import SharingCampaign
 from campaign.simulated import SimulatedCard
+from sharers import write_config
+from short_hosts import shorten
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -27,10 +31,15 @@ def test_nothing_is_lost_or_hidden_under_random_faults(card, disk):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("eviction", ["--no-park", "--park"])
-def test_shared_work_runs_in_time_under_random_disturbances(card, disk, eviction):
-    campaign = SharingCampaign(card, disk, eviction)
+def test_shared_work_runs_in_time_under_random_disturbances(
+    card, disk, eviction, monkeypatch, tmp_path
+):
+    write_config(f'spill_directory = "{disk}"')
+    campaign = SharingCampaign(
+        card, disk, eviction, shorten=partial(shorten, monkeypatch, tmp_path)
+    )
     # By default each kind of disturbance comes once.
-    campaign.run(max(1, cycles_wanted(160) // CYCLES_PER_SHARING_ROUND))
+    campaign.run(max(1, cycles_wanted(180) // CYCLES_PER_SHARING_ROUND))
     assert not campaign.failure
     assert campaign.counts["the sharer"]["Parked" if eviction == "--park" else "Froze"]
 

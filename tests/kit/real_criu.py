@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from helpers import ROOT, customised, lacking
 
-from ckpttui.control.saving.plan import LOADABLE_SIMULATION_VARIABLE
+from ckpttui.demo.gpu import FOLLOWS_LOADS
 from ckpttui.saved import criu
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -80,7 +80,8 @@ def tell_gpu_of_loads(rig, directory, monkeypatch):
     (directory / "criu").write_text(_TELLING_THE_GPU.format(python=sys.executable, **values))
     (directory / "criu").chmod(0o755)
     monkeypatch.setenv("PATH", str(directory), prepend=os.pathsep)
-    monkeypatch.setenv(LOADABLE_SIMULATION_VARIABLE, "1")
+    (rig.simulation.directory / FOLLOWS_LOADS).touch()
+    rig.host = rig.simulation.host()
 
 
 def end(pid):

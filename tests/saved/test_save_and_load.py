@@ -17,7 +17,7 @@ from sharers import parkable
 
 import ckpttui
 from ckpttui.control import runner
-from ckpttui.control.saving.plan import LOADABLE_SIMULATION_VARIABLE
+from ckpttui.demo.gpu import FOLLOWS_LOADS
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
@@ -169,8 +169,9 @@ def test_an_image_on_disk_is_refused_and_the_remedy_works(rig, place, tmp_path):
     assert child.order("verify")
 
 
-def test_the_demo_says_that_it_can_neither_save_nor_load(rig, place, monkeypatch):
-    monkeypatch.delenv(LOADABLE_SIMULATION_VARIABLE)
+def test_the_demo_says_that_it_can_neither_save_nor_load(rig, place):
+    (rig.simulation.directory / FOLLOWS_LOADS).unlink()
+    rig.host = rig.simulation.host()
     for goal, pid in ((Goal.SAVE, os.getpid()), (Goal.LOAD, None)):
         assert "The demo cannot save or load" in refusal(rig, goal, place, pid, force=True)
 

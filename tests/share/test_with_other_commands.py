@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from helpers import by_another_tool, cli, eventually, listed, start_cli, state
+from helpers import by_another_tool, cli, eventually, listed, side_by_side, start_cli, state
 from sharers import asleep, claimed, sharing, two_that_do_not_fit
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -95,3 +95,13 @@ def test_it_makes_room_for_a_thaw_whoever_began_it(make_rig, way):
         else:
             cli(*way.split(), *[small.pid] * (way == "swap --wait"), job.pid)
         assert job.order("verify") and f"Froze {other.pid}" in sharer.said()
+
+
+def test_several_queued_thaws_at_once_all_take_their_room(make_rig):
+    rig = make_rig(paced=True, mib=512)
+    jobs = [rig.start(60) for _ in range(3)]
+    cli("freeze", *(job.pid for job in jobs))
+    with sharing("--all") as sharer:
+        sharer.await_status("left alone", *(job.pid for job in jobs))
+        side_by_side(lambda job: cli("thaw", "--wait", job.pid), jobs)
+        assert "did not take the room" not in sharer.said()

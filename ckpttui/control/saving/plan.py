@@ -21,7 +21,6 @@ from ckpttui.support.text import size
 
 # The simulated GPU knows a process by its start time, which is new after a load. The tests set
 # this, because they tell it the new one.
-LOADABLE_SIMULATION_VARIABLE = "CKPTTUI_SIMULATION_FOLLOWS_LOADS"
 _NVIDIA_DEVICES = "/dev/nvidia"
 _DETACHED = "setsid COMMAND </dev/null >>log 2>&1"
 
@@ -30,9 +29,8 @@ def plan_save_or_load(request: Request, snapshot: Snapshot) -> Plan:
     """Returns the plan. For a save, `snapshot` must cover the pid and its descendants."""
     assert request.saved_in, "a save or a load names its directory"
     plan = Plan((), (), ())
-    if snapshot.simulated and not os.environ.get(LOADABLE_SIMULATION_VARIABLE):
-        message = "The demo cannot save or load: its simulated GPU loses track of a loaded stand-in"
-        found = [refuse("demo", message, "Use a real CUDA process, without --demo")]
+    if snapshot.cannot_save:
+        found = [refuse("host", snapshot.cannot_save, None)]
     elif os.geteuid() != 0:
         found = [refuse("criu", f"CRIU needs root for a {request.goal}", "Run it with sudo")]
     else:

@@ -31,15 +31,19 @@ from ckpttui.room.obstacles import why_waiting
 
 # Work that can fit runs within this many seconds of its arrival, or of the disturbance's end.
 SERVED_WITHIN = 15
+_AMPLE_MIB = 1 << 20
 _DONE, _REFUSED = 0, 3
 _PARK_SHARE = 0.5  # of the commands that can either freeze or park
 
 
 class SharingCampaign:
-    def __init__(self, card, disk, eviction, without=None, served_within=SERVED_WITHIN):
+    def __init__(
+        self, card, disk, eviction, without=None, served_within=SERVED_WITHIN, shorten=None
+    ):
         """`disk` is a directory for images, and `eviction` is --park or --no-park.
 
-        `without` names a safeguard of the sharer's.
+        `without` names a safeguard of the sharer's. `shorten` takes the jobs' pids and the RAM
+        that they may have, as `short_hosts.shorten` does.
         """
         self._terms = ("--turn", "0.3s", "--quiet", "0.1s", eviction)
         self.seed, self.rounds, self.failure = seed_wanted(), 0, None
@@ -69,7 +73,9 @@ class SharingCampaign:
             self._copied_ahead,
             self._sharer_suspended,
             self._swapped_with_a_wait,
+            *([self._ram_short, self._ram_short_and_disk_full] if shorten else []),
         ]
+        self._shorten, self._set_room = shorten, None
 
     def run(self, rounds, seconds=math.inf):
         """Stops at the first failure, and prints it with the commands' output."""
@@ -106,6 +112,8 @@ class SharingCampaign:
             self._jobs += tree
             asleep(tree[0])
         self._card.fill(self._card.leftover_when_shared)
+        if self._shorten:
+            self._set_room = self._shorten([job.pid for job in self._jobs], _AMPLE_MIB)
         self._start_sharer()
         self._await_rest()
 
@@ -178,6 +186,20 @@ class SharingCampaign:
         self._give_work({leaving, *self._some_jobs(chance)})
         if swapped:
             require(self._run("thaw", "--wait", leaving.pid), "a thaw that waits was refused")
+
+    def _ram_short(self, chance):
+        """The disk has room, so all must be served meanwhile."""
+        self._set_room(chance.choice([0, 20]))
+        self._give_work(self._jobs)
+        self._await_work()
+        self._set_room(_AMPLE_MIB)
+
+    def _ram_short_and_disk_full(self, chance):
+        """Work may have to wait until there is room again, but nothing may be lost."""
+        self._set_room(chance.choice([0, 20]), chance.choice([0, 10]))
+        self._give_work(self._jobs)
+        time.sleep(chance.uniform(1, 2))
+        self._set_room(_AMPLE_MIB)
 
     def _constant_work(self, chance):
         """Two jobs never pause, and the other two must get a turn all the same."""
