@@ -187,19 +187,15 @@ class SharingCampaign:
         if swapped:
             require(self._run("thaw", "--wait", leaving.pid), "a thaw that waits was refused")
 
-    def _ram_short(self, chance):
-        """The disk has room, so all must be served meanwhile."""
-        self._set_room(chance.choice([0, 20]))
-        self._give_work(self._jobs)
-        self._await_work()
-        self._set_room(_AMPLE_MIB)
-
-    def _ram_short_and_disk_full(self, chance):
-        """Work may have to wait until there is room again, but nothing may be lost."""
-        self._set_room(chance.choice([0, 20]), chance.choice([0, 10]))
+    def _ram_short(self, chance, disk_mib=None):
+        """Even a freeze to disk needs some RAM, so work may have to wait. Nothing may be lost."""
+        self._set_room(chance.choice([0, 20, 70]), disk_mib)
         self._give_work(self._jobs)
         time.sleep(chance.uniform(1, 2))
         self._set_room(_AMPLE_MIB)
+
+    def _ram_short_and_disk_full(self, chance):
+        self._ram_short(chance, disk_mib=chance.choice([0, 10]))
 
     def _constant_work(self, chance):
         """Two jobs never pause, and the other two must get a turn all the same."""
