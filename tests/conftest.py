@@ -207,18 +207,3 @@ def compile_c(tmp_path_factory):
         return output
 
     return build
-
-
-@pytest.fixture(scope="session")
-def released_tree(tmp_path_factory):
-    """The source of release 0.1.0, from git."""
-    archive = subprocess.run(
-        ["git", "archive", "8cc7011", "ckpttui", "themes"],
-        cwd=Path(__file__).parent.parent,
-        capture_output=True,
-    )
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    tree = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-    return tree

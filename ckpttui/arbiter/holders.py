@@ -140,6 +140,8 @@ def holders_of(member: Member, room: Account, seen: Observed) -> Iterator[Holder
         return
     holder = replace(holder, turn=math.inf, quiet=math.inf)
     yield replace(holder, memory=dict.fromkeys(memory, parkable))
+    if not (process.helper.parking and process.helper.parking.has_slices):
+        return  # its helper is from before a parked process could be frozen
     yield replace(
         holder,
         memory={gpu: count - parkable for gpu, count in memory.items()},

@@ -19,11 +19,13 @@ from ckpttui.model import Chip, Gpu, Share
 from ckpttui.model.gpu import ComputeMode
 
 T = TypeVar("T")
+_Shares = tuple[Share, ...] | None
 
 KERNEL_MODULE_VERSION = Path("/proc/driver/nvidia/version")
 _START_DEADLINE = 10.0  # without persistence mode, starting NVML wakes every GPU
 _CALL_DEADLINE = 1.0
 _RETRY_START_AFTER = 10.0
+_NO_OTHERS_SECONDS, _UNLISTED_JITTER = 30.0, 2 << 20
 # pynvml raises the second, which is no NVMLError, where an old library lacks a function.
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -53,6 +55,14 @@ _START_PROBLEMS = {
 class Traffic(NamedTuple):
     to_host: int
     to_gpu: int
+
+
+class _NoOthers(NamedTuple):
+    """A GPU had only CUDA processes. That holds while they and its unlisted memory do."""
+
+    pids: set[int]
+    unlisted: int
+    until: float
 
 
 class GpuLoad(NamedTuple):
@@ -88,6 +98,8 @@ class Nvml:
         self._count: int | None = None
         self._known: dict[int, tuple[Any, Gpu]] = {}
         self._version: str | None = None
+        self._found_no_others: dict[int, _NoOthers] = {}
+        self.is_for_switches = False  # then it saves calls that would show nothing new
         self.problem: str | None = None
         self.failed = False  # it did not start, although there may be a driver
 
@@ -216,9 +228,8 @@ class Nvml:
         memory, unified = self._memory(handle)
         persistence = self._get(handle, "PersistenceMode")
         mig = self._get(handle, "MigMode")
-        shares, graphics, mps = (
-            self._shares(handle, gpu, kind) for kind in ("Compute", "Graphics", "MPSCompute")
-        )
+        shares = self._shares(handle, gpu, "Compute")
+        graphics, mps = self._other_lists(handle, gpu, shares, memory.used if memory else None)
         computing = {share.pid for share in shares or ()}
         others = {share.pid: share for share in (*(graphics or ()), *(mps or ()))}
         return replace(
@@ -235,6 +246,22 @@ class Nvml:
             mps_pids=tuple(share.pid for share in mps or ()),
         )
 
+    def _other_lists(
+        self, handle: Any, gpu: Gpu, shares: _Shares, used: int | None
+    ) -> tuple[_Shares, _Shares]:
+        """Those of graphics programs and of MPS clients. Each costs as much as the first list."""
+        pids, now = {share.pid for share in shares or ()}, time.monotonic()
+        unlisted = (used or 0) - sum(share.bytes or 0 for share in shares or ())
+        last = self._found_no_others.get(gpu.index)
+        if last and last.pids == pids and unlisted <= last.unlisted and now < last.until:
+            return (), ()
+        graphics, mps = (self._shares(handle, gpu, kind) for kind in ("Graphics", "MPSCompute"))
+        self._found_no_others.pop(gpu.index, None)
+        if self.is_for_switches and used is not None and not (graphics or mps):
+            until = now + _NO_OTHERS_SECONDS
+            self._found_no_others[gpu.index] = _NoOthers(pids, unlisted + _UNLISTED_JITTER, until)
+        return graphics, mps
+
     def _memory(self, handle: Any) -> tuple[Any, bool]:
         """The figures if there are any, and whether the GPU has no memory of its own."""
         # Version 1 counts the driver's reserve as used; `free` is the same in both.
@@ -246,7 +273,7 @@ class Nvml:
             return None, getattr(error, "value", None) == pynvml.NVML_ERROR_NOT_SUPPORTED
         return (memory, False) if memory.total else (None, True)
 
-    def _shares(self, handle: Any, gpu: Gpu, kind: str) -> tuple[Share, ...] | None:
+    def _shares(self, handle: Any, gpu: Gpu, kind: str) -> _Shares:
         for version in ("", "_v2"):
             listed = self._get(handle, f"{kind}RunningProcesses{version}")
             if listed is not None:

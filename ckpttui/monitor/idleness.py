@@ -64,6 +64,10 @@ class IdleTracker:
         self._last: dict[ProcessId, Sighting] = {}
         self._polled_at = self._saved_at = float("-inf")
 
+    def is_recent(self, snapshot: Snapshot) -> bool:
+        """Whether leaving this snapshot out would leave no gap."""
+        return (snapshot.uptime or snapshot.taken_at) < self._polled_at + POLL_INTERVAL
+
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         now = snapshot.uptime or snapshot.taken_at
         watched = [process for process in snapshot.processes if _can_work(process)]

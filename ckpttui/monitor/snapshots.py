@@ -66,7 +66,10 @@ class Monitor:
         return Monitor(self._host, self._driver.route, patient)
 
     def snapshot(
-        self, selection: Selection | None = None, unchanged: Mapping[int, Process] | None = None
+        self,
+        selection: Selection | None = None,
+        unchanged: Mapping[int, Process] | None = None,
+        is_hurried: bool = False,
     ) -> Snapshot:
         """With a selection, only its processes are asked for their state, and read in depth.
 
@@ -145,7 +148,8 @@ class Monitor:
             other_processes=() if self._patient else self._other_processes(gpus),
         )
         snapshot = self._with_sharing(snapshot)
-        if selection is None:  # a transition takes many snapshots, and must not wait for this
+        # NVML's samples are slow to come, and neither a transition nor a switch should wait.
+        if selection is None and not (is_hurried and self._idleness.is_recent(snapshot)):
             with suppress(OSError):  # then idleness is unknown
                 add_idleness = partial(self._idleness.add_to, snapshot)
                 return self._in_time("idleness", _SCAN_DEADLINE, add_idleness)

@@ -131,7 +131,7 @@ class Tracker:
         return replace(process, waiting=True, waiting_seconds=seconds, held_by_driver=True)
 
     def _has_no_gpu(self, process: Process) -> bool:
-        if process.state is not State.RUNNING or process.shares:
+        if process.state is not State.RUNNING or process.shares or process.ledger.in_transition:
             return False
         reader = self.reader
         # A thaw may have come between the read of its mappings and the driver's answer.

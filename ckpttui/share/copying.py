@@ -8,16 +8,19 @@ from functools import partial
 from msgspec.structs import replace
 
 from ckpttui.arbiter.events import Failure
+from ckpttui.arbiter.evictions import parkable_bytes
 from ckpttui.host import clock
 from ckpttui.host.holdings import read_limits
 from ckpttui.model import ProcessId, Snapshot, State, Traits
 from ckpttui.share import host_copies
 from ckpttui.share.actions import Actions
+from ckpttui.share.host_copies import CopyAhead
 from ckpttui.share.member import Member
 from ckpttui.support import log
 from ckpttui.support.text import size
 
 _INTERVAL = 0.5  # between two readings of the processes' limits
+_IDLE_BEFORE_TRIAL = 1.0
 
 
 class Copier:
@@ -45,6 +48,7 @@ class Copier:
             )
         elif self._actions.config.share.park and (
             copy := host_copies.to_copy(members, snapshot, is_calm)
+            or _to_try(members, snapshot, is_calm)
         ):
             member = by_id[copy.member.process.id]
             member.copied_at = now
@@ -67,6 +71,22 @@ class Copier:
 
         self.busy.add(member.process.id)
         self._actions.in_background(action, conclude)
+
+
+def _to_try(members: list[Member], snapshot: Snapshot, is_calm: bool) -> CopyAhead | None:
+    """One beside a sleeper that has yet to go through a park's trial, which needs free memory.
+
+    Afterwards it can be parked however full an unshared program leaves the card.
+    """
+    wanted = {gpu for each in snapshot.processes if each.is_asleep for gpu in each.gpu_uuids}
+    for member in members if is_calm else ():
+        process, now = member.process, snapshot.uptime or 0.0
+        idle, parking = process.helper.seconds_since_work or 0.0, process.helper.parking
+        is_untried = parking and not parking.is_proven and member.copied_at < now - idle
+        is_due = is_untried and idle >= _IDLE_BEFORE_TRIAL and not member.exemption
+        if is_due and wanted.intersection(process.gpu_uuids) and parkable_bytes(process, snapshot):
+            return CopyAhead(member, 1)
+    return None
 
 
 def _with_limits(member: Member) -> Member:

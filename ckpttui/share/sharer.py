@@ -43,6 +43,7 @@ class Sharer:
     ) -> None:
         """`log_line` gets each line of the log, from any thread. It must not block."""
         self._print, self._host, self._settings = log_line, host, settings
+        host.nvml.is_for_switches = True
         self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
         config, log_once = settings.current.config, self._membership.log_once
@@ -97,7 +98,8 @@ class Sharer:
             self._conclude(self._done.get())
         copying, began_at = frozenset(self._copier.busy), time.monotonic()
         disk_room = spill.disk_room(self._actions.config.spill_directory)
-        snapshot = replace(self._watcher.poll(), disk_room_bytes=disk_room)
+        is_hurried = any(each.is_moving or each.unlogged for each in self._arbiter.members.values())
+        snapshot = replace(self._watcher.poll(is_hurried), disk_room_bytes=disk_room)
         if snapshot.ledger_problem:
             raise CkpttuiError(snapshot.ledger_problem)
         self._update_members(snapshot)

@@ -124,11 +124,15 @@ class WakeWatcher:
         for process in processes:
             self._owned.pop(process, None)
 
-    def poll(self) -> Snapshot:
-        """Raises `OSError` and `CkpttuiError`. Our own rules are in it even if unrecorded."""
+    def poll(self, is_hurried: bool = False) -> Snapshot:
+        """Raises `OSError` and `CkpttuiError`. Our own rules are in it even if unrecorded.
+
+        A hurried poll, like one after a process has had work, may leave idle times unknown.
+        """
         counters = {pid: _run_counters(seen[0]) for pid, seen in self._frozen.items()}
-        unchanged = self._unchanged(counters)
-        snapshot = self._monitor.snapshot(unchanged=unchanged)
+        notified = self._notifier.take_notified()
+        unchanged = self._unchanged(counters, notified)
+        snapshot = self._monitor.snapshot(None, unchanged, is_hurried or bool(notified))
         self.endings, self.ledger_problem = [], snapshot.ledger_problem
         processes = {each.id: each for each in snapshot.processes}
         self._frozen = {pid: seen for pid, seen in self._frozen.items() if pid in unchanged}
@@ -179,9 +183,10 @@ class WakeWatcher:
     def close(self) -> None:
         self._notifier.close()
 
-    def _unchanged(self, counters: dict[int, str | None]) -> dict[int, Process]:
+    def _unchanged(
+        self, counters: dict[int, str | None], notified: set[ProcessId]
+    ) -> dict[int, Process]:
         """Frozen processes whose service threads have not run, and that show no other sign."""
-        notified = self._notifier.take_notified()
         return {
             pid: process
             for pid, (process, before) in list(self._frozen.items())[_REREAD_PER_POLL:]

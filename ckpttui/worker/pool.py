@@ -137,6 +137,7 @@ class WorkerPool:
 def _serve() -> None:
     become_worker()
     host, client = open_host(), os.getppid()
+    host.nvml.is_for_switches = True
     host.nvml.gpus(patient=True)
     os.write(1, _NO_NVML if host.nvml.failed else _HAS_NVML)
     outbox, monitor = Outbox(), None

@@ -152,6 +152,13 @@ def test_a_parked_one_is_frozen_for_being_idle_unless_another_rule_holds_it():
         assert evicted(Stepper().observe(sleeper)) == ({1: None} if rule is RULE else {})
 
 
+def test_the_context_of_one_whose_helper_cannot_freeze_it_while_parked_is_not_promised():
+    arbiter, new = Stepper(), parked(1, 10, seconds_since_work=600)
+    old = changed(new, parking=replace(new.helper.parking, has_slices=False))
+    assert not evicted(arbiter.observe(old, asking(running(2, 10), 1)))
+    assert arbiter[2].obtainable == {GPU: 69.5 * GIB - MARGIN}
+
+
 def test_one_whose_nvml_call_a_freeze_has_blocked_is_not_frozen_for_being_idle():
     arbiter = Stepper()
     arbiter.observe(frozen(1, 10, held_by_driver=True))

@@ -1,11 +1,16 @@
 """Processes that have a service thread, but no GPU or no context on one."""
 
 import os
+from contextlib import closing
 
 import pytest
 from helpers import by_another_tool, cli, cli_json, customised, listed, state
 
 import ckpttui
+from ckpttui.control.runner import run
+from ckpttui.model import Goal, Route
+from ckpttui.model.events import Request, StepFinished
+from ckpttui.wake.watcher import WakeWatcher
 
 
 @pytest.mark.parametrize(
@@ -51,6 +56,11 @@ def test_a_heap_is_never_taken_for_an_image(make_rig, freezer):
 
 EVENT_THREAD = """
 import threading, time
+from contextlib import closing
+from ckpttui.control.runner import run
+from ckpttui.wake.watcher import WakeWatcher
+from ckpttui.model import Goal, Route
+from ckpttui.model.events import Request, StepFinished
 from ckpttui.host.system import name_this_thread
 threading.Thread(target=lambda: (name_this_thread("cuda-EvtHandlr"), time.sleep(600))).start()
 heap = b"x" * (64 << 20)
@@ -62,3 +72,17 @@ def test_nor_where_only_the_record_shows_that_it_held_nothing(rig):
     cli("freeze", job.pid)
     seen = listed(job.pid)
     assert (seen["frozen_bytes"], seen["image_ram_bytes"]) == (0, 0)
+
+
+def test_a_watcher_does_not_lose_sight_of_a_process_between_two_steps(rig):
+    job, seen = rig.start(), []
+    with closing(WakeWatcher(rig.host, Route.AUTO, lambda _: False)) as watcher:
+        watcher.poll()
+        for goal in (Goal.FREEZE, Goal.THAW):
+            run(Request(goal, (job.pid,)), rig.host, lambda event: watch(watcher, event, seen))
+    assert len(seen) == 4 and all(each.process(job.pid) for each in seen)
+
+
+def watch(watcher, event, seen):
+    if isinstance(event, StepFinished):
+        seen.append(watcher.poll())

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -16,6 +17,7 @@ from helpers import ROOT, by_another_tool, cli, cli_json, eventually, failing, l
 from ckpttui.demo.gpu import SimulatedNvml
 from ckpttui.host import holdings, nvml, procfs, system
 from ckpttui.host.discovery import read_threads
+from ckpttui.host.nvml import Nvml
 from ckpttui.model import Span
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
@@ -266,3 +268,18 @@ def test_a_lock_is_noticed_where_wchan_cannot_be_read(rig, monkeypatch):
     eventually(lambda: rig.seen(job).state == "running")
     by_another_tool(job.pid, "lock")
     eventually(lambda: rig.seen(job).state == "locked", timeout=20)
+
+
+def test_a_sharers_nvml_lists_other_programs_again_only_when_there_may_be_new_ones(rig):
+    library, asked = SimulatedNvml(rig.simulation), []
+    library.nvmlDeviceGetGraphicsRunningProcesses = lambda _: asked.append(1) or []
+    nvml = Nvml(library)
+    nvml.is_for_switches = True
+    job = rig.start()
+    nvml.gpus(), nvml.gpus()
+    assert len(asked) == 1
+    library.nvmlDeviceGetComputeRunningProcesses = lambda _: [
+        SimpleNamespace(pid=job.pid, usedGpuMemory=1)
+    ]
+    nvml.gpus()
+    assert len(asked) == 2

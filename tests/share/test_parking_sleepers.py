@@ -135,8 +135,9 @@ def test_three_that_work_at_once_all_get_their_turns(rig):
 def test_a_card_that_an_outsider_leaves_no_room_on_is_not_wedged(rig):
     """Only the smallest can be parked, and that makes the room for a checkpoint of another."""
     sleeper, small = asleep(rig.start(80, "shared", zeros=1)), parkable(rig.start(32, "shared"))
-    cli("park", small.pid), cli("thaw", small.pid)
     idle = rig.start(100, "shared", zeros=1)
-    rig.start(256 - 32 - 100 - 14, "outsider", zeros=1)
     with sharing("--match", "shared"):
+        eventually(lambda: rig.seen(small).helper.parking.is_proven)
+        eventually(lambda: not rig.seen(small).ledger.in_transition)
+        rig.start(rig.simulation.free_bytes(0) // MIB - 14, "outsider", zeros=1)
         assert sleeper.order("verify") and idle.order("verify") and small.order("verify")
