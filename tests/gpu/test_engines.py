@@ -141,7 +141,7 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
             server.use_cache(75)
         take_turns("full caches", servers, alone, 8, link)
         report(cli("list").stdout)
-        assert not re.search("warning|Froze|failed|alone", sharer.said())
+        assert not re.search("warning|Froze|failed|cannot", sharer.said())
 
         for goal in ("park", "freeze", "thaw"):
             done = cli(goal, "--tree", servers[1].pid)
