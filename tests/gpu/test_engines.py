@@ -18,7 +18,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import cycle, islice
 from urllib.request import Request, urlopen
 
 import psutil
@@ -51,6 +50,10 @@ class Server:
         )
         with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=120) as reply:
             return json.load(reply)["choices"][0]["text"]
+
+    def answers(self):
+        """Two for each prompt, since a hit in the prefix cache can change the arithmetic."""
+        return [{self.ask(each), self.ask(each)} for each in PROMPTS]
 
     def is_ready(self):
         assert self.process.poll() is None, "the server has exited"
@@ -96,16 +99,17 @@ def serving(engine, model):
 
 def take_turns(name, servers, alone, count, link):
     """The second server has the GPU at the start and at the end."""
-    times, stays = [], []
-    for server, prompt in islice(zip(cycle(servers), cycle(PROMPTS)), count):
+    times, stays, differing = [], [], 0
+    for turn in range(count):
+        server, number = servers[turn % 2], turn // 2 % len(PROMPTS)
+        prompt = PROMPTS[number]
         time.sleep(QUIET)
         for found in (times, stays):
             began = time.monotonic()
             server.ask(prompt, tokens=1)
             found.append(time.monotonic() - began)
-        assert server.ask(prompt) in alone[tuple(prompt)]
+        differing += server.ask(prompt) not in alone[server][number]
     away, running = (each.worker() for each in servers)
-    assert away["parked"] and not running["parked"]
     switch, moved = statistics.median(times[2:]), away["parked_bytes"]
     report(
         f"{name}: switches of", *(f"{each:.2f}" for each in times[:12]), f"s, median {switch:.3f} s"
@@ -116,6 +120,8 @@ def take_turns(name, servers, alone, count, link):
         "  in RAM and on disk:",
         *(size(x[k]) for x in (away, running) for k in ("ram_bytes", "disk_bytes")),
     )
+    assert away["parked"] and not running["parked"]
+    return differing
 
 
 @pytest.mark.parametrize("engine", SELECTORS)
@@ -129,22 +135,26 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
     switches = int(os.environ.get("CKPTTUI_TEST_SWITCHES", 12))
     with sharing("--match", SELECTORS[engine], "--tree") as sharer, ExitStack() as cleanup:
         first = cleanup.enter_context(serving(engine, model))
-        # A hit in the prefix cache can change the arithmetic.
-        alone = {tuple(each): {first.ask(each), first.ask(each)} for each in PROMPTS}
-        assert len({min(each) for each in alone.values()}) > 1, "it has one answer to everything"
+        alone = {first: first.answers()}
+        assert len({min(each) for each in alone[first]}) > 1, "it has one answer to everything"
+        # Each start tunes its own kernels, so each server is compared with itself before any move.
         servers = first, cleanup.enter_context(serving(engine, model))
-        take_turns("fresh", servers, alone, switches, link)
+        alone[servers[1]] = servers[1].answers()
+        same = sum(bool(a & b) for a, b in zip(*alone.values(), strict=True))
+        report(f"{same} of {len(PROMPTS)} answers are the same from both servers")
+        differing = take_turns("fresh", servers, alone, switches, link)
         for server in servers:
             server.use_cache(40)
-        take_turns("used caches", servers, alone, 6, link)
+        differing += take_turns("20 GiB of each cache used", servers, alone, 6, link)
         for server in servers:
             server.use_cache(75)
-        take_turns("full caches", servers, alone, 8, link)
+        differing += take_turns("56 GiB of each cache used", servers, alone, 8, link)
         report(cli("list").stdout)
-        assert not re.search("warning|Froze|failed|cannot", sharer.said())
+        said = sharer.said()
 
         for goal in ("park", "freeze", "thaw"):
             done = cli(goal, "--tree", servers[1].pid)
             report(done.stdout, done.stderr)
             assert "warning" not in done.stderr
-        assert servers[1].ask(PROMPTS[0]) in alone[tuple(PROMPTS[0])]
+        assert servers[1].ask(PROMPTS[0]) in alone[servers[1]][0]
+        assert not differing and not re.search("warning|Froze|failed|cannot", said)

@@ -4,19 +4,19 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from helpers import cli, command, eventually, listed, side_by_side
 from sharers import sharing
 
-from ckpttui.control.runner import run
 from ckpttui.helper.status import StatusPage
 from ckpttui.model import Goal, State
 from ckpttui.model.events import Notice, Outcome, Request
 from ckpttui.monitor.wiring import open_host
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB, MIB
+from ckpttui.worker.pool import WorkerPool
 
 from .programs import untidy, with_free_ram
 
@@ -43,18 +43,24 @@ def sharer():
 
 
 def park_often(allocator, count, job):
-    chance, seen, host = random.Random(allocator), Counter(), open_host()
+    with closing(WorkerPool(open_host(), lambda: None)) as workers:
+        return park_with(workers, allocator, count, job)
+
+
+def park_with(workers, allocator, count, job):
+    chance, seen, began = random.Random(allocator), Counter(), time.monotonic()
 
     def perform(goal, **options):
-        def note(event):
-            if isinstance(event, Notice) and "failed" in event.text:
-                seen[event.text.partition("failed: ")[2]] += 1
-
         for _ in range(50):  # the sharer may be making a copy ahead
-            request = Request(goal, (job.pid,), spill=Config.spill_directory, **options)
-            if (finished := run(request, host, note)).outcome is not Outcome.REFUSED:
+            asked_at = time.monotonic()
+            events = workers.run(Request(goal, (job.pid,), spill=Config.spill_directory, **options))
+            if (finished := events[-1]).outcome is not Outcome.REFUSED:
                 break
             time.sleep(0.1)
+        notices = [each.text for each in events if isinstance(each, Notice)]
+        seen.update(x.partition("failed: ")[2] for x in notices if "failed: " in x)
+        if (seconds := time.monotonic() - asked_at) > 4:
+            print(f"{allocator}: a {goal} took {seconds:.1f} s", notices[:3], flush=True)
         assert finished.outcome is Outcome.DONE, (allocator, goal, finished)
         return finished.standings[0].state
 
@@ -80,7 +86,7 @@ def park_often(allocator, count, job):
             assert seen["frozen instead"] < 5 + count, (allocator, seen)
         perform(Goal.THAW, keep_copy=chance.random() < 0.7)
     finished = job.order("finish")
-    print(allocator, dict(seen), finished["done"], flush=True)
+    print(allocator, f"{time.monotonic() - began:.0f} s", dict(seen), finished["done"], flush=True)
     return seen, finished
 
 

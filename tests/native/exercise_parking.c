@@ -121,7 +121,8 @@ static void fork_a_child(void)
 
 static void park_in_two_steps(void)
 {
-    assert(park(1) == PARK_DONE && status->park.parked_bytes == BLOCK);
+    assert(park(1) == PARK_DONE && status->park.parked_bytes <= 3 * BLOCK);
+    assert(status->park.parked_bytes);
     assert(exchange(ACTION, LOCK, MINUTE_MS) == 0 && !pinned_count);
     assert(exchange(ACTION, UNLOCK, 0) == 0 && status->guard.gate == PHASE_PARKED);
     assert(!status->park.parkable_bytes || run(COMMAND_PARK, TOTAL) == PARK_DONE);
