@@ -174,8 +174,17 @@ static int copy_and_wait(void)
 
 /* Python plays the part of the driver that manages memory. Without it, these calls do nothing. */
 enum {
-    ALLOCATE, FREE, MAKE_CONTEXT, FREE_BYTES, TOTAL_BYTES, HAS_CONTEXT, ALLOCATE_IN_POOL, FIND_RANGE,
-    CHECK_COPY, PACE_COPY, TRIM_POOL
+    ALLOCATE,
+    FREE,
+    MAKE_CONTEXT,
+    FREE_BYTES,
+    TOTAL_BYTES,
+    HAS_CONTEXT,
+    ALLOCATE_IN_POOL,
+    FIND_RANGE,
+    CHECK_COPY,
+    PACE_COPY,
+    TRIM_POOL
 };
 static int (*memory_manager)(int operation, uint64_t argument, uint64_t *result);
 static unsigned char device_uuid[16];

@@ -99,7 +99,7 @@ def serving(engine, model):
 
 def take_turns(name, servers, alone, count, link):
     """The second server has the GPU at the start and at the end."""
-    times, stays, differing = [], [], 0
+    times, stays = [], []
     for turn in range(count):
         server, number = servers[turn % 2], turn // 2 % len(PROMPTS)
         prompt = PROMPTS[number]
@@ -108,7 +108,7 @@ def take_turns(name, servers, alone, count, link):
             began = time.monotonic()
             server.ask(prompt, tokens=1)
             found.append(time.monotonic() - began)
-        differing += server.ask(prompt) not in alone[server][number]
+        assert server.ask(prompt) in alone[server][number]
     away, running = (each.worker() for each in servers)
     switch, moved = statistics.median(times[2:]), away["parked_bytes"]
     report(
@@ -121,7 +121,6 @@ def take_turns(name, servers, alone, count, link):
         *(size(x[k]) for x in (away, running) for k in ("ram_bytes", "disk_bytes")),
     )
     assert away["parked"] and not running["parked"]
-    return differing
 
 
 @pytest.mark.parametrize("engine", SELECTORS)
@@ -142,13 +141,13 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
         alone[servers[1]] = servers[1].answers()
         same = sum(bool(a & b) for a, b in zip(*alone.values(), strict=True))
         report(f"{same} of {len(PROMPTS)} answers are the same from both servers")
-        differing = take_turns("fresh", servers, alone, switches, link)
+        take_turns("fresh", servers, alone, switches, link)
         for server in servers:
             server.use_cache(40)
-        differing += take_turns("20 GiB of each cache used", servers, alone, 6, link)
+        take_turns("after 40 long prompts", servers, alone, 6, link)
         for server in servers:
             server.use_cache(75)
-        differing += take_turns("56 GiB of each cache used", servers, alone, 8, link)
+        take_turns("after 115 long prompts", servers, alone, 8, link)
         report(cli("list").stdout)
         said = sharer.said()
 
@@ -157,4 +156,4 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
             report(done.stdout, done.stderr)
             assert "warning" not in done.stderr
         assert servers[1].ask(PROMPTS[0]) in alone[servers[1]][0]
-        assert not differing and not re.search("warning|Froze|failed|cannot", said)
+        assert not re.search("warning|Froze|failed|cannot", said)

@@ -102,8 +102,9 @@ static void use_oddly(const struct block *block, enum odd_use use)
     else if (use == CONTROL_NAMING_IT)
         record(CONTROL, &(struct rm_control){ROOT, DEVICE, 0x809999, 0, &handle, sizeof handle});
     else if (use == OTHER_ALLOCATION) /* a fabric's memory, which names it at byte 40 */
-        record(RM_ALLOC_REQUEST, &(struct rm_allocation){ROOT, DEVICE, 99, 0xF8,
-                                                         (void *)(uint64_t[6]){[5] = handle}, NULL, 0});
+        record(RM_ALLOC_REQUEST,
+               &(struct rm_allocation){ROOT, DEVICE, 99, 0xF8, (void *)(uint64_t[6]){[5] = handle},
+                                       NULL, 0});
     else
         record(OTHER_RM_CALL, (uint32_t[7]){1, 2, 3, ROOT, handle});
 }
@@ -135,7 +136,8 @@ static void before_the_first_park(void)
 {
     /* Only a park's own lock waits for calls that began before the guard was on. */
     assert(exchange(ACTION, LOCK, MINUTE_MS) == 0);
-    assert(run(COMMAND_PARK, TOTAL) == PARK_NOT_NOW && strstr(status->park_problem, "did not hold"));
+    assert(run(COMMAND_PARK, TOTAL) == PARK_NOT_NOW &&
+           strstr(status->park_problem, "did not hold"));
 
     int64_t taken = free_bytes - (LEAST_FREE + BLOCK - PAGE_BYTES);
     free_bytes -= taken;
@@ -176,7 +178,8 @@ static void with_a_second_allocation(void)
     unmap_that_fails = (uintptr_t)data;
     assert_refused(PARK_IMPOSSIBLE, "did not unmap");
     unmap_that_fails = 0;
-    assert(object_with(handle_of(block)) && !block->address[0] && cuMemFree_v2(block->address) == 0);
+    assert(object_with(handle_of(block)) && !block->address[0] &&
+           cuMemFree_v2(block->address) == 0);
 }
 
 /* cuMemUnmap frees the range, and the memory stays. */
@@ -200,7 +203,8 @@ static int trim_and_synchronize(void)
     return CUDA_SUCCESS;
 }
 
-/* A pool may give memory back at any of the helper's own synchronisations, even once it is parked. */
+/* A pool may give memory back at any of the helper's own synchronisations, even once it is parked.
+ */
 static void with_a_pool_that_trims(void)
 {
     *standin_slot_cuCtxSynchronize = *standin_slot_cuStreamSynchronize = trim_and_synchronize;

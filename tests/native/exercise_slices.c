@@ -41,7 +41,8 @@ static size_t largest_object(void)
 static void allocate_large(bool with_handle)
 {
     static const int on_device[] = {1, 0, 1, 0};
-    assert((with_handle ? cuMemCreate(&large, LARGE, on_device, 0) : cuMemAlloc_v2(&large, LARGE)) == 0);
+    assert((with_handle ? cuMemCreate(&large, LARGE, on_device, 0)
+                        : cuMemAlloc_v2(&large, LARGE)) == 0);
     for (size_t page = 0; page < PAGES; page++)
         set_page(page, page + 1);
 }

@@ -54,7 +54,8 @@ static void start(const struct libcuda *libcuda, uint64_t options, uint64_t cpu_
     status->park.is_supported = find_parking_functions(libcuda);
     status->copy.has_slices = true;
     const struct step_hooks hooks = {park_before_lock, park_before_checkpoint};
-    bool with_guard = hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, hooks);
+    bool with_guard =
+        hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, hooks);
     hooks_install(libcuda, with_guard);
     adopt_process();
     status->abi = STATUS_ABI;

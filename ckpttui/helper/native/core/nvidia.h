@@ -63,7 +63,8 @@ struct uvm_map {
     uint32_t root, object, status;
 };
 
-/* UVM_MAKE_RANGE and UVM_UNMAP begin like this. Of UVM_FREE_RANGE, only the base can be relied on. */
+/* UVM_MAKE_RANGE and UVM_UNMAP begin like this. Of UVM_FREE_RANGE, only the base can be relied on.
+ */
 struct uvm_range {
     uint64_t base, length;
 };

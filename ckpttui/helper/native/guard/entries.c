@@ -91,7 +91,8 @@ static void *slot_called_at(const struct libcuda *libcuda, const uint8_t *code)
 }
 
 /* The length of a jump with which another library has overwritten a function's start, or 0. Such a
- * library runs the overwritten instructions elsewhere, and comes back before the call to the slot. */
+ * library runs the overwritten instructions elsewhere, and comes back before the call to the slot.
+ */
 static size_t detour_bytes(const uint8_t *code)
 {
     size_t skipped = memcmp(code, "\xf3\x0f\x1e\xfa", 4) == 0 ? 4 : 0; /* endbr64 */

@@ -24,7 +24,8 @@ struct message {
 };
 
 static struct libcuda library;
-/* An application's thread can close the gate too. Whoever changes the gate or the state holds this. */
+/* An application's thread can close the gate too. Whoever changes the gate or the state holds this.
+ */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic enum state state;
 static _Atomic bool is_gating; /* whether the slots lead to the gate */
@@ -47,7 +48,8 @@ static struct {
 static void update_gate(void)
 {
     /* Slices have to be made whole before an export, so they need every call to be seen. */
-    is_gating = is_holding || status->copy.sliced_bytes || (enabled(OPTION_GUARD) && state != UNKNOWN);
+    is_gating =
+        is_holding || status->copy.sliced_bytes || (enabled(OPTION_GUARD) && state != UNKNOWN);
     /* A failed process never runs again, so it is better off with the driver's errors. */
     bool paused = state != RUNNING && state != FAILED;
     gate_set(is_gating && paused ? PHASE_PAUSED : is_holding ? PHASE_PARKED : PHASE_OPEN);

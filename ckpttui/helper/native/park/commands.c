@@ -158,7 +158,8 @@ static void count_zeros(void)
 static void unpark(void *timeout)
 {
     struct slice_list list;
-    if (!status->park.parked_bytes || !enter_context(NULL) || (awaits_refill && !gpu_settle_pools()))
+    if (!status->park.parked_bytes || !enter_context(NULL) ||
+        (awaits_refill && !gpu_settle_pools()))
         return;
     if (list_slices(is_parked, &list)) {
         leave_out_unused(&list);
@@ -194,7 +195,8 @@ static void park(void *argument)
 /* While the process is frozen no CUDA call can be made, and none is needed unless pins are left. */
 static bool can_unpin(void)
 {
-    return !host_copy_is_pinned() || (guard_sees_running() && !graph_captures && enter_context(NULL));
+    return !host_copy_is_pinned() ||
+           (guard_sees_running() && !graph_captures && enter_context(NULL));
 }
 
 static void drop_copy(void *unused)
@@ -260,7 +262,8 @@ static void prepare_parked_for_checkpoint(void *unused)
     (void)unused;
     if (!enter_context(NULL) || !discard_pages_where(has_unneeded_pages))
         return;
-    placeholder_bytes = gpu_has_free(LARGE_PLACEHOLDER + 2 * LEAST_FREE) ? LARGE_PLACEHOLDER : PAGE_BYTES;
+    bool is_roomy = gpu_free_bytes() >= LARGE_PLACEHOLDER + 2 * LEAST_FREE;
+    placeholder_bytes = is_roomy ? LARGE_PLACEHOLDER : PAGE_BYTES;
     host_copy_shrink(0, false);
     spill_close_if_empty();
     host_copy_unpin(true);

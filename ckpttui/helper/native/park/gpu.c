@@ -190,7 +190,8 @@ bool gpu_await_idle(uint64_t deadline)
     if (!CHECK(cuEventCreate, &event, EVENT_WITHOUT_TIMING))
         return false;
     int result = TRY(cuCtxRecordEvent, context, event);
-    while (!result && (result = TRY(cuEventQuery, event)) == CUDA_ERROR_NOT_READY && now() < deadline) {
+    while (!result && (result = TRY(cuEventQuery, event)) == CUDA_ERROR_NOT_READY &&
+           now() < deadline) {
         pause_for(MILLISECOND / 10);
         result = CUDA_SUCCESS;
     }
@@ -240,7 +241,7 @@ static bool make_key(void)
 
 bool gpu_load_kernels(void)
 {
-    if (!own.workspace && !gpu_has_free(LEAST_FREE + SMALLEST_PARKED))
+    if (!own.workspace && gpu_free_bytes() < LEAST_FREE + SMALLEST_PARKED)
         return fail(PARK_NOT_NOW, "its GPU has too little free for a first park");
     return (own.stream || CHECK(cuStreamCreate, &own.stream, STREAM_NON_BLOCKING)) &&
            (own.module || CHECK(cuModuleLoadData, &own.module, parking_kernels)) &&
@@ -271,10 +272,10 @@ uint64_t gpu_applications_handle(uint64_t address)
     return handle;
 }
 
-bool gpu_has_free(uint64_t bytes)
+uint64_t gpu_free_bytes(void)
 {
     uint64_t free, total;
-    return TRY(cuMemGetInfo_v2, &free, &total) != CUDA_SUCCESS || free >= bytes;
+    return TRY(cuMemGetInfo_v2, &free, &total) == CUDA_SUCCESS ? free : UINT64_MAX;
 }
 
 /* The driver has read the list by the time that the copy returns, since it is not pinned. */
@@ -282,7 +283,8 @@ static bool launch(void *kernel, const struct page_move *pages, size_t count)
 {
     void *list = own.workspace->list, *key = own.workspace->key, *digests = own.workspace->digests;
     void *parameters[] = {&list, &key, &digests};
-    return succeeded("a copy", start_copy((uintptr_t)list, (uintptr_t)pages, count * sizeof *pages, true)) &&
+    return succeeded("a copy",
+                     start_copy((uintptr_t)list, (uintptr_t)pages, count * sizeof *pages, true)) &&
            CHECK(cuLaunchKernel, kernel, (unsigned)count, BLOCKS_PER_PAGE, 1, KERNEL_THREADS, 1, 1,
                  0, own.stream, parameters, NULL);
 }

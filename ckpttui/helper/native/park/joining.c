@@ -1,4 +1,4 @@
-/* Makes a sliced allocation one object again, for a call that hands that object to somebody else. */
+/* Makes a sliced allocation one object again, for a call that hands that object on. */
 #include "park.h"
 
 #include <string.h>
@@ -32,7 +32,8 @@ static uint64_t less(uint64_t bytes, uint64_t taken)
 static uint64_t host_room(void)
 {
     uint64_t room = less(bytes_after("/proc/meminfo", "MemAvailable:"), HOST_RESERVE);
-    uint64_t under_limit = less(status->copy.memory_ceiling, bytes_after("/proc/self/status", "RssAnon:"));
+    uint64_t under_limit =
+        less(status->copy.memory_ceiling, bytes_after("/proc/self/status", "RssAnon:"));
     return status->copy.memory_ceiling && under_limit < room ? under_limit : room;
 }
 

@@ -89,8 +89,9 @@ static inline uint64_t address_of(const struct slice *slice, const struct page *
 #define FOR_EACH_SLICE(each, allocation)          \
     for (struct slice *each = (allocation)->slices; \
          each < (allocation)->slices + (allocation)->slice_count; each++)
-#define FOR_EACH_PAGE(each, slice) \
-    for (struct page *each = first_page(slice); each < first_page(slice) + pages_in((slice)->bytes); each++)
+#define FOR_EACH_PAGE(each, slice)              \
+    for (struct page *each = first_page(slice); \
+         each < first_page(slice) + pages_in((slice)->bytes); each++)
 
 /* A pool may give memory back during any of the helper's own waits for the GPU. */
 static inline bool has_gone(const struct slice *slice)
@@ -193,7 +194,8 @@ bool gpu_load_kernels(void);
 bool gpu_is_applications(uint64_t base, uint64_t length);
 /* What cuMemCreate returned for the memory at this address, or 0. */
 uint64_t gpu_applications_handle(uint64_t address);
-bool gpu_has_free(uint64_t bytes);
+/* If the driver does not say, this is UINT64_MAX, and an allocation has to find out. */
+uint64_t gpu_free_bytes(void);
 /* Digests the page at each `to`. There are at most MOST_PAGES_A_LAUNCH. */
 bool gpu_digest(const struct page_move *pages, size_t count, struct digest *digests);
 /* Starts the moves of one slice. `gpu_finish` waits until all have been made. */

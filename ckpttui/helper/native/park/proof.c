@@ -43,7 +43,8 @@ static bool round_trip(struct slice_list list, uint64_t *written, uint64_t *read
     for (size_t i = 0; i < WORDS; i++)
         written[i] = i / WORDS_A_PAGE == 1 ? 0 : (i + 1) * 0x9E3779B97F4A7C15;
     if (!gpu_write(scratch, written, SCRATCH_BYTES) || !survey(list) ||
-        !holds(pages_to_copy(list) == pages_in(SCRATCH_BYTES) - 1, "zeros were not told from data") ||
+        !holds(pages_to_copy(list) == pages_in(SCRATCH_BYTES) - 1,
+               "zeros were not told from data") ||
         !copy_out(list, true) || !bring_back(list, 0))
         return false;
     const struct slice_list one = {list.items, 1};
@@ -85,10 +86,11 @@ bool prove_round_trip(bool sliced)
         mmap(NULL, 2 * SCRATCH_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct slice_list list;
     is_in_trial = true;
-    bool is_proven =
-        list_slices(is_scratch, &list) && (written != MAP_FAILED || fail(PARK_NOT_NOW, "it is out of host memory")) &&
-        holds(list.count == (sliced ? SCRATCH_SLICES : 1), "the driver allocated in an unknown way") &&
-        round_trip(list, written, written + WORDS);
+    bool is_proven = list_slices(is_scratch, &list) &&
+                     (written != MAP_FAILED || fail(PARK_NOT_NOW, "it is out of host memory")) &&
+                     holds(list.count == (sliced ? SCRATCH_SLICES : 1),
+                           "the driver allocated in an unknown way") &&
+                     round_trip(list, written, written + WORDS);
     struct allocation *made = list.count ? list.items[0]->allocation : NULL;
     end_listing();
     if (is_proven && sliced)

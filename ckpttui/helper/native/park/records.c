@@ -244,7 +244,8 @@ static bool note_control(const struct rm_control *call)
         if (call->command == harmless_controls[i])
             return false;
     bool names_one = note_other_use(&call->object, sizeof call->object);
-    return note_other_use(call->status ? NULL : call->parameters, call->parameter_bytes) || names_one;
+    return note_other_use(call->status ? NULL : call->parameters, call->parameter_bytes) ||
+           names_one;
 }
 
 /* The search ends with the page that the parameters begin in, since they may be shorter. */
@@ -255,7 +256,8 @@ static bool note_other_allocation(const struct rm_allocation *call)
     if (!bytes)
         bytes = readable < PARAMETERS_SEARCHED ? readable : PARAMETERS_SEARCHED;
     bool is_under_one = note_other_use(&call->parent, sizeof call->parent);
-    return note_other_use(call->status ? NULL : (const void *)call->parameters, bytes) || is_under_one;
+    return note_other_use(call->status ? NULL : (const void *)call->parameters, bytes) ||
+           is_under_one;
 }
 
 bool note_call(int fd, unsigned long request, const void *argument)

@@ -40,7 +40,8 @@ static struct problem run_alone(const struct call *call, void (*task)(void *), v
     while (true) {
         if (guard_hold_other_calls(deadline)) {
             bool is_capturing = graph_captures;
-            struct problem found = is_capturing ? (struct problem){0} : run_on_worker(task, argument);
+            struct problem found =
+                is_capturing ? (struct problem){0} : run_on_worker(task, argument);
             guard_release_other_calls();
             if (!is_capturing)
                 return found;
@@ -67,7 +68,8 @@ bool make_due_trials(const struct call *call, uint64_t bytes)
     static _Atomic unsigned attempts;
     uint8_t uuid[16];
     if (bytes < SMALLEST_PARKED || !status->copy.may_park || !status->park.is_supported ||
-        !is_trial_due() || graph_captures || attempts >= MOST_TRIAL_ATTEMPTS || !is_adopted_process())
+        !is_trial_due() || graph_captures || attempts >= MOST_TRIAL_ATTEMPTS ||
+        !is_adopted_process())
         return false;
     gate_enter(call);
     bool is_known = gpu_of_this_thread(uuid);
@@ -140,7 +142,8 @@ static void mark_exported(struct allocation *allocation, void *export)
         allocation->is_left_alone = allocation->is_exported = true;
 }
 
-/* Returns inside the gate, unless it fails. A sliced allocation's handle is too small to hand on. */
+/* Returns inside the gate, unless it fails. A sliced allocation's handle is too small to hand on.
+ */
 static bool enter_with_whole(const struct call *call, struct export *export)
 {
     has_shared = true;

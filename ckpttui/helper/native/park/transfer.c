@@ -9,6 +9,9 @@
 
 #define MOST_PAGES_A_BATCH 256
 #define SHORTEST_BATCH (8 * MILLISECOND)
+#define AMPLE_ROOM (2048 * MIB)
+/* About this many slices can be made in the time that one takes to cross the link. */
+#define MOST_ZEROS_BESIDE_A_COPY 8
 #define RETRY_INTERVAL (MILLISECOND / 5)
 /* How long a park waits for more host memory, if it can turn to the disk, and if it cannot. */
 #define SHORT_WAIT_FOR_RAM (150 * MILLISECOND)
@@ -303,7 +306,8 @@ static bool gather_slices(struct departure *out)
             if (page->digest.has_data && !page->is_in_ram && !gather_page(out, page))
                 return false;
         }
-        if (!move_file_batch(&out->to_file, slice, &out->pace) || !send_batch(out, out->current + 1))
+        if (!move_file_batch(&out->to_file, slice, &out->pace) ||
+            !send_batch(out, out->current + 1))
             return false;
     }
     return send_batch(out, out->list.count);
@@ -327,6 +331,7 @@ struct arrival {
     struct slice_list list;
     size_t filled, verified;
     size_t pages_to_verify;
+    uint64_t known_free; /* on the GPU: the last reading, less what has been taken since */
     struct pace pace;
 };
 
@@ -364,16 +369,27 @@ static bool verify_filled(struct arrival *in)
     return all_whole || fail(PARK_NOT_NOW, "its data came back with another digest");
 }
 
+/* Asking costs as much as a slice does, so it asks only when the last answer may not be enough. */
+static bool has_room_for(struct arrival *in, uint64_t bytes)
+{
+    if (in->known_free < bytes + AMPLE_ROOM)
+        in->known_free = gpu_free_bytes();
+    bool fits = in->known_free >= bytes + LEAST_FREE;
+    in->known_free -= fits ? bytes : 0;
+    return fits;
+}
+
 /* While it takes room as that comes, it leaves what a checkpoint of another process needs. */
 static bool allocate_again(struct arrival *in, struct slice *slice, uint64_t timeout)
 {
     uint64_t began = now();
     uint32_t error;
     for (;; pause_for(RETRY_INTERVAL)) {
-        bool fits = !timeout || !slice->lacks_memory || gpu_has_free(slice->bytes + LEAST_FREE);
+        bool fits = !timeout || !slice->lacks_memory || has_room_for(in, slice->bytes);
         error = fits ? redo_slice(slice) : STATUS_NO_MEMORY;
         if (!error || now() - began >= timeout)
             break;
+        in->known_free = 0;
         /* Without the first, the wait would count as copying. */
         if (!finish_batch(&in->pace) || (has_too_much_copy() && !verify_filled(in)))
             return false;
@@ -385,12 +401,12 @@ static bool allocate_again(struct arrival *in, struct slice *slice, uint64_t tim
 }
 
 static bool send_moves(const struct slice *slice, struct pace *pace, const struct page_move *moves,
-                       size_t *count)
+                       size_t *count, bool has_data)
 {
     size_t gathered = *count;
     *count = 0;
     /* Several slices may be under way, so that the link does not idle while the next is made. */
-    if (gathered && pace->pages_under_way >= pace->pages_a_batch && !finish_batch(pace))
+    if (has_data && pace->pages_under_way >= pace->pages_a_batch && !finish_batch(pace))
         return false;
     return !gathered || has_gone(slice) || start_batch(pace, moves, gathered);
 }
@@ -412,12 +428,13 @@ static bool fill(const struct slice *slice, struct pace *pace)
         moves[count++] = (struct page_move){address_of(slice, page), (uintptr_t)page->copy};
         with_data += page->is_in_ram;
         if (count == MOST_PAGES_A_BATCH || with_data >= pace->pages_a_batch) {
-            with_data = 0;
-            if (!send_moves(slice, pace, moves, &count))
+            if (!send_moves(slice, pace, moves, &count, with_data))
                 return false;
+            with_data = 0;
         }
     }
-    return move_file_batch(&from_file, slice, pace) && send_moves(slice, pace, moves, &count);
+    return move_file_batch(&from_file, slice, pace) &&
+           send_moves(slice, pace, moves, &count, with_data);
 }
 
 /* A restore has made the memory again, and has filled it from the placeholder. */
@@ -434,17 +451,36 @@ static int most_in_ram_first(const void *one, const void *other)
     return (a->address > b->address) - (a->address < b->address);
 }
 
+static void move_last_to(struct slice_list list, size_t at)
+{
+    struct slice *last = list.items[list.count - 1];
+    memmove(list.items + at + 1, list.items + at, (list.count - 1 - at) * sizeof *list.items);
+    list.items[at] = last;
+}
+
+/* Slices of zeros come last in the list, and are made while the others' data crosses the link. */
 bool bring_back(struct slice_list list, uint64_t timeout)
 {
+    size_t zeros = 0;
     for (size_t i = 0; i < list.count; i++) {
         list.items[i]->cost = 0;
         FOR_EACH_PAGE(page, list.items[i])
-            list.items[i]->cost += page->is_in_ram;
+            list.items[i]->cost += (size_t)page->is_in_ram + (page->digest.has_data != 0);
+        zeros += !list.items[i]->cost;
     }
+    size_t zeros_a_copy = zeros < list.count ? zeros / (list.count - zeros) + 1 : 0, zeros_due = 0;
     if (list.count)
         qsort(list.items, list.count, sizeof *list.items, most_in_ram_first);
     struct arrival in = {.list = list, .pace = {.to_gpu = true, .pages_a_batch = 1}};
     while (in.filled < list.count) {
+        /* With host memory short, the room goes to the slices whose pages it can then give up. */
+        if (zeros && zeros_due && !has_too_much_copy()) {
+            move_last_to(list, in.filled);
+            zeros--, zeros_due--;
+        } else {
+            zeros_due =
+                zeros_a_copy < MOST_ZEROS_BESIDE_A_COPY ? zeros_a_copy : MOST_ZEROS_BESIDE_A_COPY;
+        }
         struct slice *slice = list.items[in.filled];
         if (!has_gone(slice) && !is_restored(slice) && !allocate_again(&in, slice, timeout))
             break;

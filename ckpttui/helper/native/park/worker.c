@@ -107,7 +107,7 @@ bool pass_trials(void)
         !(status->park.is_proven = status->park.is_proven || prove_round_trip(false)))
         return false;
     /* A park can do without slices, so a failure of theirs is no problem of the task's. */
-    if (is_trial_due() && gpu_has_free(SMALLEST_PARKED + LEAST_FREE)) {
+    if (is_trial_due() && gpu_free_bytes() >= SMALLEST_PARKED + LEAST_FREE) {
         bool passed = prove_round_trip(true);
         trial_of_slices = passed ? PASSED : problem.result == PARK_IMPOSSIBLE ? FAILED : UNTRIED;
         problem.result = PARK_DONE;

@@ -193,7 +193,8 @@ int on_create_memory(const struct call *call)
         int kind, handle_kinds, location, device;
     } *properties = (void *)call->arguments[2];
     int device = properties && properties->location == LOCATION_DEVICE ? properties->device : -1;
-    return allocate(&(struct wanted_memory){call, device, call->arguments[1], WITH_HANDLE, release_memory});
+    return allocate(
+        &(struct wanted_memory){call, device, call->arguments[1], WITH_HANDLE, release_memory});
 }
 
 /* cuMemAllocAsync(pointer, bytes, stream). The FromPool version has a pool before the stream. */
@@ -213,7 +214,9 @@ struct array_description {
 static uint64_t array_bytes(struct array_description array)
 {
     uint32_t format = array.format;
-    uint64_t bytes = format == 1 || format == 8 ? 1 : format == 2 || format == 9 || format == 16 ? 2 : 4;
+    uint64_t bytes = format == 1 || format == 8                   ? 1
+                     : format == 2 || format == 9 || format == 16 ? 2
+                                                                  : 4;
     const uint64_t factors[] = {array.channels, array.width, array.height, array.depth};
     for (size_t i = 0; i < COUNT(factors); i++)
         if (__builtin_mul_overflow(bytes, factors[i] ? factors[i] : 1, &bytes))
@@ -241,7 +244,8 @@ int on_create_array(const struct call *call)
     } *flat = (void *)call->arguments[1];
     if (!flat)
         return create_array(call, 0);
-    struct array_description array = {flat->width, flat->height, 0, flat->format, flat->channels, 0};
+    struct array_description array = {flat->width,  flat->height,   0,
+                                      flat->format, flat->channels, 0};
     return create_array(call, array_bytes(array));
 }
 

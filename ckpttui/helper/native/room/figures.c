@@ -144,7 +144,8 @@ int on_get_pool_attribute(const struct call *call)
     } pools[POOLS_REMEMBERED];
     uint32_t attribute = (uint32_t)call->arguments[1];
     void *value = (void *)call->arguments[2];
-    size_t bytes = attribute < FIRST_LONG_POOL_ATTRIBUTE ? sizeof(int) : sizeof(uint64_t), place = 0;
+    size_t bytes = attribute < FIRST_LONG_POOL_ATTRIBUTE ? sizeof(int) : sizeof(uint64_t),
+           place = 0;
     while (place < POOLS_REMEMBERED && !claim_place(&pools[place].pool, call->arguments[0]))
         place++;
     bool has_place = value && attribute < POOL_ATTRIBUTES && place < POOLS_REMEMBERED;
