@@ -132,6 +132,8 @@ def begin_turn(member: Member, now: float) -> Member:
     pause = max(wait.pause_before, earlier.longest_pause if earlier else 0)
     turn = Turn(lent.began if lent else now, wait.urgency, wait.overdue, pause)
     running = Running(turn, now, place.thaw_began_at if isinstance(place, Away) else math.inf)
+    if isinstance(place, Running):
+        running = replace(running, freed_for_growth=place.freed_for_growth)
     first_at = now if wait.urgency else member.went_first_at
     return replace(member, place=running, wait=None, setback=Setback(), went_first_at=first_at)
 

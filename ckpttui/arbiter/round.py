@@ -22,7 +22,7 @@ from ckpttui.arbiter.events import (
 )
 from ckpttui.arbiter.evictions import Eviction, parkable_bytes, plan_evictions
 from ckpttui.arbiter.policy import Delay, Grant, Waiter
-from ckpttui.arbiter.states import Arbiter, Leaving, Member, Returning, Urgency, Wait
+from ckpttui.arbiter.states import Arbiter, Leaving, Member, Returning, Running, Urgency, Wait
 from ckpttui.arbiter.supply import Supply
 from ckpttui.arbiter.waiters import Kind, Want
 from ckpttui.model import Process, ProcessId, Reservation, State
@@ -33,7 +33,8 @@ from ckpttui.support.text import duration, size
 # A waiter that has waited for this many turns is no longer held back by higher priorities.
 OVERDUE_TURNS = 4
 _MOST_AT_ONCE = 8  # of the freezes for being idle, and of the guards
-_SHARE_FOR_GROWTH = 1 / 8  # of a GPU. With less, one that grows would ask at every allocation
+# One that keeps growing gets twice as much at each eviction, between these shares of its GPU.
+_LEAST_FOR_GROWTH, _MOST_FOR_GROWTH = 1 / 128, 1 / 8
 _TRIAL_POLL_INTERVAL, _SHORTEST_POLL_INTERVAL = 0.02, 0.005
 _SIGNAL_SECONDS, _SECONDS_BETWEEN_SIGNALS = 10.0, 5 * holders.TURN_AFTER_SIGNAL
 _REFUSAL_LOG_INTERVAL = 10.0
@@ -222,15 +223,31 @@ class Round:
             if not self._is_any_busy(ours):
                 self._start_chore(CheckThaw(want.due.members, self._now))
             return
-        gpus = self._snapshot.gpus if want.kind is Kind.GROW else ()
-        wished = {gpu.uuid: int((gpu.total_bytes or 0) * _SHARE_FOR_GROWTH) for gpu in gpus}
+        wished = self._wished_for_growth(ours[0]) if want.kind is Kind.GROW else {}
         is_easing = any(self._account.coming.get(gpu) for gpu in grant.lacking)
         parkers = () if is_easing else [x for x in self._holders if x.may_park and not x.pinned]
         evictions = plan_evictions(grant.leaving, parkers, grant.lacking, wished, self._snapshot)
+        place = self._members[ours[0].process.id].place
+        if want.kind is Kind.GROW and evictions and isinstance(place, Running):
+            count = sum(max(x, wished.get(gpu, 0)) for gpu, x in grant.lacking.items())
+            self._change(ours[0].process.id, place=replace(place, freed_for_growth=count))
         waiter, cut_short = grant.waiter, [x.id for x in grant.leaving if x.turn < x.least_turn]
         lenders = () if waiter.by_hand or waiter.lent_turn is not None else cut_short
         probing = bool(cut_short) and not waiter.goes_first
         self._evict(evictions, f"{waiter.ids[0].pid} needs the room", probing, lenders)
+
+    def _wished_for_growth(self, member: Member) -> Room:
+        """The first eviction in a turn frees only the shortfall."""
+        place = member.place
+        if not isinstance(place, Running) or self._now >= place.turn.began + member.terms.turn:
+            return {}
+        twice = 2 * place.freed_for_growth
+        totals = {gpu.uuid: gpu.total_bytes or 0 for gpu in self._snapshot.gpus}
+        return {
+            gpu: int(min(max(twice, total * _LEAST_FOR_GROWTH), total * _MOST_FOR_GROWTH))
+            for gpu, total in totals.items()
+            if twice
+        }
 
     def _evict(
         self,

@@ -39,6 +39,7 @@ class Running(Struct, frozen=True):
     returned_at: float = -math.inf  # if it has been away
     thaw_began_at: float = math.inf  # if the arbiter thawed it. Any later work is this turn's
     grant: Grant | None = None
+    freed_for_growth: int = 0  # by the last eviction for it
 
 
 class Away(Struct, frozen=True):

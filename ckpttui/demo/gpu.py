@@ -88,7 +88,7 @@ class Simulation:
             pids=lambda: [slot.pid for slot in self.live_slots()],
             simulated=True,
             history_directory=self.directory / "history",
-            cannot_save=None if (self.directory / FOLLOWS_LOADS).exists() else _CANNOT_SAVE,
+            cannot_save=lambda: None if (self.directory / FOLLOWS_LOADS).exists() else _CANNOT_SAVE,
         )
 
     @contextmanager

@@ -33,7 +33,7 @@ class Host:
     pids: Callable[[], Iterable[int]] = procfs.pids
     simulated: bool = False
     history_directory: Path | None = None  # if not the user's own
-    cannot_save: str | None = None  # why no process can be saved or loaded here
+    cannot_save: Callable[[], str | None] = lambda: None  # why nothing can be saved or loaded
 
 
 def memory() -> tuple[int | None, int | None]:

@@ -48,6 +48,7 @@ class Tracker:
         self._failed = self._is_forbidden = False
         self._waiting_seen_at: float | None = None
         self._gpu_uuids: tuple[str, ...] = ()
+        self._initialised_tid: int | None = None  # its service thread, once cuInit has succeeded
 
     def with_state(self, process: Process, afresh: bool, may_ask: bool) -> Process:
         """Asks the driver only if /proc shows a reason to, since a question disturbs the target."""
@@ -131,9 +132,14 @@ class Tracker:
         return replace(process, waiting=True, waiting_seconds=seconds, held_by_driver=True)
 
     def _has_no_gpu(self, process: Process) -> bool:
-        if process.state is not State.RUNNING or process.shares or process.ledger.in_transition:
+        reader, tid = self.reader, process.service.tid if process.service else None
+        if reader.holdings.cuda_is_initialised:
+            self._initialised_tid = tid
+        # Only an exec undoes a cuInit, so a reading that says otherwise fell between two changes.
+        if process.state is not State.RUNNING or process.shares or tid == self._initialised_tid:
             return False
-        reader = self.reader
+        if process.ledger.in_transition:
+            return False
         # A thaw may have come between the read of its mappings and the driver's answer.
         if reader.holdings.cuda_is_initialised is False and reader.read_at < self._asked_at:
             self._if_in_time(reader.read_holdings)

@@ -63,8 +63,18 @@ def test_the_least_recently_used_parks_first_and_only_the_shortfall():
     assert evicted(no_park) == {1: None, 2: None}
 
 
-def test_one_that_grows_gets_an_eighth_of_the_gpu():
-    assert evicted(after_a_turn(parkable(1, 70), asking(running(2, 9), 2, at=40))) == {1: 10}
+def test_one_that_grows_gets_the_shortfall_and_then_twice_as_much_up_to_an_eighth_of_the_gpu():
+    arbiter, size, parked_gib, parks = Stepper(), 9.25, 0, []
+    arbiter.observe(parkable(1, 70), running(2, size))
+    for now in range(40, 47):
+        holder = parkable(1, 70, parked_gib, wake=RULE if parked_gib else None)
+        job = asking(running(2, size), 1 / 32, at=now)
+        (order,) = only(Evict, arbiter.observe(holder, job, at=now))
+        arbiter.tell(Done(order, now))
+        parks.append(order.park_bytes / GIB)
+        size, parked_gib = size + parks[-1], parked_gib + parks[-1]
+        assert only(Answer, arbiter.observe(parkable(1, 70, parked_gib, wake=RULE), job, at=now))
+    assert parks == [1 / 32, 0.625, 1.25, 2.5, 5, 10, 10]
 
 
 def test_it_is_frozen_if_a_park_frees_under_half_or_contexts_take_an_eighth_of_the_gpu():
@@ -101,7 +111,7 @@ def test_a_waiter_is_parked_a_little_if_nobody_else_can_make_the_room_for_a_chec
 def test_room_that_was_coming_anyway_is_not_logged_as_made():
     arbiter, job = Stepper(), running(2, 9)
     arbiter.observe(parkable(1, 70), job)
-    (park,) = only(Evict, arbiter.observe(parkable(1, 70), asking(job, 1, at=40), at=40))
+    (park,) = only(Evict, arbiter.observe(parkable(1, 70), asking(job, 10, at=40), at=40))
     for parked_gib, is_logged in ((2, True), (3, False)):
         arbiter.observe(parkable(1, 70, parked_gib - 2), asking(job, 2, at=41), at=41)
         effects = arbiter.settle(parkable(1, 70, parked_gib), asking(job, 2, at=41), at=41)

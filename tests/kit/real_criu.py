@@ -81,7 +81,6 @@ def tell_gpu_of_loads(rig, directory, monkeypatch):
     (directory / "criu").chmod(0o755)
     monkeypatch.setenv("PATH", str(directory), prepend=os.pathsep)
     (rig.simulation.directory / FOLLOWS_LOADS).touch()
-    rig.host = rig.simulation.host()
 
 
 def end(pid):

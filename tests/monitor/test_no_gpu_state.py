@@ -8,8 +8,10 @@ from helpers import by_another_tool, cli, cli_json, customised, listed, state
 
 import ckpttui
 from ckpttui.control.runner import run
+from ckpttui.host.holdings import Holdings
 from ckpttui.model import Goal, Route
 from ckpttui.model.events import Request, StepFinished
+from ckpttui.monitor import reading
 from ckpttui.wake.watcher import WakeWatcher
 
 
@@ -59,6 +61,8 @@ import threading, time
 from contextlib import closing
 from ckpttui.control.runner import run
 from ckpttui.wake.watcher import WakeWatcher
+from ckpttui.host.holdings import Holdings
+from ckpttui.monitor import reading
 from ckpttui.model import Goal, Route
 from ckpttui.model.events import Request, StepFinished
 from ckpttui.host.system import name_this_thread
@@ -81,6 +85,14 @@ def test_a_watcher_does_not_lose_sight_of_a_process_between_two_steps(rig):
         for goal in (Goal.FREEZE, Goal.THAW):
             run(Request(goal, (job.pid,)), rig.host, lambda event: watch(watcher, event, seen))
     assert len(seen) == 4 and all(each.process(job.pid) for each in seen)
+
+
+def test_one_torn_reading_does_not_hide_a_process_that_has_initialised_cuda(rig, monkeypatch):
+    job = rig.start(progress="init only")
+    assert rig.seen(job)
+    monkeypatch.setattr(reading, "_HOLDINGS_MAX_AGE", 0)
+    monkeypatch.setattr(reading, "read_holdings", lambda *_: Holdings(nvidia_fds=5, nvidia_vmas=3))
+    assert rig.seen(job)
 
 
 def watch(watcher, event, seen):

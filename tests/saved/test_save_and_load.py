@@ -171,7 +171,6 @@ def test_an_image_on_disk_is_refused_and_the_remedy_works(rig, place, tmp_path):
 
 def test_the_demo_says_that_it_can_neither_save_nor_load(rig, place):
     (rig.simulation.directory / FOLLOWS_LOADS).unlink()
-    rig.host = rig.simulation.host()
     for goal, pid in ((Goal.SAVE, os.getpid()), (Goal.LOAD, None)):
         assert "The demo cannot save or load" in refusal(rig, goal, place, pid, force=True)
 
