@@ -13,10 +13,10 @@ from typing import Any
 
 from ckpttui.bench.disk_speed import measure_disk
 from ckpttui.bench.guard_cost import GuardCost, measure_guard
-from ckpttui.bench.switches import Switches, measure_switches
+from ckpttui.bench.switches import CASES, Switches, fits_in_ram, measure_switches
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
-from ckpttui.errors import CkpttuiError, Failed, HelperUnavailable
+from ckpttui.errors import CkpttuiError, Failed, HelperUnavailable, Refused
 from ckpttui.helper.attach import attach
 from ckpttui.helper.library import SPEEDUPS_VARIABLE
 from ckpttui.helper.status import Option
@@ -133,8 +133,13 @@ class Bench:
     def measure_switches(self, snapshot: Snapshot) -> None:
         if self._host.simulated:
             self.report.skipped.append(f"{SWITCH}: it needs a real GPU")
-        else:
-            self.report.switches = measure_switches(self._gpu, snapshot, self._announce)
+            return
+        if self._gpu.shares:
+            raise Refused(f"A switch fills GPU {self._gpu.index}, so it needs an unused one")
+        cases = [each for each in CASES if fits_in_ram(each, self._gpu, snapshot)]
+        for case in (each for each in CASES if each not in cases):
+            self.report.skipped.append(f"{SWITCH} between {case.name}: host memory is too small")
+        self.report.switches = measure_switches(self._gpu, cases, self._announce)
 
     def measure(self, workload_bytes: int, variants: list[str], repeat: int) -> None:
         with (

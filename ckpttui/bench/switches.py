@@ -18,7 +18,7 @@ from ckpttui.helper.status import Option, StatusPage
 from ckpttui.host.nvml import Nvml
 from ckpttui.model import Gpu, Snapshot
 from ckpttui.support.spawn import python_module
-from ckpttui.support.text import GIB, MIB, size
+from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
@@ -26,7 +26,7 @@ _WARM_UP_ROUNDS = 2
 _PAUSE = (
     0.3  # between requests, since a sharer lets a holder be until it has been quiet for a while
 )
-_HOST_ALLOWANCE = 4 * GIB
+_HOST_ALLOWANCE, _MOST_OF_RAM = 4 * GIB, 0.9
 
 
 class Case(NamedTuple):
@@ -78,15 +78,19 @@ class _Counts(NamedTuple):
     disk_bytes: int
 
 
+def fits_in_ram(case: Case, gpu: Gpu, snapshot: Snapshot) -> bool:
+    """Whether the data that is off the card at any one time needs no disk."""
+    away = (case.processes * case.share_of_card - 1) * (gpu.free_bytes or 0) * (1 - case.zeros)
+    return away + _HOST_ALLOWANCE <= (snapshot.memory_available_bytes or 0) * _MOST_OF_RAM
+
+
 def measure_switches(
-    gpu: Gpu, snapshot: Snapshot, announce: Callable[[str], None], cases: Sequence[Case] = CASES
+    gpu: Gpu, cases: Sequence[Case], announce: Callable[[str], None]
 ) -> list[Switches]:
     """The cases' shares are of what is free on the GPU."""
     free = gpu.free_bytes or 0
     if free < 4 * GIB:
         raise Refused(f"A switch fills GPU {gpu.index}, so it needs 4 GiB or more free there")
-    if (snapshot.memory_available_bytes or 0) < _HOST_ALLOWANCE:
-        raise Refused(f"A switch needs {size(_HOST_ALLOWANCE)} of free host memory")
     results = []
     for case in cases:
         announce(f"a switch between {case.name}")

@@ -23,6 +23,7 @@ from helpers import (
 )
 from sharers import sharing
 
+from ckpttui.bench.switches import Case, measure_switches
 from ckpttui.helper.status import StatusPage
 from ckpttui.support.text import GIB, MIB
 
@@ -35,6 +36,7 @@ from .programs import (
     serving,
     stepping,
     training,
+    with_free_ram,
     workload,
 )
 
@@ -183,3 +185,18 @@ def test_the_benchmark_of_switches(empty_card):
     for switch in report["switches"][:3]:
         assert 1 <= switch["copied_in_bytes"] / switch["shortfall_bytes"] < 1.2
         assert switch["host_copy_bytes"] < 1.2 * switch["shortfall_bytes"]
+
+
+def test_switches_on_a_card_of_8_gib_and_with_half_of_the_data_on_disk(nvml, empty_card):
+    def measure(case):
+        (found,) = measure_switches(nvml.gpus()[0], [case], print)
+        print(found, flush=True)
+        return found
+
+    with hog() as filler:
+        filler.order("fill", leave=8 * GIB)
+        small = measure(Case("models on a small card", 0.75, rounds=2))
+        assert small.copied_in_bytes < small.size and not small.disk_bytes
+        with with_free_ram(psutil.virtual_memory().total // 32 + 12 * GIB):
+            four = measure(Case("four servers", 0.76, GIB, processes=4, rounds=1))
+        assert four.disk_bytes > 4 * GIB

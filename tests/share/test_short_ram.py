@@ -2,9 +2,10 @@
 
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
+from daemon_namespaces import child_cgroup
 from helpers import cli, cli_json, eventually, listed, side_by_side
 from sharers import claimed, parkable, sharing, write_config
 from short_hosts import shorten
@@ -70,6 +71,23 @@ def test_two_parks_at_once_do_not_count_on_the_same_memory(rig, spilling, short)
         assert job.order("verify") and listed(job.pid)["disk_bytes"] == 0
 
 
+def test_two_idle_ones_in_a_cgroup_survive_a_third_that_wants_their_room(make_rig, spilling, root):
+    rig = make_rig(mib=512)
+    jobs = [parkable(rig.start(202, f"server {number}")) for number in range(2)]
+    with child_cgroup("memory") as group, ExitStack() as cleanup:
+        (group / "memory.limit_in_bytes").write_text(str(350 * MIB))
+        for job in jobs:  # what it has already, its "GPU memory" too, stays charged to our own
+            (group / "cgroup.procs").write_text(str(job.pid))
+            cleanup.callback(job.close)
+        third = rig.start(4, "third")
+        with sharing("--all"):
+            claimed(rig, *jobs, third)
+            assert third.order("allocate", mib=460, zeros=True) == 0
+            eventually(lambda: all(listed(job.pid)["parked"] for job in jobs))
+            assert sum(listed(job.pid)["disk_bytes"] for job in jobs) >= 50 * MIB
+        assert int((group / "memory.max_usage_in_bytes").read_text()) < 340 * MIB
+
+
 def test_one_with_pages_on_disk_is_frozen_and_thawed(rig, spilling, short):
     job = parkable(rig.start(102))
     short([job], 50)
@@ -90,31 +108,26 @@ def test_a_park_that_fits_nowhere_is_undone(rig, spilling, short, disk_mib):
     assert job.order("verify")
 
 
+def take_turns(rig, short, count, mib, ram_mib):
+    jobs = [rig.start(4, f"server {number}") for number in range(count)]
+    short(jobs, ram_mib)
+    with sharing("--all"), within(ram_mib, jobs):
+        claimed(rig, *jobs)
+        assert all(job.order("allocate", mib=mib) == 0 for job in jobs)
+        assert all(job.order("verify") for job in jobs * 2)
+    return jobs
+
+
 @pytest.mark.parametrize("may_spill", [False, True])
 def test_the_side_that_comes_in_hands_its_pages_to_the_other(rig, disk, short, may_spill):
     """Each needs 170 MiB of the other's room, and RAM has room for 220."""
     write_config(f'spill_directory = "{disk if may_spill else "off"}"')
-    jobs = [rig.start(4, f"server {number}") for number in range(2)]
-    short(jobs, 220)
-    with sharing("--all"), within(220, jobs):
-        claimed(rig, *jobs)
-        for job in jobs:
-            assert job.order("allocate", mib=192) == 0
-        for job in jobs * 2:
-            assert job.order("verify")
-        assert all(job.order("report")["steps"].count("checkpoint") == 0 for job in jobs)
+    jobs = take_turns(rig, short, 2, 192, 220)
+    assert all("checkpoint" not in job.order("report")["steps"] for job in jobs)
 
 
 def test_three_take_turns_with_half_of_their_data_on_disk(rig, spilling, short):
-    jobs = [rig.start(4, f"server {number}") for number in range(3)]
-    short(jobs, 140)
-    with sharing("--all"), within(140, jobs):
-        claimed(rig, *jobs)
-        for job in jobs:
-            assert job.order("allocate", mib=160) == 0
-        for job in jobs * 2:
-            assert job.order("verify")
-        assert sum(map(written_mib, jobs)) >= 100
+    assert sum(map(written_mib, take_turns(rig, short, 3, 160, 140))) >= 100
 
 
 def test_a_sleepers_pages_go_to_disk_when_ram_is_needed(rig, spilling, short):
