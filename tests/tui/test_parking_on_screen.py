@@ -27,7 +27,7 @@ async def test_a_key_parks_a_real_process_and_another_thaws_it(rig, helper_built
     job = parkable(rig.start(66, zeros=0.5))
     async with watching(rig, job) as pilot:
         await confirm(pilot, "z", steps="lock, park")
-        for words in ("◔ parked", "64 MiB is parked, in a host copy of", "1 process, 1 parked"):
+        for words in ("◔ parked", "64 MiB is parked. Its host copy", "1 process, 1 parked"):
             await until(pilot, words)
         await until(pilot, lambda: pilot.app.memory.result)
         await settle(pilot)

@@ -49,7 +49,7 @@ class TrendPlot(Lines):
         owner = process or other
         gpu = next(iter(snapshot.gpus_of(owner) if owner else snapshot.gpus), None)
         digits = max((len(str(each.pid)) for each in snapshot.processes), default=0)
-        name_width = max(len("GPU memory"), digits + len(" on disk"))
+        name_width = max(len("GPU memory"), digits + len(" on GPU"))
         columns = width - name_width - _FIGURE_WIDTH
         if columns < _LEAST_COLUMNS or height < 3 or not (gpu or process):
             return self.show([])
@@ -127,7 +127,7 @@ class TrendPlot(Lines):
                 Lane(f"{process.pid} in RAM", *anon, top, text.size, palette.staging),
             ]
             if any(disk[0]):
-                lanes.append(Lane(f"{process.pid} on disk", *disk, top, text.size, palette.frozen))
+                lanes.append(Lane(f"{process.pid} disk", *disk, top, text.size, palette.frozen))
         return lanes
 
 
