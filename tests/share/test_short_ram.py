@@ -82,8 +82,8 @@ def test_two_idle_ones_in_a_cgroup_survive_a_third_that_wants_their_room(make_ri
         third = rig.start(4, "third")
         with sharing("--all"):
             claimed(rig, *jobs, third)
-            assert third.order("allocate", mib=460, zeros=True) == 0
-            eventually(lambda: all(listed(job.pid)["parked"] for job in jobs))
+            assert third.order("allocate", mib=440, zeros=True) == 0
+            assert all(listed(job.pid)["parked"] for job in jobs)
             assert sum(listed(job.pid)["disk_bytes"] for job in jobs) >= 50 * MIB
         assert int((group / "memory.max_usage_in_bytes").read_text()) < 340 * MIB
 
