@@ -66,7 +66,7 @@ class HostClaim:
     def for_park(self, count: int) -> Iterator[None]:
         """The block parks up to `count` bytes."""
         status = self._page.read()
-        self._page.write(host_limit=status.park.copy_bytes, keep_bytes=_NO_LIMIT)
+        self._page.write(host_limit=status.park.copy_bytes, disk_limit=0, keep_bytes=_NO_LIMIT)
         try:
             if not status.copy.has_slices:  # a helper from before slices never asks
                 self._grant(self._page.read(), status.park.copy_bytes + count + _SMALLEST_GRANT)
@@ -105,12 +105,13 @@ class HostClaim:
         pid, copy, limit = self._member.pid, status.park.copy_bytes, status.park.host_limit
         lacking = max(0, wanted - copy)
         if limit < wanted:
-            self._page.write(disk_limit=status.copy.disk_bytes + spill.disk_room(self._directory))
+            disk = status.copy.disk_bytes + spill.disk_room(self._directory)
             self._bookkeeper.claim(pid, lacking, lacking)
             most = min(wanted, copy + budget.room_for_copy(*self._look_again()))
             large = wanted // _MOST_GRANTS_BESIDE_A_DISK if status.copy.copy_fd else 0
             if most == wanted or most >= limit + max(_SMALLEST_GRANT, large):
                 self._page.write(host_limit=(limit := most))
+            self._page.write(disk_limit=max(1, disk))  # the helper takes 0 for no answer yet
         self._bookkeeper.claim(pid, max(0, limit - copy), lacking)
 
     def _look_again(self) -> tuple[Process, Snapshot]:

@@ -97,7 +97,7 @@ static void with_little_room(unsigned round)
     if (!spill_is_open())
         spill_open(open(directory, O_TMPFILE | O_RDWR, 0600));
     status->park.host_limit = (uint64_t)rand() % PAGES * PAGE_BYTES;
-    status->copy.disk_limit = round % 4 == 3 ? (uint64_t)rand() % 4 * PAGE_BYTES : TOTAL;
+    status->copy.disk_limit = round % 4 == 3 ? 1 + (uint64_t)rand() % 4 * PAGE_BYTES : TOTAL;
     status->copy.keep_bytes = (uint64_t)rand() % LARGE;
     enum park_result result = park(1 + (uint64_t)rand() % LARGE);
     assert(result == PARK_DONE || (round % 4 == 3 && strstr(status->park_problem, "nor the disk")));
@@ -122,6 +122,27 @@ static void everything_fits_on_disk(void)
         come_back();
     }
     assert(run(COMMAND_DROP_COPY, 0) == PARK_DONE && !status->park.copy_bytes);
+}
+
+static void *answer_late(void *unused)
+{
+    while (!status->copy.host_wanted)
+        pause_for(MILLISECOND);
+    pause_for(400 * MILLISECOND);
+    status->park.host_limit = status->copy.disk_limit = TOTAL;
+    return unused;
+}
+
+static void a_late_answer_sends_nothing_to_disk(void)
+{
+    pthread_t thread;
+    spill_open(open(directory, O_TMPFILE | O_RDWR, 0600));
+    status->park.host_limit = status->copy.disk_limit = 0;
+    pthread_create(&thread, NULL, answer_late, NULL);
+    assert(park(LARGE) == PARK_DONE && !status->copy.disk_bytes);
+    pthread_join(thread, NULL);
+    come_back();
+    assert(run(COMMAND_DROP_COPY, 0) == PARK_DONE);
 }
 
 static void *export_both(void *by_handle)
@@ -188,6 +209,7 @@ int main(int count, char **arguments)
     for (unsigned round = 0; round < 24; round++)
         with_little_room(round);
     everything_fits_on_disk();
+    a_late_answer_sends_nothing_to_disk();
     a_second_mapping_sees_every_slice();
     assert(cuMemFree_v2(large) == 0 && free_bytes == before);
     only_what_is_exported_is_made_whole();

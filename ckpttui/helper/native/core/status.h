@@ -200,7 +200,7 @@ struct status {
         word disk_bytes;
         word bytes_from_disk; /* it only ever grows */
         /* ckpttui writes the rest. */
-        word disk_limit;
+        word disk_limit;  /* 0 until it has answered a park's first request for host memory */
         word keep_bytes;  /* an unpark gives the host memory beyond this back as it goes */
         word ahead_bytes; /* the park that a copy ahead of need is for; 0 for a whole one */
         word may_park, may_slice;

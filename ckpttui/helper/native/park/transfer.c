@@ -256,17 +256,23 @@ static bool is_interrupted(const struct departure *out)
     return !out->then_park && status->guard.waiting_since;
 }
 
+/* The disk is a way out only once ckpttui has answered, which can take long on a busy host. */
+static uint64_t wait_for_ram(const struct departure *out)
+{
+    bool may_use_disk = spill_is_open() && status->copy.disk_limit;
+    return may_use_disk || !out->then_park ? SHORT_WAIT_FOR_RAM : LONG_WAIT_FOR_RAM;
+}
+
 /* The room on the GPU is given back first, since the process that takes it then gives up its own
  * host copy. Returns false only on a failure; the page may still have no place afterwards. */
 static bool find_host_memory(struct departure *out, struct page *page)
 {
     uint64_t began = now(), limit = status->park.host_limit;
-    bool has_other_way = spill_is_open() || !out->then_park;
-    uint64_t deadline = began + (has_other_way ? SHORT_WAIT_FOR_RAM : LONG_WAIT_FOR_RAM);
     if (out->waited_at_limit != limit + 1 && !host_copy_take(page)) {
         if (problem.result != PARK_DONE || !send_all(out, out->current))
             return false;
-        while (status->park.host_limit == limit && now() < deadline && !is_interrupted(out))
+        while (status->park.host_limit == limit && now() < began + wait_for_ram(out) &&
+               !is_interrupted(out))
             pause_for(RETRY_INTERVAL);
         limit = status->park.host_limit;
         if (!host_copy_take(page))
