@@ -1,11 +1,14 @@
 """Parking from the screen, and how a parked process is shown."""
 
+import asyncio
 import re
 
 import samples
+from helpers import cli
 from pictures import screen_text, settle, until
 from screens import headless, showing, watching
-from sharers import parkable
+from sharers import parkable, write_config
+from short_hosts import shorten
 
 from ckpttui.model import Freezer, Goal, ProcessId, Record, Sharing, State, Step, WakeRule, Work
 from ckpttui.model.parking import Parking
@@ -93,3 +96,16 @@ def test_a_copy_ahead_is_not_called_parking():
         return state_words(process, samples.snapshot(process))
 
     assert (words(Goal.PARK), words(Goal.PREPARE)) == ("parking", "copying ahead")
+
+
+@headless
+async def test_what_is_on_disk_is_shown(rig, helper_built, disk, monkeypatch, tmp_path):
+    write_config(f'spill_directory = "{disk}"')
+    job = parkable(rig.start(162))
+    shorten(monkeypatch, tmp_path, [job.pid], 60)
+    async with watching(rig, job) as pilot:
+        await until(pilot, "● running")
+        await asyncio.to_thread(cli, "park", job.pid)
+        await until(pilot, "160 MiB is parked")
+        await pilot.press("v")
+        await until(pilot, lambda: re.search(rf"{job.pid} disk +1\d\d MiB", screen_text(pilot.app)))
