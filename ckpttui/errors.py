@@ -1,5 +1,14 @@
 """The errors that reach a user. Each message names the cause and the next step."""
 
+import os
+
+
+def how_to_get_permission(capabilities: str = "CAP_SYS_PTRACE and CAP_DAC_OVERRIDE") -> str:
+    """Root is refused where it lacks a capability, as it does in most containers."""
+    if os.geteuid():
+        return "Run with sudo"
+    return f"Run ckpttui with {capabilities}, or outside the container"
+
 
 class CkpttuiError(Exception):
     """Base of every error that ckpttui raises on purpose."""
@@ -15,7 +24,7 @@ class DriverError(CkpttuiError):
 
 class NoPermission(DriverError):
     def __init__(self) -> None:
-        super().__init__("no permission: it belongs to another user. Run ckpttui with sudo")
+        super().__init__(f"no permission: it belongs to another user. {how_to_get_permission()}")
 
 
 class NoAnswer(DriverError):

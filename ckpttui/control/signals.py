@@ -3,7 +3,7 @@
 import os
 import signal
 
-from ckpttui.errors import CkpttuiError, ProcessGone
+from ckpttui.errors import CkpttuiError, ProcessGone, how_to_get_permission
 from ckpttui.host import procfs
 from ckpttui.model import ProcessId
 
@@ -21,7 +21,8 @@ def send_signal(process: ProcessId, number: signal.Signals) -> None:
         finally:
             os.close(directory)
     except PermissionError:
-        raise CkpttuiError(f"{process.pid} is another user's. Run ckpttui with sudo") from None
+        remedy = how_to_get_permission("CAP_KILL")
+        raise CkpttuiError(f"{process.pid} is another user's. {remedy}") from None
     except (FileNotFoundError, ProcessLookupError):
         raise ProcessGone(f"{process.pid} has exited") from None
     except OSError as error:

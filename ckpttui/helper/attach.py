@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckpttui.errors import HelperHindered, HelperUnavailable
+from ckpttui.errors import HelperHindered, HelperUnavailable, how_to_get_permission
 from ckpttui.helper import library, seccomp
 from ckpttui.helper.layout import Status
 from ckpttui.helper.ptrace import SIGRETURN_STUB, IdleThread
@@ -69,7 +69,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, HelperUnavailable):
         return str(error)
     if isinstance(error, PermissionError):
-        return f"ptrace is denied. Run with sudo. Or: {_WITHOUT_PTRACE.lower()}"
+        return f"ptrace is denied. {how_to_get_permission()}. Or: {_WITHOUT_PTRACE.lower()}"
     if isinstance(error, FileNotFoundError | ProcessLookupError):
         return "the process has exited"
     if isinstance(error, OSError) and error.errno in _SHORTAGES:

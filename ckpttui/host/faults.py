@@ -1,8 +1,8 @@
 """Describes a read of /proc that failed although the process may still exist."""
 
 import errno
-import os
 
+from ckpttui.errors import how_to_get_permission
 from ckpttui.host.deadline import Overdue
 from ckpttui.model import ReadFailure
 
@@ -12,13 +12,6 @@ _REMEDIES = {
     errno.ENOMEM: "Free some memory",
     errno.EAGAIN: "Raise the limit with `ulimit -u`",
 }
-
-
-def how_to_get_permission() -> str:
-    """Root is refused where it lacks a capability, as it does in most containers."""
-    if os.geteuid():
-        return "Run with sudo"
-    return "Run ckpttui with CAP_SYS_PTRACE and CAP_DAC_OVERRIDE, or outside the container"
 
 
 def read_failure_from(pid: int | None, error: OSError) -> ReadFailure:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
-from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.errors import CkpttuiError, Refused, how_to_get_permission
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.holdings import read_holdings
@@ -24,7 +24,7 @@ _SMALLEST_IMAGE = 4 * MIB
 _PAGEMAP_BATCH = 1 << 18
 _PRESENT_OR_SWAPPED = 62  # These two flags are the top bits of a pagemap entry.
 _IS_MMAPPED = 2  # glibc sets this bit in the size of a chunk that has its own mapping.
-_NEEDS_PTRACE = "Reading another process's memory needs ptrace rights. Run with sudo"
+_NEEDS_PTRACE = "Reading another process's memory needs ptrace rights"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _Word = ctypes.c_size_t
@@ -58,7 +58,9 @@ class Image:
         local, remote = _Vector(address, count), _Vector(self.span.start + offset, count)
         if _libc.process_vm_readv(self.process.pid, local, 1, remote, 1, 0) != count:
             self.check_unchanged()
-            raise CkpttuiError(f"The image cannot be read. {_NEEDS_PTRACE}")
+            raise CkpttuiError(
+                f"The image cannot be read. {_NEEDS_PTRACE}. {how_to_get_permission()}"
+            )
         if self.file_fd:
             self._add_from_file(address, offset, count)
 
@@ -115,7 +117,7 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
         spans = read_holdings(pid, host.device_prefix).private_memory or ()
         found = _candidates(pid, spans)
     except PermissionError:
-        raise Refused(_NEEDS_PTRACE) from None
+        raise Refused(f"{_NEEDS_PTRACE}. {how_to_get_permission()}") from None
     if not found:
         raise CkpttuiError(
             f"None of {pid}'s mappings looks like an image. It may hold no GPU state"

@@ -10,11 +10,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ckpttui.driver import Driver
-from ckpttui.errors import CkpttuiError, ProcessGone
+from ckpttui.errors import CkpttuiError, ProcessGone, how_to_get_permission
 from ckpttui.host import attribution, clock, orphans, procfs, system
 from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
 from ckpttui.host.discovery import Discovery, Threads
-from ckpttui.host.faults import how_to_get_permission, read_failure_from
+from ckpttui.host.faults import read_failure_from
 from ckpttui.host.holdings import holder_name
 from ckpttui.model import (
     Death,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ckpttui.errors import Refused
+from ckpttui.errors import Refused, how_to_get_permission
 from ckpttui.host import procfs
 from ckpttui.model import (
     Process,
@@ -207,7 +207,9 @@ class Membership:
             self.log_once(f"Leaving {process.label} alone: another sharer has it")
             return False
         if process.is_forbidden:
-            self.log_once(f"Leaving {process.label} alone: no permission. Run with sudo")
+            self.log_once(
+                f"Leaving {process.label} alone: no permission. {how_to_get_permission()}"
+            )
             return False
         terms = terms_of([process], self._config, snapshot)
         self.members[process.id] = Member(process, terms, first_seen=process)

@@ -10,6 +10,8 @@ from helpers import cli, customised, eventually
 
 from ckpttui.control.plan import make_plan
 from ckpttui.control.signals import send_signal
+from ckpttui.errors import NoPermission
+from ckpttui.helper import attach
 from ckpttui.host import attribution, faults, procfs
 from ckpttui.model import Goal, Selection, Share
 from ckpttui.model.events import Request
@@ -71,4 +73,6 @@ def test_only_a_user_who_is_not_root_is_told_to_use_sudo(monkeypatch, uid):
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     unseen = attribution.describe_unmatched((Share(4121, "GPU-a", MIB),), ())
     refused = faults.read_failure_from(4121, PermissionError(13, "Permission denied")).remedy
-    assert ("sudo" in unseen) == ("sudo" in refused) == bool(uid)
+    denied = attach._explain(PermissionError())
+    for advice in (unseen, refused, denied, str(NoPermission())):
+        assert ("sudo" in advice) == bool(uid)

@@ -11,7 +11,7 @@ import msgspec
 from ckpttui import schema
 from ckpttui.cli import common
 from ckpttui.cli.investigating.inside import print_inside
-from ckpttui.errors import BadFile
+from ckpttui.errors import BadFile, how_to_get_permission
 from ckpttui.history import describe, recording
 from ckpttui.history.recording import Recording
 from ckpttui.history.store import History
@@ -71,7 +71,7 @@ def _history_of_all_users(name: str | None, as_json: bool) -> None:
         common.print_err(f"Skipped: {problem}")
     if unreadable:
         homes = ", ".join(unreadable)
-        common.print_err(f"No permission to look in {homes}. Run with sudo to include them.")
+        common.print_err(f"No permission to look in {homes}. {how_to_get_permission()}.")
     if name:
         matches = [each for each in found.entries if each.summary.id.startswith(name)]
         matches = found.entries[:1] if name == "last" else matches
