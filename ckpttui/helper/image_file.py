@@ -19,19 +19,28 @@ from ckpttui.host import procfs
 
 _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
 _TMPFS, _RAMFS, _OVERLAY = 0x01021994, 0x858458F6, 0x794C7630
+# NFS, CIFS, SMB2, Ceph, Lustre, GPFS and BeeGFS.
+_ON_NETWORK = (0x6969, 0xFF534D42, 0xFE534D42, 0x00C36400, 0x0BD00BD0, 0x47504653, 0x19830326)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _file_system_type(directory: str) -> int | None:
+    statfs = (ctypes.c_long * 32)()  # its first word is the type
+    return int(statfs[0]) if _libc.statfs(os.fsencode(directory), statfs) == 0 else None
+
+
+def is_on_network(directory: str) -> bool:
+    return _file_system_type(directory) in _ON_NETWORK
+
+
 def is_in_memory(directory: str) -> bool:
     """Whether the directory's files are kept in RAM."""
-    statfs = (ctypes.c_long * 32)()  # its first word is the file system's type
-    if _libc.statfs(os.fsencode(directory), statfs) != 0:
-        return False
+    kind = _file_system_type(directory)
     try:
-        if statfs[0] == _OVERLAY:
+        if kind == _OVERLAY:
             return _keeps_synced_pages(directory)
-        return statfs[0] in (_TMPFS, _RAMFS) or _is_ram_device(os.stat(directory).st_dev)
+        return kind in (_TMPFS, _RAMFS) or _is_ram_device(os.stat(directory).st_dev)
     except OSError:  # then no image can be written there either, and that is reported
         return False
 

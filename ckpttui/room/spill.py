@@ -4,6 +4,7 @@ import os
 from functools import cache
 
 from ckpttui.helper import image_file
+from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB
 
 _LEAST_RESERVE, _MOST_RESERVE, _RESERVED_SHARE = GIB // 4, 8 * GIB, 1 / 20
@@ -14,13 +15,18 @@ def reserve(total_bytes: int) -> int:
     return min(max(_LEAST_RESERVE, int(total_bytes * _RESERVED_SHARE)), _MOST_RESERVE)
 
 
+def is_default_on_network(directory: str) -> bool:
+    """GPU data goes over the network only to a directory that somebody chose."""
+    return directory == Config.spill_directory and image_file.is_on_network(directory)
+
+
 def disk_room(directory: str | None) -> int:
     """0 if spilling is off, or the directory cannot be used."""
     if not directory or not os.access(directory, os.W_OK | os.X_OK):
         return 0
     try:
         found = os.statvfs(directory)
-        if _is_in_memory(directory, found.f_fsid):
+        if _is_in_memory(directory, found.f_fsid) or is_default_on_network(directory):
             return 0
     except OSError:
         return 0

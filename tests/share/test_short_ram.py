@@ -10,8 +10,12 @@ from helpers import cli, cli_json, eventually, listed, side_by_side
 from sharers import claimed, parkable, sharing, write_config
 from short_hosts import shorten
 
+from ckpttui.control.checks import directory
+from ckpttui.helper import image_file
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
+from ckpttui.room import spill
+from ckpttui.settings.config import Config
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -139,3 +143,12 @@ def test_a_sleepers_pages_go_to_disk_when_ram_is_needed(rig, spilling, short):
         eventually(lambda: listed(job.pid)["ram_bytes"] <= 40 * MIB)
         assert "moves to disk" in sharer.said() and listed(job.pid)["disk_bytes"] >= 60 * MIB
         assert job.order("verify")
+
+
+def test_the_default_directory_is_not_used_if_it_is_on_the_network(disk, monkeypatch):
+    monkeypatch.setattr(Config, "spill_directory", str(disk))
+    assert spill.disk_room(str(disk)) and not directory.refusal(str(disk))
+    monkeypatch.setattr(image_file, "_file_system_type", lambda _: 0x6969)  # NFS
+    assert not spill.disk_room(str(disk))
+    assert "network file system" in directory.refusal(str(disk)).message
+    assert spill.disk_room(str(disk.parent)) and not directory.refusal(str(disk.parent))

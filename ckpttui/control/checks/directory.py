@@ -21,6 +21,9 @@ def refusal(directory: str, need: int = 0, leaves_reserve: bool = False) -> Chec
     if image_file.is_in_memory(directory):
         in_ram = f"{directory} is on tmpfs or a RAM disk, which is host memory"
         return refuse(DISK, in_ram, "Name a directory on a disk")
+    if spill.is_default_on_network(directory):
+        remote = f"{directory} is on a network file system"
+        return refuse(DISK, remote, "Name a directory on a local disk")
     if not os.access(directory, os.W_OK | os.X_OK):
         return refuse(DISK, f"You cannot write to {directory}", "Name another directory")
     reserve = spill.reserve(found.f_blocks * found.f_frsize) if leaves_reserve else 0
