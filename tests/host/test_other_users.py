@@ -170,22 +170,19 @@ def test_a_limit_above_the_target_is_seen_and_so_is_its_container(rig, cgroup):
     assert listed(job.pid)["container"] == "ab12ab12ab12"
 
 
-def test_a_host_copy_is_kept_only_under_a_limit_that_the_sharer_is_under_too(
-    rig, cgroup, helper_built
-):
+def test_a_host_copy_takes_at_most_half_of_the_room_under_a_limit(rig, cgroup, helper_built):
     job = parkable(rig.start(140))
     outer, v1 = cgroup(job, "memory", "memory.max")
     limit = outer / ("memory.limit_in_bytes" if v1 else "memory.max")
     limit.write_text(str(4 * GIB))
-    assert "limit of its own" in cli("prepare", "--park", job.pid, code=3).stderr
-    (members,) = outer.glob("*/cgroup.procs")
-    with sharing("--all", preexec_fn=lambda: members.write_text("0")) as sharer:
-        eventually(lambda: listed(job.pid)["host_copy_bytes"] > 128 * MIB)
-        limit.write_text(str(GIB))
-        eventually(lambda: not listed(job.pid)["host_copy_bytes"])
-        eventually(lambda: "Host memory is short" in sharer.said())
+    cli("prepare", "--park", job.pid)
+    assert listed(job.pid)["host_copy_bytes"] > 128 * MIB
+    with sharing("--all") as sharer:
+        sharer.await_status("awake", job.pid)
+        limit.write_text(str(200 * MIB))
+        eventually(lambda: listed(job.pid)["host_copy_bytes"] <= 100 * MIB)
+        assert listed(job.pid)["host_copy_bytes"] >= 32 * MIB
     assert job.order("verify")
-    eventually(lambda: set(members.read_text().split()) == {str(job.pid)})
 
 
 @pytest.mark.parametrize("controller", ["freezer", "unified"])

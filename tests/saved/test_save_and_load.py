@@ -115,7 +115,7 @@ def test_a_parked_process_is_saved_whole_and_without_its_host_copy(rig, place):
     own = procfs.status(child.pid).number("RssAnon")
     cli("park", child.pid)
     steps = [each["step"] for each in cli_json("save", child.pid, place)["steps"]]
-    assert steps == ["unpark", "lock", "checkpoint", "dump"]
+    assert steps == ["lock", "checkpoint", "dump"]
     assert sum(each.stat().st_size for each in place.glob("pages-*.img")) - own < 100 * MIB
     end(child.pid)
     cli("load", place)

@@ -93,6 +93,16 @@ def test_max_memory_counts_the_context_and_holds_without_room_on_demand(rig, on_
         assert 96 * MIB <= listed(job.pid)["gpu_bytes"] <= 100 * MIB  # the helper takes 3 MiB
 
 
+def test_a_context_that_does_not_fit_under_max_memory_is_refused(rig):
+    rules('max_memory = "1MiB"')
+    with sharing("--all"):
+        claimed(rig, job := newcomer(rig))
+        assert job.order("make context") == OUT_OF_MEMORY
+        with StatusPage.find(job.pid) as page:
+            assert b"its max_memory is 1" in page.read().notice.text
+        assert rig.simulation.free_bytes(0) == 256 * MIB
+
+
 def test_without_room_on_demand_nobody_is_moved_for_an_allocation(rig):
     rules(share="room_on_demand = false")
     idle, growing = rig.start(200, zeros=1), rig.start(10)
