@@ -58,6 +58,11 @@ class BadSelection(Refused):
     """A selector names a user or a GPU that this host does not have."""
 
 
+class NothingMatches(Refused):
+    def __init__(self) -> None:
+        super().__init__("No CUDA process matches. `ckpttui list` shows them all")
+
+
 class Failed(CkpttuiError):
     """A step failed. The message says where each process is now."""
 

@@ -9,7 +9,7 @@ import click
 from msgspec.structs import replace
 
 from ckpttui.cli import common
-from ckpttui.errors import Refused
+from ckpttui.errors import NothingMatches, Refused
 from ckpttui.model import Goal, Process, Resolution, Selection, Snapshot
 from ckpttui.model.events import Request
 from ckpttui.model.selection import SELECTORS
@@ -116,7 +116,7 @@ def _show(selection: Selection, snapshot: Snapshot) -> tuple[Process, ...]:
         common.print_err(warning)
     chosen = find(selection, snapshot).selected
     if not chosen:
-        raise Refused("No CUDA process matches. `ckpttui list` shows them all")
+        raise NothingMatches
     for process in chosen:
         common.print_err(_describe(process))
     return chosen

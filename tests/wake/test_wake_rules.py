@@ -163,6 +163,15 @@ def test_lend_gives_the_command_its_streams_and_gives_back_only_what_it_took(rig
     assert (state(job.pid), state(stays.pid)) == ("running", "checkpointed")
 
 
+def test_lend_runs_the_command_when_nothing_matches(rig):
+    job = rig.start()
+    line = ("--match", "no-such-program", "--", "sh", "-c", "cat; exit 7")
+    done = cli("lend", *line, input="typed\n", code=7)
+    assert done.stdout == "typed\n" and "no loan" in done.stderr
+    assert not cli("lend", "--dry-run", *line, input="typed\n", code=3).stdout
+    assert not job.order("report")["steps"]
+
+
 def start_loan(job, *program):
     """The command is running by the time this returns its pid."""
     lender = start_cli("lend", job.pid, "--", *program or ("sh", "-c", "echo $$; exec sleep 60"))

@@ -12,6 +12,7 @@ from ckpttui.cli.acting.borrower import Borrower, exit_like
 from ckpttui.cli.acting.follow import follow, start_worker, watch
 from ckpttui.cli.replace_process import CannotRun
 from ckpttui.control.checks.wake_rules import to_thaw_later
+from ckpttui.errors import NothingMatches
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, Process, Selection
@@ -57,7 +58,13 @@ def lend(
         common.print_err(f"ckpttui: {error}")
         raise SystemExit(error.exit_code) from None
     with borrower:
-        request = selecting.with_pids(request, selection, given, "freeze", yes)
+        try:
+            request = selecting.with_pids(request, selection, given, "freeze", yes)
+        except NothingMatches:
+            if request.pids or request.dry_run:
+                raise
+            common.print_err("No CUDA process is known to match, so CMD runs with no loan.")
+            exit_like(borrower.run(start=True), if_it_succeeded=common.DONE)
         request = replace(request, borrower=borrower.id)
         worker = start_worker(request)
         lent = _freeze(worker, request)
