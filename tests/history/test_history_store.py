@@ -106,3 +106,9 @@ def test_the_last_is_the_last_saved_whatever_the_clock_said(rig, monkeypatch):
         os.utime(store.directory / f"id{number}.json", (1000 - number, 1000 - number))
         assert store.load("last").id == f"id{number}"
     assert [each.id for each in store.summaries()[0]] == ["id7", "id6"]
+
+
+def test_history_explains_a_shipped_recording_and_an_exported_file(tmp_path):
+    explained = cli("history", "stock").stdout
+    cli("export", "stock", "--with-names", "-o", tmp_path / "stock.json")
+    assert "checkpoint" in explained and cli("history", tmp_path / "stock.json").stdout == explained

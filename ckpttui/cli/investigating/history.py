@@ -33,14 +33,14 @@ def history(name: str | None, all_users: bool, as_json: bool) -> None:
     \b
     Examples:
       ckpttui history last
+      ckpttui history stock               a recording that comes with ckpttui
       sudo ckpttui history --all-users    who froze what, when and why
     """
     if all_users:
         return _history_of_all_users(name, as_json)
-    store = History(open_host())
     if name:
-        return _explain(store.load(name), as_json)
-    summaries, problems = store.summaries()
+        return _explain(_recording(name, files_first=False), as_json)
+    summaries, problems = History(open_host()).summaries()
     for problem in problems:
         common.print_err(f"Skipped: {problem}")
     if as_json:
