@@ -74,6 +74,9 @@ class HostClaim:
                 yield
         finally:
             self._bookkeeper.claim(self._member.pid, 0, 0)
+            with suppress(OSError, HelperUnavailable):
+                if not self._page.read().copy.disk_limit:  # making an allocation whole needs it
+                    self._page.write(disk_limit=status.copy.disk_limit)
 
     @contextmanager
     def for_unpark(self) -> Iterator[None]:
