@@ -251,6 +251,7 @@ def test_the_memory_of_a_stopped_process_is_neither_promised_nor_waited_for(rig)
     with sharing("--all") as sharer:
         claimed(rig, stopped, job)
         stopped.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, stopped.pid, os.WSTOPPED)  # a signal takes effect some time later
         assert job.order("figures")["free"] == (256 - 150 - 20 - 28) * MIB
         assert job.order("allocate", mib=100) == OUT_OF_MEMORY
         sharer.await_status("left alone", stopped.pid)

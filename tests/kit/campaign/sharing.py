@@ -4,6 +4,7 @@ In each round some jobs get work, and one disturbance happens. Work is a check o
 """
 
 import math
+import os
 import random
 import signal
 import subprocess
@@ -173,6 +174,7 @@ class SharingCampaign:
     def _sharer_suspended(self, chance):
         self._give_work_and_pause(chance)
         self._sharer.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._sharer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         snapshot = self._monitor.snapshot()
         said = (why_waiting(x, snapshot) or "" for x in snapshot.processes if x.waiting)
         self._sharer.send_signal(signal.SIGCONT)
