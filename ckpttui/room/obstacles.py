@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ckpttui.model import Gpu, Process, Reservation, Snapshot, State
+from ckpttui.model import Gpu, Process, Reservation, Share, Snapshot, State
 from ckpttui.model.waits import occasion
 from ckpttui.room.account import Account, needed
 from ckpttui.support.command_line import shorten
@@ -59,13 +59,19 @@ def no_room(gpu: Gpu, need: int, snapshot: Snapshot, ignoring: Iterable[int] = (
     if gpu.total_bytes and need > gpu.total_bytes:
         has = f"GPU {gpu.index} has {size(gpu.total_bytes)}"
         return Obstacle(f"It can never fit: it needs {size(need)}, and {has}")
+    named, more = largest_holders(gpu, ignoring)
+    holders = [holder_label(share.pid, snapshot) for share in named]
+    if more:
+        holders.append(f"{len(more)} more")
+    return Obstacle(f"There is no room on GPU {gpu.index}", tuple(holders))
+
+
+def largest_holders(gpu: Gpu, ignoring: Iterable[int]) -> tuple[list[Share], list[Share]]:
+    """The few that a message names, the largest first, and the rest."""
     ignored = set(ignoring)
     shares = [x for x in (*(gpu.shares or ()), *gpu.other_shares) if x.pid not in ignored]
     shares.sort(key=lambda share: -(share.bytes or 0))
-    holders = [holder_label(share.pid, snapshot) for share in shares[:_HOLDERS_NAMED]]
-    if more := shares[_HOLDERS_NAMED:]:
-        holders.append(f"{len(more)} more")
-    return Obstacle(f"There is no room on GPU {gpu.index}", tuple(holders))
+    return shares[:_HOLDERS_NAMED], shares[_HOLDERS_NAMED:]
 
 
 def holder_label(pid: int, snapshot: Snapshot) -> str:

@@ -16,10 +16,13 @@ IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a 
 _PAGE_TABLE_SHARE = 1 / 512
 
 
+def _most_held_anywhere(unmatched: list[Process], snapshot: Snapshot) -> int:
+    return sum(most_held(gpu, unmatched, snapshot) for gpu in snapshot.gpus)
+
+
 def most_image_bytes(process: Process, snapshot: Snapshot) -> int:
     known = process.footprint_bytes
-    most = sum(most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
-    return (most if known is None else known) + IMAGE_OVERHEAD
+    return (_most_held_anywhere([process], snapshot) if known is None else known) + IMAGE_OVERHEAD
 
 
 def in_host_memory(
@@ -32,12 +35,11 @@ def in_host_memory(
     rooms: dict[str, int] = {}
     soft = set()
     unmatched = [process for process in leaving if process.gpu_bytes is None]
-    unclaimed = sum(most_held(gpu, unmatched, snapshot) for gpu in snapshot.gpus)
+    unclaimed = _most_held_anywhere(unmatched, snapshot)
     for process in leaving:
         footprint = process.gpu_bytes  # what is parked reads as zeros, which take no memory
         if footprint is None:
-            most = sum(most_held(gpu, [process], snapshot) for gpu in snapshot.gpus)
-            footprint = min(most, unclaimed)
+            footprint = min(_most_held_anywhere([process], snapshot), unclaimed)
             unclaimed -= footprint
             unknown = f"NVML does not say how much GPU memory {process.pid} holds"
             assumed = f"Assuming the most that it can be, {size(footprint)}" if footprint else None

@@ -14,7 +14,6 @@ from ckpttui.support.text import MIB, size
 
 GPU_ROOM = "gpu-room"
 _RETURN, ROOM_TO_CHECKPOINT = "way-back", "checkpoint-room"
-_HOLDERS_NAMED = 3
 _WORTH_NAMING = 16 * MIB
 
 
@@ -197,11 +196,10 @@ def _on_gpu(
 def _holders(
     gpu: Gpu, gone: set[int], restoring: list[Process], snapshot: Snapshot
 ) -> Iterator[str]:
-    staying = [share for share in (*(gpu.shares or ()), *gpu.other_shares) if share.pid not in gone]
-    staying.sort(key=lambda share: -(share.bytes or 0))
-    for share in staying[:_HOLDERS_NAMED]:
+    named, rest = obstacles.largest_holders(gpu, gone)
+    for share in named:
         yield f"{obstacles.holder_label(share.pid, snapshot)} holds {size(share.bytes)}"
-    if rest := staying[_HOLDERS_NAMED:]:
+    if rest:
         yield f"{len(rest)} more hold {size(sum(share.bytes or 0 for share in rest))}"
     yield from (f"{each.label} is being restored" for each in restoring)
     if gpu.unlisted_bytes >= _WORTH_NAMING:
