@@ -99,7 +99,6 @@ def _parking(status: Status) -> Parking | None:
         obstacle or None,
         copy.disk_bytes,
         copy.zero_bytes,
-        copy.sliced_bytes,
         has_slices=bool(copy.has_slices),
         has_seen_every_export=bool(copy.has_slices and not copy.was_checkpointed),
         has_shared=bool(park.has_exported or copy.has_exported_handle),

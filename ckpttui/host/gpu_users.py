@@ -21,10 +21,6 @@ def has_peer_memory() -> bool:
     return any((_MODULES / name).exists() for name in _PEER_MEMORY_MODULES)
 
 
-def uses_rdma(files: Collection[str], devices: str) -> bool:
-    return _has_open(files, devices, _RDMA_DEVICES)
-
-
 def unguarded_user(files: Collection[str], mapped: Collection[str], devices: str) -> str | None:
     """`devices` is the folder of the device files.
 
@@ -32,7 +28,8 @@ def unguarded_user(files: Collection[str], mapped: Collection[str], devices: str
     driver's own module cannot be seen, neither could that one.
     """
     if _has_open(files, devices, _DIRECT_DEVICES) or (
-        uses_rdma(files, devices) and (has_peer_memory() or not (_MODULES / "nvidia").exists())
+        _has_open(files, devices, _RDMA_DEVICES)
+        and (has_peer_memory() or not (_MODULES / "nvidia").exists())
     ):
         return "a NIC or another device"
     return next((name for name, x in _LIBRARIES.items() if any(map(x.search, mapped))), None)

@@ -33,7 +33,6 @@ class Holdings(NamedTuple):
     has_xla: bool = False
     has_video_codec: bool = False
     unguarded_user: str | None = None
-    uses_rdma: bool = False
     code: tuple[procfs.Mapping, ...] = ()
 
     @property
@@ -63,7 +62,6 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         has_xla=any(map(_XLA.search, paths)),
         has_video_codec=any(map(_VIDEO_CODEC.search, paths)),
         unguarded_user=gpu_users.unguarded_user(files.values(), paths, devices),
-        uses_rdma=gpu_users.uses_rdma(files.values(), devices),
         code=tuple(each for each in mappings if "x" in each.permissions),
     )
 

@@ -12,7 +12,6 @@ class Parking(Struct, frozen=True):
     obstacle: str | None = None  # why no park can succeed
     disk_bytes: int = 0  # what the host copy's file holds
     zero_bytes: int = 0  # of what is parkable, when it was last digested
-    sliced_bytes: int = 0
     has_slices: bool = False  # its helper knows slices and a file, and can be frozen while parked
     has_seen_every_export: bool = False  # it has not been restored, so nothing came before that
     has_shared: bool = False  # it has handed GPU memory to another process or device

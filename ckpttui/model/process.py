@@ -51,7 +51,6 @@ class Usage(Struct, frozen=True):
     uses_nccl: bool = False
     # What else may use its GPU memory, with no call that the guard could hold.
     unguarded_user: str | None = None
-    uses_rdma: bool = False
     dies_unguarded: bool = False  # it is known to query the GPU even while idle
 
     @property

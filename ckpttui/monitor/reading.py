@@ -84,7 +84,6 @@ class ProcessReader:
             ipc_files=holdings.ipc_files,
             uses_nccl=threads.use_nccl,
             unguarded_user=holdings.unguarded_user,
-            uses_rdma=holdings.uses_rdma,
             dies_unguarded=holdings.has_xla,
         )
         process = replace(process, service=service, usage=usage, ledger=entry)
