@@ -22,6 +22,8 @@ class Selectors(TypedDict, total=False):
     gpu: int | str | Sequence[int | str] | None
     container: str | Sequence[str] | None
     job: int | str | Sequence[int | str] | None
+    title: str | Sequence[str] | None
+    group: int | str | Sequence[int | str] | None
     idle: float | None
     all: bool
 
@@ -40,8 +42,8 @@ _TYPES: dict[str, tuple[Any, str]] = {
     ),
     "timeout": (_Seconds, _SECONDS),
     **dict.fromkeys(("wait_timeout", "thaw_after", "idle"), (_Seconds | None, _SECONDS)),
-    **dict.fromkeys(("match", "exclude", "container"), _TEXTS),
-    **dict.fromkeys(("user", "gpu", "job"), _NAMES),
+    **dict.fromkeys(("match", "exclude", "container", "title"), _TEXTS),
+    **dict.fromkeys(("user", "gpu", "job", "group"), _NAMES),
     "note": (str | None, "a string or None"),
     "disk": (Annotated[str, Meta(min_length=1)] | None, _DIRECTORY),
     "directory": (Annotated[str, Meta(min_length=1)], _DIRECTORY),

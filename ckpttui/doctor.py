@@ -22,6 +22,7 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.store import Store
 from ckpttui.room import spill
 from ckpttui.saved import criu
+from ckpttui.share import report
 from ckpttui.slurm import commands, site
 from ckpttui.support import log, text
 from ckpttui.support.py310 import StrEnum
@@ -190,6 +191,24 @@ def examine_spill_directory(path: str | None) -> list[Finding]:
         return [Finding("spill", Level.WARN, unusable, refusal.remedy)]
     room = text.size(spill.disk_room(path))
     return [Finding("spill", Level.OK, f"{path} has {room} free for images and host copies")]
+
+
+def examine_sharing(snapshot: Snapshot) -> Iterator[Finding]:
+    """`snapshot` is of the whole host. No finding is a failure, since a freeze needs no sharer."""
+    if not (snapshot.sharers or snapshot.ledger_problem):
+        yield Finding("sharing", Level.OK, "no sharer runs")
+    for sharer in snapshot.sharers:
+        pid, settings = sharer.id.pid, sharer.settings
+        level, fix = (Level.WARN, f"kill -CONT {pid}") if sharer.is_stopped else (Level.OK, None)
+        yield Finding("sharing", level, report.headline(sharer, snapshot), fix)
+        if settings and settings.rejection:
+            kept = f"Sharer {pid} keeps its old settings. {settings.rejection}"
+            yield Finding(
+                "sharing", Level.WARN, kept, "Correct the file, which it then reads again"
+            )
+        for warning in settings.warnings if settings else ():
+            yield Finding("sharing", Level.WARN, f"Sharer {pid}: {warning}")
+    yield from (Finding("sharing", Level.WARN, *each) for each in report.troubles(snapshot))
 
 
 def examine_slurm(snapshot: Snapshot, store: Store, spill_directory: str | None) -> list[Finding]:

@@ -1,15 +1,24 @@
 """What programs see, through `--json` and the Python API. Fields are added, never removed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import asdict
 
 from ckpttui.measure.timeline import StepRecord, Timeline
-from ckpttui.model import Goal, Gpu, Pending, Process, Snapshot, State, WakeRule
+from ckpttui.model import Goal, Gpu, Pending, Process, Selection, Snapshot, State, Terms, WakeRule
 from ckpttui.model.events import Finished, Standing
+from ckpttui.model.sharers import SharerInfo
+from ckpttui.model.terms import Key
 from ckpttui.room import obstacles
 
 SCHEMA = 1
+_TERM_KEYS: dict[Key, str] = {
+    "exempt": "exempt",
+    "priority": "priority",
+    "idle": "idle_limit_seconds",
+    "max_memory": "max_memory_bytes",
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,14 @@ class ProcessInfo:
     # What its GPU state takes up off the GPU, as an image and as a host copy together.
     ram_bytes: int | None = None
     disk_bytes: int | None = None
+    # The terms on which a sharer holds it. Each is None if none does.
+    exempt: bool | None = None
+    priority: int | None = None
+    idle_limit_seconds: float | None = None
+    max_memory_bytes: int | None = None  # also None if it has no cap
+    rule: int | None = None  # the number of the config's rule that it falls under, if any
+    # The `source` and `until` of each of the four that a rule or an override has changed.
+    origins: dict[str, dict[str, object]] | None = None
 
 
 @dataclass(frozen=True)
@@ -162,7 +179,55 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         ram_bytes=process.ram_bytes,
         disk_bytes=process.disk_bytes,
         sharing=process.sharing.status if process.sharing else None,
+        **_terms_json(process.sharing.terms if process.sharing else None, booted_at),
     )
+
+
+def _terms_json(terms: Terms | None, booted_at: float) -> dict[str, Any]:
+    if terms is None:
+        return {}
+    origins = {
+        _TERM_KEYS[each.key]: {
+            "source": each.source,
+            "until": each.until and booted_at + each.until,
+        }
+        for each in terms.origins
+    }
+    values = {name: terms.value(key) for key, name in _TERM_KEYS.items()}
+    return values | {"rule": terms.rule, "origins": origins}
+
+
+def sharer_json(sharer: SharerInfo, members: list[Process]) -> dict[str, object]:
+    document: dict[str, object] = {
+        "pid": sharer.id.pid,
+        "user": sharer.user,
+        "stopped": sharer.is_stopped,
+        "selection": _selection_json(sharer.selection),
+        "pids": [each.pid for each in members],
+        "asleep": [each.pid for each in members if each.sharing and each.sharing.asleep],
+    }
+    if not (settings := sharer.settings):
+        return document | dict.fromkeys(
+            ("settings", "rules", "config", "rejected_config", "warnings")
+        )
+    times = {f"{name}_seconds": getattr(settings, name) for name in ("idle", "turn", "quiet")}
+    others = ["park", "room_on_demand", "keep_asleep", "hooks", "spill_directory"]
+    rules = [
+        {"selection": _selection_json(rule.selection), "turn_seconds": rule.turn}
+        | {name: rule.values.values.get(key) for key, name in _TERM_KEYS.items()}
+        for rule in settings.rules
+    ]
+    return document | {
+        "settings": times | {name: getattr(settings, name) for name in others},
+        "rules": rules,
+        "config": settings.config_path,
+        "rejected_config": settings.rejection,
+        "warnings": settings.warnings,
+    }
+
+
+def _selection_json(selection: Selection) -> dict[str, object]:
+    return {name: value for name, value in asdict(selection).items() if value}
 
 
 def _queued(process: Process, snapshot: Snapshot) -> Pending | None:

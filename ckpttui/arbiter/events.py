@@ -4,21 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ckpttui.model import Process, ProcessId, Sharing, Snapshot
+from ckpttui.model import Process, ProcessId, Sharing, Snapshot, Terms
 from ckpttui.settings.config import ShareConfig
-
-
-class Terms(Struct, frozen=True):
-    """What the config says of one process."""
-
-    idle: float
-    turn: float
-    quiet: float
-    priority: int = 0
-    max_memory: int | None = None
-    exemption: str | None = None  # why it is never moved
-    rule: int | None = None  # the number of the rule that these are from
-
 
 # Orders take a while. Each is answered by a `Done`.
 

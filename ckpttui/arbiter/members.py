@@ -16,7 +16,6 @@ from ckpttui.arbiter.events import (
     Guard,
     Log,
     Resumed,
-    Terms,
     Thaw,
 )
 from ckpttui.arbiter.states import (
@@ -30,7 +29,7 @@ from ckpttui.arbiter.states import (
     Turn,
     Wait,
 )
-from ckpttui.model import AWAY, Process, Sharing, Snapshot, State, Stay
+from ckpttui.model import AWAY, Process, Sharing, Snapshot, State, Stay, Terms
 from ckpttui.room import account
 from ckpttui.support.text import MIB
 

@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from ckpttui.arbiter.events import CheckThaw, Evict, Guard, Terms, Thaw
-from ckpttui.model import Process, ProcessId, Reservation, Sharing
+from ckpttui.arbiter.events import CheckThaw, Evict, Guard, Thaw
+from ckpttui.model import Process, ProcessId, Reservation, Sharing, Terms
 from ckpttui.room.account import Room
 from ckpttui.settings.config import ShareConfig
 

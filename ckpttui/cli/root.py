@@ -20,6 +20,7 @@ _MODULES = {
     **dict.fromkeys(("restore", "unlock", "prepare", "release"), "acting.actions"),
     "lend": "acting.lend",
     "share": "serving.share",
+    **dict.fromkeys(("set", "status"), "serving.steering"),
     "slurm": "serving.slurm",
     "service": "serving.service",
     **dict.fromkeys(("save", "load"), "acting.saved"),
@@ -35,7 +36,7 @@ _MODULES = {
 }
 # Other tools' words for our commands. They are only suggested: a guess must not act on a process.
 _MEANT = {
-    **dict.fromkeys(("ls", "ps", "status"), "ckpttui list"),
+    **dict.fromkeys(("ls", "ps"), "ckpttui list"),
     **dict.fromkeys(("suspend", "pause", "stop"), "ckpttui freeze PID"),
     **dict.fromkeys(("resume", "unfreeze", "continue"), "ckpttui thaw PID"),
     **dict.fromkeys(("top", "tui", "monitor"), "ckpttui"),

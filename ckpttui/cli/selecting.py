@@ -14,6 +14,7 @@ from ckpttui.model import Goal, Process, Resolution, Selection, Snapshot
 from ckpttui.model.events import Request
 from ckpttui.model.selection import SELECTORS
 from ckpttui.monitor.selecting import select
+from ckpttui.settings.config import positive_seconds
 from ckpttui.support import text
 from ckpttui.support.command_line import shorten
 
@@ -25,19 +26,24 @@ _OPTIONS = (
     _repeatable("--gpu", metavar="GPU", help="Those on this GPU, by index or UUID."),
     _repeatable("--container", metavar="NAME", help="Those in this container or pod, or id."),
     _repeatable("--job", metavar="ID", help="Those of this Slurm job, or of any with '*'."),
-    click.option(
-        "--idle",
-        metavar="TIME",
-        multiple=True,
-        callback=common.parsed_by(lambda given: min(map(text.parse_duration, given), default=None)),
-        help="Those known to have been idle for this long, such as 10m.",
-    ),
+    _repeatable("--title", metavar="REGEX", help="Those whose title has a match."),
+    _repeatable("--group", metavar="GROUP", help="Those that run in this Unix group."),
     click.option("--all", is_flag=True, help="Every CUDA process."),
 )
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask about a selection.")
 
 
-def selector_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def sharing_selector_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For the commands in which --idle selects nothing, and is a setting."""
+    meaning = "Move it off the GPU once it has been idle for this long."
+    return selector_options(command, meaning, positive_seconds)
+
+
+def selector_options(
+    command: Callable[..., Any],
+    idle_help: str = "Those known to have been idle for this long, such as 10m.",
+    parse_idle: Callable[[str], float] = text.parse_duration,
+) -> Callable[..., Any]:
     """The command gets them as one `selection`, with no pids: `replace` adds those and `tree`."""
 
     @functools.wraps(command)
@@ -50,7 +56,9 @@ def selector_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*arguments, selection=selection, **options)
 
     decorated: Callable[..., Any] = with_selection
-    for option in reversed(_OPTIONS):
+    shortest = common.parsed_by(lambda given: min(map(parse_idle, given), default=None))
+    idle = _repeatable("--idle", metavar="TIME", callback=shortest, help=idle_help)
+    for option in reversed((*_OPTIONS, idle)):
         decorated = option(decorated)
     return decorated
 

@@ -30,6 +30,7 @@ from ckpttui.model.states import (
     Step,
     driver_branch,
 )
+from ckpttui.model.terms import Override, Terms
 from ckpttui.model.wake import Reservation, WakeRule
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "Launcher",
     "LedgerEntry",
     "Limit",
+    "Override",
     "Pending",
     "Process",
     "ProcessId",
@@ -67,6 +69,7 @@ __all__ = [
     "Stay",
     "Step",
     "Target",
+    "Terms",
     "Traits",
     "Usage",
     "WakeRule",

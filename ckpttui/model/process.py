@@ -10,6 +10,7 @@ from ckpttui.model.parking import Parking
 from ckpttui.model.records import Freezer, Pending, Record, Span
 from ckpttui.model.sharing import Sharing
 from ckpttui.model.states import AWAY, Alarm, State, Step
+from ckpttui.model.terms import Override
 from ckpttui.model.wake import WakeRule
 from ckpttui.support.command_line import shorten
 from ckpttui.support.text import clip
@@ -123,6 +124,7 @@ class Process(Struct, frozen=True):
     user: str
     command: str
     uid: int | None = None
+    gids: frozenset[int] = frozenset()  # its own group and its supplementary ones
     ancestors: tuple[int, ...] = ()
     launchers: tuple[Launcher, ...] = ()  # the ancestors whose command lines may describe it
     retitled: bool = False  # it has overwritten its command line and environment in /proc
@@ -152,6 +154,7 @@ class Process(Struct, frozen=True):
     activity: Activity = Activity()
     traits: Traits | None = None
     sharing: Sharing | None = None
+    overrides: tuple[Override, ...] = ()  # from `ckpttui set`, the oldest first
 
     @property
     def pid(self) -> int:

@@ -10,6 +10,7 @@ from ckpttui.model.process import Process
 from ckpttui.model.selection import Selection
 from ckpttui.model.snapshot import Snapshot
 from ckpttui.model.states import State
+from ckpttui.support.groups import gid_of
 from ckpttui.support.text import UNKNOWN, age
 
 # Yes, no, or why it cannot be told.
@@ -66,6 +67,10 @@ def meets(selection: Selection, process: Process, snapshot: Snapshot) -> Answer:
         by_name.append(_is_not_excluded(selection, process))
     if selection.user:
         by_name.append(process.user in selection.user or str(process.uid) in selection.user)
+    if selection.group:
+        by_name.append(any(gid_of(each) in process.gids for each in selection.group))
+    if selection.title:
+        by_name.append(_has_title(selection.title, process))
     if selection.job:
         by_name.append(_in_job(selection.job, process))
     if selection.container:
@@ -108,6 +113,13 @@ def _is_not_excluded(selection: Selection, process: Process) -> bool:
     if selection.tree or process.retitled:
         commands += [launcher.command for launcher in process.launchers]
     return not any(_has_match(selection.exclude, command) for command in commands)
+
+
+def _has_title(patterns: tuple[str, ...], process: Process) -> Answer:
+    """A title may come from the environment, which only the owner and root can read."""
+    if process.title and _has_match(patterns, process.title):
+        return True
+    return "its title cannot be read without permission" if process.is_forbidden else False
 
 
 def _in_job(wanted: tuple[str, ...], process: Process) -> Answer:

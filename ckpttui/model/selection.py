@@ -9,7 +9,7 @@ from ckpttui.model.process import Process
 from ckpttui.support.text import parse_duration
 
 # The selectors that may be given several times.
-REPEATABLE = ("match", "exclude", "user", "gpu", "container", "job")
+REPEATABLE = ("match", "exclude", "user", "gpu", "container", "job", "title", "group")
 SELECTORS = (*REPEATABLE, "idle")
 
 
@@ -30,6 +30,8 @@ class Selection(Struct, frozen=True):
     job: tuple[str, ...] = ()  # Slurm's ids, or "*" for any job
     idle: float | None = None  # for at least this many seconds
     all: bool = False
+    title: tuple[str, ...] = ()  # regular expressions, searched for in the title
+    group: tuple[str, ...] = ()  # Unix groups, by name or gid
 
     def __post_init__(self) -> None:
         """Raises `ValueError`. An unset shell variable, for one, must not select everything."""
@@ -41,7 +43,7 @@ class Selection(Struct, frozen=True):
         for gpu in self.gpu:
             if not re.fullmatch(r"[0-9]{1,4}|GPU-.+", gpu):
                 raise ValueError(f"{gpu!r} is not a GPU; write it like 0 or GPU-a1b2")
-        _check_patterns((*self.match, *self.exclude))
+        _check_patterns((*self.match, *self.exclude, *self.title))
 
     @property
     def has_selectors(self) -> bool:
@@ -78,6 +80,8 @@ def parse_filter(words: Iterable[str]) -> Selection:
         gpu=given["gpu"],
         container=given["container"],
         job=given["job"],
+        title=given["title"],
+        group=given["group"],
         idle=min(map(parse_duration, given["idle"]), default=None),
         all=not any(given.values()),
     )

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ckpttui.model.identity import ProcessId
+from ckpttui.model.terms import Terms
 
 
 class Stay(Struct, frozen=True, array_like=True):
@@ -21,6 +22,7 @@ class Sharing(Struct, frozen=True):
     stays: tuple[Stay, ...] = ()  # the latest, oldest first
     waits_for: str | None = None  # who or what keeps its work waiting
     sharer_is_stopped: bool = False  # whoever reads the roster adds this
+    terms: Terms | None = None  # an earlier release's sharer does not tell
 
     @property
     def status(self) -> str:

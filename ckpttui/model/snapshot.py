@@ -3,8 +3,10 @@
 from msgspec import Struct
 
 from ckpttui.model.gpu import Gpu
+from ckpttui.model.identity import ProcessId
 from ckpttui.model.process import Process
 from ckpttui.model.records import Death
+from ckpttui.model.sharers import SharerInfo
 from ckpttui.model.states import State
 from ckpttui.model.usage import UserUsage
 from ckpttui.model.wake import Reservation
@@ -52,6 +54,7 @@ class Snapshot(Struct, frozen=True):
     holder_names: dict[int, str] = {}
     # Who those programs are. Only a screen reads them.
     other_processes: tuple[Process, ...] = ()
+    sharers: tuple[SharerInfo, ...] = ()  # root's first, and then the oldest
     reservations: tuple[Reservation, ...] = ()
     usage: tuple[UserUsage, ...] = ()  # what a running sharer has counted in the last seven days
     starting: tuple[int, ...] = ()  # pids with a service thread, whose cuInit has not succeeded
@@ -59,6 +62,9 @@ class Snapshot(Struct, frozen=True):
 
     def process(self, pid: int) -> Process | None:
         return next((process for process in self.processes if process.pid == pid), None)
+
+    def sharer(self, identity: ProcessId) -> SharerInfo | None:
+        return next((each for each in self.sharers if each.id == identity), None)
 
     def gpu(self, uuid: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)

@@ -119,6 +119,7 @@ class ProcessReader:
             user=system.user_name(status.uid),
             command=stat.name,
             uid=status.uid,
+            gids=frozenset(map(int, (*status.words("Gid")[:1], *status.words("Groups")))),
             ancestors=ancestors,
             launchers=launchers,
             retitled=titles.is_retitled(self._id.pid) and not procfs.has_exited(self._id),

@@ -19,6 +19,7 @@ from ckpttui.host.holdings import holder_name
 from ckpttui.model import (
     Death,
     Gpu,
+    Override,
     Process,
     ProcessId,
     ReadFailure,
@@ -29,11 +30,12 @@ from ckpttui.model import (
     Snapshot,
     State,
 )
+from ckpttui.model.sharers import SharerInfo
 from ckpttui.model.usage import with_waits_under_way
 from ckpttui.monitor.idleness import IdleTracker
 from ckpttui.monitor.other_processes import read_other_process
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
-from ckpttui.records import rosters
+from ckpttui.records import overrides, rosters
 from ckpttui.support.text import UNKNOWN
 
 T = TypeVar("T")
@@ -58,6 +60,7 @@ class Monitor:
         self._trackers: dict[int, Tracker] = {}
         self._others: dict[int, Process] = {}
         self._orphans: tuple[orphans.Orphan, ...] = ()
+        self._overrides: dict[ProcessId, tuple[Override, ...]] = {}
         self._orphans_sought_for: set[int] = set()
         self._orphans_sought_at = 0.0
 
@@ -164,10 +167,19 @@ class Monitor:
 
     def _with_sharing(self, snapshot: Snapshot) -> Snapshot:
         """Adds what the sharers say of each process, and what they and the loans reserve."""
-        live = []
-        with suppress(OSError):  # the snapshot has the warning about the ledger
-            read = partial(rosters.live, self._host.ledger.store)
-            live = self._in_time("rosters", _SCAN_DEADLINE, read)
+        store, live = self._host.ledger.store, []
+        sharers: tuple[SharerInfo, ...] = ()
+
+        def read() -> None:
+            nonlocal live, sharers
+            live = rosters.live(store)
+            sharers = rosters.sharers(live)
+            self._overrides = overrides.of_processes(store, snapshot.processes, clock.uptime())
+
+        # The snapshot has the warning about the ledger. The last overrides then stand, since a
+        # process must not lose its exemption to a failed read.
+        with suppress(OSError):
+            self._in_time("rosters", _SCAN_DEADLINE, read)
         shared = rosters.sharing_of(snapshot.processes, live)
         loans = (
             Reservation(tuple(gpu.uuid for gpu in snapshot.gpus_of(each)), borrower, loan=True)
@@ -175,10 +187,14 @@ class Monitor:
             for borrower in each.ledger.loans
             if each.state is not State.RUNNING and not _is_us_or_our_ancestor(borrower.pid)
         )
-        processes = tuple(replace(x, sharing=shared.get(x.id)) for x in snapshot.processes)
+        processes = tuple(
+            replace(x, sharing=shared.get(x.id), overrides=self._overrides.get(x.id, ()))
+            for x in snapshot.processes
+        )
         return replace(
             snapshot,
             processes=processes,
+            sharers=sharers,
             reservations=(*loans, *rosters.reservations(live)),
             usage=tuple(with_waits_under_way(rosters.usage(live), processes)),
         )

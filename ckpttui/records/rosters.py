@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckpttui.host import procfs
+from ckpttui.host import procfs, system
 from ckpttui.model import Process, ProcessId, Reservation, Selection, Sharing
 from ckpttui.model.selection import REPEATABLE
+from ckpttui.model.sharers import SharerInfo, SharerSettings
 from ckpttui.model.usage import UserUsage
 from ckpttui.records.store import Document, Entry, Store
 
@@ -24,6 +25,7 @@ class Roster(Document):
     members: list[tuple[ProcessId, Sharing]]
     reservations: tuple[Reservation, ...] = ()
     usage: tuple[UserUsage, ...] = ()  # the sharer's totals for the last seven days
+    settings: SharerSettings | None = None
 
     @classmethod
     def upgrade(cls, stored: dict[str, Any]) -> None:
@@ -36,6 +38,19 @@ def live(store: Store) -> list[Entry[Roster]]:
     """Lists the running sharers' rosters by precedence: root's first, and then the oldest."""
     found = (x for x in store.read_all(Roster) if procfs.may_be_alive(x.content.sharer))
     return sorted(found, key=lambda each: precedence(each.author, each.content.sharer))
+
+
+def sharers(rosters: list[Entry[Roster]]) -> tuple[SharerInfo, ...]:
+    """Leaves out a roster that names another user's process as its sharer."""
+    found = []
+    for entry in rosters:
+        roster, uid = entry.content, entry.author
+        with suppress(*procfs.GONE, PermissionError):
+            if uid == 0 or procfs.status(roster.sharer.pid).uid == uid:
+                who = roster.sharer, uid, system.user_name(uid)
+                is_stopped = _is_stopped(roster.sharer)
+                found.append(SharerInfo(*who, roster.selection, roster.settings, is_stopped))
+    return tuple(found)
 
 
 def precedence(author: int, sharer: ProcessId) -> tuple[bool, int, int]:

@@ -126,7 +126,11 @@ def _memory(value: object) -> int:
     return count
 
 
-def _priority(value: object) -> int:
+def memory_cap(value: str) -> int | None:
+    return None if value.strip().lower() == "none" else _memory(value)
+
+
+def whole_number(value: object) -> int:
     if not re.fullmatch(r"[+-]?[0-9]{1,9}", str(value).strip()):
         raise ValueError(f"{value!r} is not a whole number; write it like 10 or -1")
     return int(str(value))
@@ -140,6 +144,8 @@ class Selectors:
     gpu: Values = ()
     container: Values = ()
     job: Values = ()
+    title: Values = ()
+    group: Values = ()
     all: Switch = False
     tree: Annotated[bool | None, _switch] = None
 
@@ -158,7 +164,7 @@ class ShareRule(Selectors):
     """With no selector, it matches every process."""
 
     exempt: Switch = False
-    priority: Annotated[int, _priority] = 0
+    priority: Annotated[int, whole_number] = 0
     idle: Annotated[float | None, positive_seconds] = None
     turn: Annotated[float | None, positive_seconds] = None
     max_memory: Annotated[int | None, _memory] = None

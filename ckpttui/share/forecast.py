@@ -18,10 +18,10 @@ _STEPS = 2  # the first checks the thaws and promises their room, and the second
 
 
 def forecast(
-    selected: tuple[Process, ...], snapshot: Snapshot, config: ShareConfig
+    selected: tuple[Process, ...], snapshot: Snapshot, config: ShareConfig, uid: int
 ) -> Iterator[str]:
     """`selected` have their traits, which tell whether the helper could be loaded."""
-    members = {x.id: (_as_if_shared(x), terms_of([x], config, snapshot)) for x in selected}
+    members = {x.id: (_as_if_shared(x), terms_of([x], config, snapshot, uid)) for x in selected}
     processes = (members[x.id][0] if x.id in members else x for x in snapshot.processes)
     seen = Observed(replace(snapshot, processes=tuple(processes)), members, config, began_at=0.0)
     arbiter, orders = Arbiter(_SHARER), list[Evict]()

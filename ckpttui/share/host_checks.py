@@ -5,18 +5,10 @@ from collections.abc import Iterator
 
 from ckpttui.control.checks import directory
 from ckpttui.errors import BadSelection, BadSettings, CkpttuiError
-from ckpttui.model import AWAY, Selection, Snapshot
+from ckpttui.model import Selection, Snapshot
 from ckpttui.monitor.selecting import check_names
 from ckpttui.settings.config import Config, ShareConfig
 from ckpttui.share.unmatchable import unmatchable_rules
-
-
-def has_stranded_sleepers(snapshot: Snapshot) -> bool:
-    """Whether a process is waiting to be woken by a ckpttui that has ended."""
-    return any(
-        each.state in AWAY and each.ledger.recorded_wake and not each.ledger.wake
-        for each in snapshot.processes
-    )
 
 
 def errors(selection: Selection, share: ShareConfig, snapshot: Snapshot) -> Iterator[CkpttuiError]:
@@ -34,7 +26,8 @@ def warnings(selection: Selection, config: Config, snapshot: Snapshot) -> Iterat
     """These never keep a sharer from starting, since the rest of its settings work."""
     for number, rule in enumerate(config.share.rules, start=1):
         users = [Selection(user=(each,)) for each in rule.user]
-        for one_name in users + [Selection(gpu=(each,)) for each in rule.gpu]:
+        groups = [Selection(group=(each,)) for each in rule.group]
+        for one_name in users + groups + [Selection(gpu=(each,)) for each in rule.gpu]:
             try:
                 check_names(one_name, snapshot)
             except BadSelection as error:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ckpttui.arbiter.events import Terms
-from ckpttui.model import Process, Share
+from ckpttui.model import Process, Share, Terms
 
 
 @dataclass(eq=False)

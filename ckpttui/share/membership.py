@@ -15,11 +15,14 @@ from ckpttui.model import (
     Sharing,
     Snapshot,
     State,
+    Terms,
     resolve,
 )
 from ckpttui.model.resolution import meets
+from ckpttui.model.sharers import SharerSettings
+from ckpttui.model.terms import Origin, describe
 from ckpttui.model.usage import UserUsage
-from ckpttui.records import rosters
+from ckpttui.records import overrides, rosters
 from ckpttui.records.rosters import Roster
 from ckpttui.records.store import Store, new_name, remove
 from ckpttui.share.member import Member
@@ -38,10 +41,13 @@ class Membership:
         self.inherited: dict[ProcessId, Sharing] = {}
         self._inherited_members: set[ProcessId] = set()
         self._outdated_rosters: list[str] = []
+        self.summary: SharerSettings | None = None  # for the roster
         self._published: Roster | None = None
         self._said: set[str] = set()
         self._named: set[ProcessId] = set()
         self._left_out: set[ProcessId] = set()
+        if error := settings.rejection:
+            log_line(f"Keeping the last sharer's settings, since its sleepers are waiting. {error}")
         self._log_warnings(settings)
 
     def open(self, snapshot: Snapshot) -> None:
@@ -92,14 +98,16 @@ class Membership:
                 )
 
     def review(self, snapshot: Snapshot, away: set[ProcessId]) -> None:
-        """Applies the rules, and drops those that have turned out not to be selected.
+        """Applies the rules and overrides, and drops those that have turned out not to be selected.
 
         Those that the arbiter still knows as `away` stay for now.
         """
         for identity, member in list(self.members.items()):
             process, past_names = member.process, member.past_names
-            if self._config.rules:
-                member.terms = terms_of(past_names, self._config, snapshot)
+            earlier, member.terms = member.terms, self._terms_of(past_names, snapshot)
+            if _overrides_in(earlier) != _overrides_in(member.terms):
+                terms = "; ".join(describe(member.terms, snapshot.uptime or 0))
+                self._log(f"{process.label} now has these terms: {terms}")
             if member.is_provisional and past_names[0].gpu_uuids:
                 member.is_provisional = False
                 on_our_gpus = meets(Selection(gpu=self._selection.gpu), past_names[0], snapshot)
@@ -112,8 +120,6 @@ class Membership:
     def change_settings(self, settings: Settings, snapshot: Snapshot) -> None:
         self._config = settings.config.share
         self._log_warnings(settings)
-        for member in self.members.values():
-            member.terms = terms_of(member.past_names, self._config, snapshot)
         if settings.selection == self._selection:
             return
         self._selection, self._inherited_members, self._left_out = settings.selection, set(), set()
@@ -151,10 +157,12 @@ class Membership:
         usage: tuple[UserUsage, ...],
     ) -> None:
         """Raises `OSError`."""
+        terms = {identity: each.terms_in_force for identity, each in self.members.items()}
         roster = Roster(
             sharer=self._own_id,
             selection=self._selection,
-            members=sharings,
+            members=[(k, replace(x, terms=terms.get(k))) for k, x in sharings],
+            settings=self.summary,
             reservations=reservations,
             usage=usage,
         )
@@ -168,6 +176,9 @@ class Membership:
         if line not in self._said:
             self._said.add(line)
             self._log(line)
+
+    def _terms_of(self, past_names: list[Process], snapshot: Snapshot) -> Terms:
+        return terms_of(past_names, self._config, snapshot, os.geteuid())
 
     def _log_warnings(self, settings: Settings) -> None:
         for warning in settings.warnings:
@@ -211,16 +222,21 @@ class Membership:
                 f"Leaving {process.label} alone: no permission. {how_to_get_permission()}"
             )
             return False
-        terms = terms_of([process], self._config, snapshot)
+        terms = self._terms_of([process], snapshot)
         self.members[process.id] = Member(process, terms, first_seen=process)
         self._log(f"Sharing {process.label}")
         return True
 
     def _drop(self, identity: ProcessId, line: str) -> None:
-        del self.members[identity]
+        if self.members.pop(identity).process.overrides:
+            overrides.remove_ended(self._store)
         self._inherited_members.discard(identity)
         self.inherited.pop(identity, None)
         self._log(line)
+
+
+def _overrides_in(terms: Terms) -> set[Origin]:
+    return {each for each in terms.origins if each.at}
 
 
 def _on_any_gpu(selection: Selection) -> Selection:

@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     selection: Selection
     config: Config
     warnings: tuple[str, ...] = ()  # about the parts of them that cannot work
+    rejection: str | None = None  # why these are older than the config
 
 
 class SettingsSource:
@@ -36,6 +37,11 @@ class SettingsSource:
         self._stamp = self._read_stamp()
         self.current = (load_first or load)()
 
+    @property
+    def path(self) -> Path | None:
+        """The config file, if there is one."""
+        return self._path if self._stamp else None
+
     def reload(self) -> str | None:
         """Returns a line for the log if the file has changed. A bad one changes nothing."""
         stamp = self._read_stamp()
@@ -43,10 +49,12 @@ class SettingsSource:
             return None
         self._stamp = stamp
         if not stamp:
+            self.current = self.current._replace(rejection=f"{self._path} has gone")
             return f"Keeping the old settings: {self._path} has gone"
         try:
             self.current = self._load()
         except CkpttuiError as error:
+            self.current = self.current._replace(rejection=str(error))
             return f"Keeping the old settings. {error}"
         return f"Read {self._path} again"
 

@@ -18,6 +18,7 @@ from ckpttui.host import clock
 from ckpttui.host.system import Host, operator_name
 from ckpttui.model import Process, Route, Snapshot, State, WakeRule
 from ckpttui.room import spill
+from ckpttui.share import report
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
 from ckpttui.share.membership import Membership
@@ -46,6 +47,7 @@ class Sharer:
         host.nvml.is_for_switches = True
         self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
+        self._membership.summary = report.published(settings.current, settings.path)
         config, log_once = settings.current.config, self._membership.log_once
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
         self._copier = Copier(self._actions, self._log)
@@ -177,6 +179,7 @@ class Sharer:
             self._log(news)
             self._actions.config = self._settings.current.config
             self._membership.change_settings(self._settings.current, snapshot)
+            self._membership.summary = report.published(self._settings.current, self._settings.path)
         known = self._arbiter.members.items()
         self._membership.review(snapshot, {k for k, x in known if not isinstance(x.place, Running)})
         for member in self._membership.members.values():

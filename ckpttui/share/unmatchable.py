@@ -49,7 +49,9 @@ def _covers(wide: Selection, narrow: Selection) -> bool:
         return False
     comparisons: dict[str, Callable[[str, str], bool]] = {
         "match": _finds_as_much,
+        "title": _finds_as_much,
         "user": str.__eq__,
+        "group": str.__eq__,
         "gpu": str.__eq__,
         "container": str.__eq__,
         "job": lambda job, other: job in ("*", other),

@@ -75,6 +75,12 @@ def age(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
+def written_duration(seconds: float) -> str:
+    """As one would type it, such as 10m or 0.25s. `parse_duration` reads it back."""
+    unit = next((x for x in "dhm" if seconds and seconds % _SECONDS_IN[x] == 0), "s")
+    return f"{seconds / _SECONDS_IN[unit]:f}".rstrip("0").rstrip(".") + unit
+
+
 def ongoing(verb: str) -> str:
     return verb.removesuffix("e") + "ing"
 

@@ -10,7 +10,7 @@ from inotify_simple import INotify, flags
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.status import StatusPage
 from ckpttui.model import Process, ProcessId
-from ckpttui.records import ledger
+from ckpttui.records import ledger, overrides
 from ckpttui.records.store import Store
 
 _LISTEN_SECONDS = 3600.0
@@ -96,6 +96,7 @@ class Notifier:
         with files:
             while not self._closed:
                 events = files.read(int(_LISTEN_SECONDS * 1000), _GATHER_MILLISECONDS)
-                names = filter(None, (ledger.NAME.fullmatch(each.name) for each in events))
+                kinds = (ledger.NAME, overrides.NAME)
+                names = filter(None, (x.fullmatch(each.name) for each in events for x in kinds))
                 if any(concerns(int(name[1])) for name in names):
                     self.notify()

@@ -15,12 +15,15 @@ from helpers import ROOT, boosted, cli, eventually, listed
 from sharers import parkable, sharing
 
 from ckpttui.control.runner import run
+from ckpttui.errors import Refused
 from ckpttui.helper.status import StatusPage
-from ckpttui.host import cgroups
-from ckpttui.model import Goal
+from ckpttui.host import cgroups, clock
+from ckpttui.model import Goal, Override
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records import overrides
 from ckpttui.records.locks import Locks
+from ckpttui.share.overriding import set_terms
 from ckpttui.support.text import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("root")
@@ -205,3 +208,32 @@ def test_boost_is_told_the_cpu_quota(rig, cgroup, helper_built):
     cli("freeze", job.pid, "--boost")
     with StatusPage.find(job.pid) as page:
         assert page.read().cpu_limit == 1
+
+
+def test_under_roots_sharer_an_owner_only_gives_way_and_a_stranger_does_nothing(rig, helper_built):
+    job, store = start_as_owner(rig), rig.host.ledger.store
+
+    def attempt(**values):
+        snapshot = look(rig)
+        try:
+            wanted = Override("", **values)
+            return set_terms([snapshot.process(job.pid)], wanted, None, False, snapshot, store)[0]
+        except Refused as refusal:
+            return str(refusal)
+
+    def write_anyway():
+        forged = Override("set by root", exempt=True, priority=9, at=clock.uptime())
+        overrides.add(store, identity, forged)
+
+    with sharing("--all") as sharer:
+        identity = eventually(lambda: sharer.of(job.pid) and rig.seen(job).id)
+        assert "Only root may" in as_user(OWNER, lambda: attempt(exempt=True))
+        assert "Run with sudo" in as_user(STRANGER, lambda: attempt(priority=-1))
+        for user in (OWNER, STRANGER):
+            as_user(user, write_anyway)
+        assert [each.author for each in rig.seen(job).overrides] == [OWNER]
+        cli("set", job.pid, "--idle", "3h")
+        assert f"idle time 2h (set by {OWNER})" in as_user(OWNER, lambda: attempt(idle=7200))
+        assert (listed(job.pid)["exempt"], listed(job.pid)["priority"]) == (False, 0)
+        cli("set", job.pid, "--reset")
+        assert rig.seen(job).overrides == ()

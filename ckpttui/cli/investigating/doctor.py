@@ -4,7 +4,7 @@ import click
 
 from ckpttui import schema
 from ckpttui.cli import common
-from ckpttui.doctor import Level, examine, examine_slurm, examine_spill_directory
+from ckpttui.doctor import Level, examine, examine_sharing, examine_slurm, examine_spill_directory
 from ckpttui.errors import BadSettings
 
 
@@ -26,6 +26,7 @@ def doctor(options: common.Globals, pid: int | None, as_json: bool) -> None:
     snapshot, findings = examine(options.monitor(), pid)
     spill_directory = _spill_directory(options)
     findings += examine_spill_directory(spill_directory)
+    findings += examine_sharing(options.monitor().snapshot())
     if not (pid or options.demo):
         findings += examine_slurm(snapshot, options.host.ledger.store, spill_directory)
     if as_json:

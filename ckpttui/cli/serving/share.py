@@ -18,7 +18,7 @@ from ckpttui.cli import common, selecting
 from ckpttui.errors import BadSelection, BadSettings
 from ckpttui.model import Selection
 from ckpttui.settings.config import Config, command_words, default_path, positive_seconds
-from ckpttui.share import host_checks, last_config
+from ckpttui.share import host_checks, last_config, report
 from ckpttui.share.settings import Settings, SettingsSource
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_
 
 @click.command()
 @click.argument("pids", nargs=-1, type=common.PID)
-@selecting.selector_options
+@selecting.sharing_selector_options
 @click.option("--tree", is_flag=True, help="Their descendants too.")
 @click.option(
     "--turn",
@@ -141,7 +141,8 @@ class _SettingsLoader:
 
     def load_first(self) -> Settings:
         """If sleepers have nobody else to wake them, it makes do with what can be used."""
-        if not host_checks.has_stranded_sleepers(self._options.monitor().snapshot()):
+        sleepers = report.stranded_sleepers(self._options.monitor().snapshot())
+        if all(each.is_forbidden for each in sleepers):
             return self.load()
         try:
             return self.load(tolerant=True)
@@ -150,8 +151,7 @@ class _SettingsLoader:
             if not os.path.exists(copy):
                 raise
             settings = self._checked(self._options.read_config(copy), tolerant=True)
-            kept = f"Keeping the last sharer's settings, since its sleepers are waiting. {error}"
-            return settings._replace(warnings=(kept, *settings.warnings))
+            return settings._replace(rejection=str(error))
 
     def _checked(self, config: Config, tolerant: bool) -> Settings:
         named, share = self._named, dataclasses.replace(config.share, **self._given)
@@ -160,8 +160,8 @@ class _SettingsLoader:
             selection = replace(share.selection, tree=named.tree or bool(share.tree))
         if not (selection.pids or selection.has_selectors):
             raise BadSelection(
-                "Say which processes to share: pids, --match, --user, --gpu, --container, --job or "
-                "--all, here or in the config's [share]"
+                "Say which processes to share: pids, --match, --user, --gpu, --container, --job, "
+                "--title, --group or --all, here or in the config's [share]"
             )
         if not config.guard:
             raise BadSettings("Only the guard can tell when a process has work. Switch it on")
@@ -187,7 +187,7 @@ def _forecast(options: common.Globals, settings: Settings) -> None:
         return common.print_out("No CUDA process matches now. It would wait for one.")
     traits = {each.id: each.traits for each in monitor.snapshot(Selection(found.pids)).processes}
     selected = tuple(replace(each, traits=traits.get(each.id)) for each in found.selected)
-    for line in forecast(selected, snapshot, settings.config.share):
+    for line in forecast(selected, snapshot, settings.config.share, os.geteuid()):
         common.print_out(line)
     return None
 
