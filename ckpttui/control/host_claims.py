@@ -66,7 +66,7 @@ class HostClaim:
     def for_park(self, count: int) -> Iterator[None]:
         """The block parks up to `count` bytes."""
         status = self._page.read()
-        self._page.write(host_limit=status.park.copy_bytes, disk_limit=0, keep_bytes=_NO_LIMIT)
+        self._page.write(host_limit=status.park.copy_bytes, has_answered=0, keep_bytes=_NO_LIMIT)
         try:
             if not status.copy.has_slices:  # a helper from before slices never asks
                 self._grant(self._page.read(), status.park.copy_bytes + count + _SMALLEST_GRANT)
@@ -74,9 +74,6 @@ class HostClaim:
                 yield
         finally:
             self._bookkeeper.claim(self._member.pid, 0, 0)
-            with suppress(OSError, HelperUnavailable):
-                if not self._page.read().copy.disk_limit:  # making an allocation whole needs it
-                    self._page.write(disk_limit=status.copy.disk_limit)
 
     @contextmanager
     def for_unpark(self) -> Iterator[None]:
@@ -114,7 +111,7 @@ class HostClaim:
             large = wanted // _MOST_GRANTS_BESIDE_A_DISK if status.copy.copy_fd else 0
             if most == wanted or most >= limit + max(_SMALLEST_GRANT, large):
                 self._page.write(host_limit=(limit := most))
-            self._page.write(disk_limit=max(1, disk))  # the helper takes 0 for no answer yet
+            self._page.write(disk_limit=disk, has_answered=1)
         self._bookkeeper.claim(pid, max(0, limit - copy), lacking)
 
     def _look_again(self) -> tuple[Process, Snapshot]:

@@ -1,5 +1,6 @@
 """A sharer's side of a status page: its terms, and its answers to the helper's requests."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.futex import Mapping
-from ckpttui.helper.layout import MAX_GPUS, NOTICE_BYTES, GpuTerms, NoticeStatus, Status
+from ckpttui.helper.layout import MAX_GPUS, NOTICE_BYTES, PATH_BYTES, GpuTerms, NoticeStatus, Status
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import cgroups, gpu_users, procfs
 from ckpttui.model import ProcessId
@@ -27,6 +28,7 @@ class Offer(NamedTuple):
     gpus: Sequence[GpuOffer]
     makes_room: bool = True  # otherwise the process only keeps to its `max_memory`
     may_park: bool = False  # then it makes its large allocations as slices
+    spill_directory: str | None = None  # for the data of an allocation that it makes whole
 
 
 class Claim:
@@ -58,6 +60,10 @@ class Claim:
                 # A device that takes GPU pages from the kernel needs each allocation in one piece.
                 may_slice = offer.may_park and not gpu_users.has_peer_memory()
                 page.write(memory_ceiling=_memory_ceiling(self._process.pid), may_slice=may_slice)
+            if offer.spill_directory != (self._offer and self._offer.spill_directory):
+                path = os.fsencode(offer.spill_directory or "")
+                path = path if len(path) < PATH_BYTES else b""
+                page.write_bytes(Status.spill_directory.offset, path + b"\0")
             page.write(timeout=int(offer.timeout * 1e9))
         self._offer = offer
 

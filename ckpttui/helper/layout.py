@@ -5,7 +5,7 @@ from enum import IntEnum, IntFlag
 from typing import TypeVar
 
 ABI = 1
-MAX_GPUS, NOTICE_BYTES = 16, 256
+MAX_GPUS, NOTICE_BYTES, PATH_BYTES = 16, 256, 256
 _TRACE_SLOTS, _CPU_MASK_WORDS, _CALL_NAMES, _CALL_NAME_BYTES = 128, 16, 96, 48
 _PROBLEM_BYTES = 128
 _Uuid = ctypes.c_uint8 * 16
@@ -160,6 +160,7 @@ class CopyStatus(ctypes.Structure):
     disk_bytes: int
     bytes_from_disk: int
     disk_limit: int
+    has_answered: int
     keep_bytes: int
     ahead_bytes: int
     may_park: int
@@ -200,6 +201,7 @@ class Status(ctypes.Structure):
         ("park_obstacle", ctypes.c_char * _PROBLEM_BYTES),
         ("interrupt", InterruptStatus),
         ("copy", CopyStatus),
+        ("spill_directory", ctypes.c_char * PATH_BYTES),
     )
 
     @property

@@ -53,12 +53,13 @@ class Offers:
             self._withdraw()
             self._log_once(f"New processes will not wait for us: {self._path}: {error.strerror}")
 
-    def publish(self, arbiter: Arbiter, seen: Observed) -> None:
+    def publish(self, arbiter: Arbiter, seen: Observed, spill_directory: str | None) -> None:
         """Each member is told to leave alone the room that is promised to the others."""
         for identity in self._claims.keys() - arbiter.members.keys():
             self._claims.pop(identity).close()
         known = list(filter(account.is_known, seen.snapshot.gpus))
         promised, config = account.total(*arbiter.promised.values()), seen.config
+        spill = spill_directory if seen.snapshot.disk_room_bytes else None
         for identity, member in arbiter.members.items():
             if not (demand := member.process.helper.demand):
                 continue
@@ -77,7 +78,9 @@ class Offers:
                 for gpu in known
             ]
             may_park = config.park and not terms.exemption
-            offer = Offer(config.room_wait, terms.max_memory, gpus, config.room_on_demand, may_park)
+            offer = Offer(
+                config.room_wait, terms.max_memory, gpus, config.room_on_demand, may_park, spill
+            )
             with suppress(*_UNREACHABLE):
                 held = self._offer(identity, offer)
                 if demand.figures_asked_at is not None and demand.figures_asked_at < seen.began_at:

@@ -123,7 +123,7 @@ class Sharer:
             effects = [self._unless_eviction(each, self._unrecordable) for each in effects]
         if not self._stopping:
             # This comes before any eviction, so that no member takes the room that one makes.
-            self._offers.publish(self._arbiter, seen)
+            self._offers.publish(self._arbiter, seen, self._actions.config.spill_directory)
             for process in self._membership.unwanted(snapshot):
                 self._offers.decline(process)
         self._carry_out(effects)

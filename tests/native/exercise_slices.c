@@ -97,7 +97,8 @@ static void with_little_room(unsigned round)
     if (!spill_is_open())
         spill_open(open(directory, O_TMPFILE | O_RDWR, 0600));
     status->park.host_limit = (uint64_t)rand() % PAGES * PAGE_BYTES;
-    status->copy.disk_limit = round % 4 == 3 ? 1 + (uint64_t)rand() % 4 * PAGE_BYTES : TOTAL;
+    status->copy.disk_limit = round % 4 == 3 ? (uint64_t)rand() % 4 * PAGE_BYTES : TOTAL;
+    status->copy.has_answered = true;
     status->copy.keep_bytes = (uint64_t)rand() % LARGE;
     enum park_result result = park(1 + (uint64_t)rand() % LARGE);
     assert(result == PARK_DONE || (round % 4 == 3 && strstr(status->park_problem, "nor the disk")));
@@ -129,7 +130,8 @@ static void *answer_late(void *unused)
     while (!status->copy.host_wanted)
         pause_for(MILLISECOND);
     pause_for(400 * MILLISECOND);
-    status->park.host_limit = status->copy.disk_limit = TOTAL;
+    status->park.host_limit = TOTAL;
+    status->copy.has_answered = true;
     return unused;
 }
 
@@ -137,7 +139,7 @@ static void a_late_answer_sends_nothing_to_disk(void)
 {
     pthread_t thread;
     spill_open(open(directory, O_TMPFILE | O_RDWR, 0600));
-    status->park.host_limit = status->copy.disk_limit = 0;
+    status->park.host_limit = status->copy.has_answered = 0;
     pthread_create(&thread, NULL, answer_late, NULL);
     assert(park(LARGE) == PARK_DONE && !status->copy.disk_bytes);
     pthread_join(thread, NULL);
@@ -151,9 +153,12 @@ static void *export_both(void *by_handle)
     status->copy.memory_ceiling = 1;
     assert(cuIpcGetMemHandle(NULL, large) == CUDA_ERROR_OUT_OF_MEMORY && largest_object() == SLICE);
     check_pages(large);
-    status->copy.memory_ceiling = 0;
+    strcpy(status->spill_directory, directory);
+    uint64_t written = status->store.bytes_to_disk;
     assert(cuIpcGetMemHandle(NULL, (char *)large + 3 * SLICE) == 0 && largest_object() == LARGE);
+    assert(status->store.bytes_to_disk == written + LARGE && !spill_is_open());
     check_pages(large);
+    status->copy.memory_ceiling = 0;
     assert(status->copy.sliced_bytes == LARGE && status->park.parkable_bytes == LARGE);
     large = by_handle;
     assert(cuMemExportToShareableHandle(NULL, large) == 0 && largest_object() == LARGE);
@@ -190,10 +195,16 @@ int main(int count, char **arguments)
     start_gpu();
     become_service_thread();
 
-    /* One that was made whole comes back as slices. */
+    /* One that was made whole comes back as slices, though the other side of a switch has taken
+     * all the room that it may. */
     allocate_large(false);
+    assert(park(1) == PARK_DONE);
+    come_back();
     claim_as_sharer();
+    int64_t taken = free_bytes - LEAST_FREE;
+    free_bytes -= taken;
     assert(largest_object() == LARGE && park(1) == PARK_DONE && status->park.parked_bytes == LARGE);
+    free_bytes += taken;
     come_back();
     assert(largest_object() == SLICE && run(COMMAND_DROP_COPY, 0) == PARK_DONE);
     int64_t before = free_bytes + LARGE;

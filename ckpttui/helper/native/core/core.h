@@ -12,10 +12,16 @@
 #define SPINS_BEFORE_SLEEP 20000
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
+#define SMALL_PAGE (4 * KIB)
 #define HUGE_PAGE (2 * MIB)
 #define CACHE_LINE 64
 #define MILLISECOND ((uint64_t)1000000) /* in nanoseconds */
 #define COUNT(array) (sizeof array / sizeof *array)
+
+static inline uint64_t at_most(uint64_t count, uint64_t limit)
+{
+    return count < limit ? count : limit;
+}
 
 /* notice.c */
 

@@ -17,6 +17,7 @@
 #define MAX_GPUS 16
 #define NOTICE_BYTES 256
 #define PROBLEM_BYTES 128
+#define PATH_BYTES 256
 
 enum option {
     OPTION_HUGE_PAGES = 1 << 0,
@@ -200,13 +201,15 @@ struct status {
         word disk_bytes;
         word bytes_from_disk; /* it only ever grows */
         /* ckpttui writes the rest. */
-        word disk_limit;  /* 0 until it has answered a park's first request for host memory */
+        word disk_limit;
+        word has_answered; /* the first request for host memory of the park that is under way */
         word keep_bytes;  /* an unpark gives the host memory beyond this back as it goes */
         word ahead_bytes; /* the park that a copy ahead of need is for; 0 for a whole one */
         word may_park, may_slice;
         word memory_ceiling; /* the most that its RssAnon can be under its limits, or 0 */
         word only_caps;      /* the sharer makes no room, and only keeps it to its max_memory */
     } copy;
+    char spill_directory[PATH_BYTES]; /* the sharer writes this; it is empty if there is none */
 };
 
 /* It points to private memory until the page is created, and again in a forked child. */

@@ -10,7 +10,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define PAGE (4 * KIB)
 #define MOST_AHEAD 64 /* chunks */
 #define AHEAD_PER_CHUNK_OF_DATA 4
 /* A huge page is split only if that saves more than this, which wastes at most 3%. */
@@ -50,7 +49,7 @@ bool stage_one_ahead(struct store *store)
     unsigned char is_resident = 0;
     touch(start);
     mincore(end - getpagesize(), 1, &is_resident);
-    for (char *page = start; !(is_resident & 1) && page < end; page += PAGE)
+    for (char *page = start; !(is_resident & 1) && page < end; page += SMALL_PAGE)
         touch(page);
     mark(store, index, MARK_STAGED);
     return true;
@@ -83,7 +82,7 @@ void copy_unless_zero(struct store *store, char *to, const char *from, size_t by
 {
     size_t run = 0; /* bytes of data just before `at`, which are copied in one go */
     for (size_t at = 0, length; at < bytes; at += length) {
-        length = PAGE - (uintptr_t)(to + at) % PAGE;
+        length = SMALL_PAGE - (uintptr_t)(to + at) % SMALL_PAGE;
         length = length < bytes - at ? length : bytes - at;
         size_t index = chunk_of(store, to + at);
         bool zero = is_zero(from + at, length);
@@ -110,7 +109,7 @@ static size_t trim(const struct store *store, size_t index)
 {
     char *start = chunk_start(store, index);
     size_t bytes = chunk_bytes(store, index), page = (size_t)getpagesize(), zeros = 0;
-    bool page_is_zero[CHUNK / PAGE + 1] = {false};
+    bool page_is_zero[CHUNK / SMALL_PAGE + 1] = {false};
     for (size_t i = 0; i < bytes / page; i++)
         zeros += (page_is_zero[i] = is_zero(start + i * page, page)) * page;
     if (zeros < LEAST_WORTH_SPLITTING && zeros < bytes)

@@ -6,7 +6,6 @@
 
 #define MOST_PAGES_A_CHUNK 64
 #define FEWEST_TRANSIT_PAGES 2
-#define SMALL_PAGE (4 * KIB)
 
 struct host_chunk {
     struct host_chunk *next;
@@ -71,17 +70,12 @@ static void delete_chunk(struct host_chunk *chunk)
     free(chunk);
 }
 
-static size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
-
 /* A chunk is no larger than a slice, so each slice that comes back can free one. */
 static struct host_chunk *add_chunk(void)
 {
     size_t limit = is_in_trial ? SIZE_MAX : status->park.host_limit / PAGE_BYTES;
-    size_t pages = smaller(expected_count ? expected_count : 1, gpu_slice_bytes() / PAGE_BYTES);
-    pages = smaller(smaller(pages, MOST_PAGES_A_CHUNK), limit - smaller(limit, total_count));
+    size_t pages = at_most(expected_count ? expected_count : 1, gpu_slice_bytes() / PAGE_BYTES);
+    pages = at_most(at_most(pages, MOST_PAGES_A_CHUNK), limit - at_most(limit, total_count));
     struct host_chunk *chunk = pages ? new_chunk(pages) : NULL;
     if (chunk && !pin(chunk)) {
         delete_chunk(chunk);
@@ -103,7 +97,7 @@ size_t host_copy_free_pages(void)
 void host_copy_expect(size_t count)
 {
     expected_count = count;
-    size_t lacking = count - smaller(count, free_count);
+    size_t lacking = count - at_most(count, free_count);
     status->copy.host_wanted = lacking && !is_in_trial ? (total_count + lacking) * PAGE_BYTES : 0;
 }
 
@@ -141,7 +135,7 @@ void host_copy_return(struct page *page)
 
 static bool has_transit(void)
 {
-    size_t pages = smaller(MOST_TRANSIT_PAGES, gpu_slice_bytes() / PAGE_BYTES / 4);
+    size_t pages = at_most(MOST_TRANSIT_PAGES, gpu_slice_bytes() / PAGE_BYTES / 4);
     if (!transit)
         transit = new_chunk(pages < FEWEST_TRANSIT_PAGES ? FEWEST_TRANSIT_PAGES : pages);
     return transit || fail(PARK_NOT_NOW, "it cannot map host memory for the copy");

@@ -1,9 +1,13 @@
 /* Makes a sliced allocation one object again, for a call that hands that object on. */
 #include "park.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <string.h>
+#include <sys/vfs.h>
 
 #define HOST_RESERVE (256 * MIB)
+#define DISK_RESERVE (256 * MIB)
 
 static const struct allocation *joined;
 
@@ -35,6 +39,32 @@ static uint64_t host_room(void)
     uint64_t under_limit =
         less(status->copy.memory_ceiling, bytes_after("/proc/self/status", "RssAnon:"));
     return status->copy.memory_ceiling && under_limit < room ? under_limit : room;
+}
+
+/* In a container the directory is another than the sharer's, and may be host memory itself. */
+static uint64_t disk_room(int fd)
+{
+    struct statfs disk;
+    if (fstatfs(fd, &disk) != 0 || disk.f_type == TMPFS_MAGIC || disk.f_type == RAMFS_MAGIC)
+        return 0;
+    return at_most(less(disk.f_bavail * (uint64_t)disk.f_bsize, DISK_RESERVE),
+                   soft_limit(RLIMIT_FSIZE));
+}
+
+/* Each of ckpttui's commands sets these limits again. Returns whether it has opened the file. */
+static bool set_own_limits(void)
+{
+    char directory[PATH_BYTES] = "";
+    memmove(directory, status->spill_directory, sizeof directory - 1);
+    int fd = spill_is_open() ? -1 : open(directory, O_TMPFILE | O_RDWR | O_DIRECT | O_CLOEXEC, 0600);
+    if (fd >= 0)
+        spill_open(fd);
+    status->park.host_limit = status->park.copy_bytes + host_room();
+    status->copy.disk_limit =
+        status->copy.disk_bytes + (spill_is_open() ? disk_room((int)status->copy.copy_fd) : 0);
+    status->copy.keep_bytes = UINT64_MAX;
+    status->copy.has_answered = true;
+    return fd >= 0;
 }
 
 /* It had this room a moment ago, so it waits for as long as another process has it. */
@@ -78,10 +108,7 @@ bool make_whole(struct allocation *allocation)
     if (!is_parkable(allocation->slices))
         return fail(PARK_NOT_NOW, "the allocation is not mapped exactly once, and writable");
     uint64_t copy_before = status->park.copy_bytes;
-    if (!is_in_trial) { /* each of ckpttui's commands sets these again */
-        status->park.host_limit = copy_before + host_room();
-        status->copy.keep_bytes = UINT64_MAX;
-    }
+    bool has_own_file = !is_in_trial && set_own_limits();
     struct slice_list list;
     joined = allocation;
     bool done = list_slices(is_part_of_it, &list) && survey(list) && copy_out(list, true);
@@ -97,5 +124,7 @@ bool make_whole(struct allocation *allocation)
         discard_pages(allocation);
     end_listing();
     host_copy_shrink(copy_before, false);
+    if (has_own_file)
+        spill_close_if_empty();
     return done && is_back;
 }

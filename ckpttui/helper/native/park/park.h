@@ -269,7 +269,7 @@ bool bring_back(struct slice_list list, uint64_t timeout);
 
 /* joining.c */
 
-/* Makes a sliced allocation one object again. Its data waits in host memory meanwhile. */
+/* Makes a sliced allocation one object again. Its data waits in the host copy meanwhile. */
 bool make_whole(struct allocation *allocation);
 
 /* proof.c */

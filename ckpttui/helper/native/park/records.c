@@ -11,7 +11,6 @@
 /* libcuda does not say how long an allocation's parameters are. The farthest handle that is known,
  * in those of a fabric's memory, ends within this many bytes. */
 #define PARAMETERS_SEARCHED 48
-#define SMALL_PAGE (4 * KIB)
 
 /* The first four only ask about memory. The driver's own restore does not repeat the last two. */
 static const uint32_t harmless_controls[] = {0x000D01, 0x000D02,      0x410103,

@@ -259,7 +259,7 @@ static bool is_interrupted(const struct departure *out)
 /* The disk is a way out only once ckpttui has answered, which can take long on a busy host. */
 static uint64_t wait_for_ram(const struct departure *out)
 {
-    bool may_use_disk = spill_is_open() && status->copy.disk_limit;
+    bool may_use_disk = spill_is_open() && status->copy.has_answered;
     return may_use_disk || !out->then_park ? SHORT_WAIT_FOR_RAM : LONG_WAIT_FOR_RAM;
 }
 

@@ -106,8 +106,9 @@ bool pass_trials(void)
     if (!gpu_load_kernels() ||
         !(status->park.is_proven = status->park.is_proven || prove_round_trip(false)))
         return false;
-    /* A park can do without slices, so a failure of theirs is no problem of the task's. */
-    if (is_trial_due() && gpu_free_bytes() >= SMALLEST_PARKED + LEAST_FREE) {
+    /* A park can do without slices, so a failure of theirs is no problem of the task's. In a switch,
+     * the side that comes in leaves only LEAST_FREE, so the trial has to make do with that. */
+    if (is_trial_due()) {
         bool passed = prove_round_trip(true);
         trial_of_slices = passed ? PASSED : problem.result == PARK_IMPOSSIBLE ? FAILED : UNTRIED;
         problem.result = PARK_DONE;

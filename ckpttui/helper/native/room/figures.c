@@ -108,11 +108,6 @@ int on_get_bus_id(const struct call *call) { return get_fact(call, BUS_ID, 0); }
 int on_get_default_pool(const struct call *call) { return get_fact(call, DEFAULT_POOL, 8); }
 int on_get_uuid(const struct call *call) { return get_fact(call, UUID, 16); }
 
-static uint64_t at_most(uint64_t bytes, uint64_t limit)
-{
-    return bytes < limit ? bytes : limit;
-}
-
 static uint64_t within_cap(uint64_t bytes)
 {
     uint64_t cap = status->room.max_memory;
