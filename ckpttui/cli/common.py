@@ -65,6 +65,15 @@ class Globals:
         return Monitor(self.host, self.route)
 
     @property
+    def arguments(self) -> list[str]:
+        """The words that give another ckpttui the same config, switches and route."""
+        words = ["--config", str(self.config_path.absolute())] if self.config_path else []
+        for name in ("guard", "boost"):
+            if (is_on := getattr(self, name)) is not None:
+                words.append(f"--{name}" if is_on else f"--no-{name}")
+        return words if self.route is Route.AUTO else [*words, "--driver", self.route.value]
+
+    @property
     def may_have_acted(self) -> bool:
         """On the operator's processes. The benchmark and the tour have only their own."""
         return self._acts and self.command not in ("bench", "tour")

@@ -1,10 +1,13 @@
 """The way from the command line into the TUI."""
 
 import gc
+import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -17,10 +20,13 @@ from ckpttui.settings.themes import load_palette, theme_files
 from ckpttui.settings.tomlfile import suggest
 
 if TYPE_CHECKING:
+    from ckpttui.share.launching import Launcher, Start
     from ckpttui.tui.base import Appearance
 
 # On a host that is slower than this to read, the screen opens without its first list.
 _LONGEST_FIRST_SNAPSHOT = 0.5
+_DEMO_SERVERS_ADDED = "The demo adds llm-a, llm-b and llm-c, which must take turns"
+_HAS_DEMO_SERVERS = "ckpttui.has_demo_servers"
 
 
 def check_terminal(options: Globals) -> None:
@@ -62,6 +68,7 @@ def open_monitor(options: Globals) -> None:
             preferences,
             preference_file,
         )
+        app.make_launcher = partial(_launcher, options, click.get_current_context())
         app.first_frame, app.first_snapshot = first_frame, snapshot
         # A key should wait neither for a full collection nor for the thread that draws the plot.
         gc.freeze()
@@ -71,6 +78,29 @@ def open_monitor(options: Globals) -> None:
     for line in app.exit_summary_lines():
         print_err(line)
     sys.exit(app.return_code)
+
+
+def add_demo_servers(context: click.Context) -> None:
+    """They last as long as the command."""
+    from ckpttui.demo.gpu import Simulation
+    from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+    from ckpttui.share.demo_servers import demo_servers
+
+    context.with_resource(demo_servers(Simulation(Path(os.environ[SIMULATION_VARIABLE]))))
+    context.meta[_HAS_DEMO_SERVERS] = True
+
+
+def _launcher(options: Globals, context: click.Context) -> "Launcher":
+    from ckpttui.share.launching import Launcher
+
+    def after_start(start: "Start", kill: Callable[[], None]) -> str | None:
+        adds = start.selection.all and not context.meta.get(_HAS_DEMO_SERVERS)
+        if adds:
+            add_demo_servers(context)
+        context.call_on_close(kill)  # before its stand-ins go, or it would log their deaths
+        return _DEMO_SERVERS_ADDED if adds else None
+
+    return Launcher(options.arguments, after_start) if options.demo else Launcher(options.arguments)
 
 
 def _theme_name(options: Globals) -> str:

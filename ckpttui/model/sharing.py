@@ -25,5 +25,10 @@ class Sharing(Struct, frozen=True):
     terms: Terms | None = None  # an earlier release's sharer does not tell
 
     @property
+    def is_exempt(self) -> bool:
+        """By a rule or an override, and not just because it is no longer selected."""
+        return bool(self.terms and self.terms.exemption and self.terms.origin("exempt"))
+
+    @property
     def status(self) -> str:
         return "asleep" if self.asleep else "left alone" if self.left_alone else "awake"

@@ -96,7 +96,7 @@ def time_left(until: float | None, now: float) -> str:
     return f", {text.age(round(left / unit) * unit)} left"
 
 
-def describe(terms: Terms, now: float) -> list[str]:
+def describe_terms(terms: Terms, now: float) -> list[str]:
     """A phrase for each source, with the values that it gave. The general ones come last."""
     groups: dict[str, dict[Key, Value]] = {}
     for origin in sorted(terms.origins, key=lambda each: (KEYS.index(each.key), each.at)):
@@ -105,3 +105,8 @@ def describe(terms: Terms, now: float) -> list[str]:
     if not (terms.origin("idle") or terms.exemption):
         groups["the sharer's own"] = {"idle": terms.idle}
     return [f"{values_words(values)} ({source})" for source, values in groups.items()]
+
+
+def describe_overrides(overrides: tuple[Override, ...], now: float) -> list[str]:
+    """For a process that no sharer has."""
+    return [f"{values_words(x.values)} ({x.source}{time_left(x.until, now)})" for x in overrides]

@@ -52,6 +52,8 @@ def state_words(process: Process, snapshot: Snapshot) -> str:
         return "waiting" if seconds is None else f"waiting {text.age(seconds)}"
     if rule:
         return "asleep"
+    if process.state is State.RUNNING and process.sharing and process.sharing.is_exempt:
+        return "exempt"
     return "shared" if shared and process.state is State.RUNNING else process.state or "unknown"
 
 

@@ -25,6 +25,12 @@ COMMANDS = {
     ),
     "thaw": Command("r", "act('thaw')", "Thaw: put it back on the GPU, and let it run", True),
     "swap": Command("s", "swap", "Swap: freeze one process to thaw another", True),
+    "share": Command(
+        "m", "share", "Share: start or stop moving idle processes off the GPU", True, optional=True
+    ),
+    "set": Command(
+        "o", "set", "Set its exemption, priority, idle time or memory cap", True, optional=True
+    ),
     "activate": Command(
         "a", "activate", "Wake a shared process now, ahead of those that wait", True, optional=True
     ),

@@ -20,7 +20,7 @@ from ckpttui.model import (
 )
 from ckpttui.model.resolution import meets
 from ckpttui.model.sharers import SharerSettings
-from ckpttui.model.terms import Origin, describe
+from ckpttui.model.terms import Origin, describe_terms
 from ckpttui.model.usage import UserUsage
 from ckpttui.records import overrides, rosters
 from ckpttui.records.rosters import Roster
@@ -106,7 +106,7 @@ class Membership:
             process, past_names = member.process, member.past_names
             earlier, member.terms = member.terms, self._terms_of(past_names, snapshot)
             if _overrides_in(earlier) != _overrides_in(member.terms):
-                terms = "; ".join(describe(member.terms, snapshot.uptime or 0))
+                terms = "; ".join(describe_terms(member.terms, snapshot.uptime or 0))
                 self._log(f"{process.label} now has these terms: {terms}")
             if member.is_provisional and past_names[0].gpu_uuids:
                 member.is_provisional = False

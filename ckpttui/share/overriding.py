@@ -11,7 +11,7 @@ from ckpttui.errors import Failed, Refused
 from ckpttui.host import clock, procfs
 from ckpttui.host.system import operator_name
 from ckpttui.model import Override, Process, Snapshot, Terms
-from ckpttui.model.terms import describe, time_left, value_words, values_words
+from ckpttui.model.terms import describe_overrides, describe_terms, value_words
 from ckpttui.records import overrides, rosters
 from ckpttui.records.store import Store
 
@@ -68,14 +68,6 @@ def set_terms(
     return [f"{each.label}: {_outcome(each, override, store, deadline)}" for each in processes]
 
 
-def pending_words(process: Process, now: float) -> list[str]:
-    """A phrase for each override of a process that no sharer has."""
-    return [
-        f"{values_words(each.values)} ({each.source}{time_left(each.until, now)})"
-        for each in process.overrides
-    ]
-
-
 def _outcome(process: Process, override: Override, store: Store, deadline: float) -> str:
     while True:
         now = clock.uptime()
@@ -84,7 +76,7 @@ def _outcome(process: Process, override: Override, store: Store, deadline: float
         if not (sharing and sharing.terms):
             return _without_a_sharer(replace(process, overrides=held), now)
         if _is_taken_up(sharing.terms, override, held):
-            return "; ".join(describe(sharing.terms, now))
+            return "; ".join(describe_terms(sharing.terms, now))
         if sharing.sharer_is_stopped or time.monotonic() > deadline:
             raise Failed(
                 f"It is recorded, but the sharer of {process.label} has not taken it up. "
@@ -108,4 +100,5 @@ def _without_a_sharer(process: Process, now: float) -> str:
     if not process.overrides:
         return "it has no overrides"
     limit = ". A sharer of root's lets an owner only give way" if os.geteuid() else ""
-    return f"{'; '.join(pending_words(process, now))}. This applies once it is shared{limit}"
+    held = "; ".join(describe_overrides(process.overrides, now))
+    return f"{held}. This applies once it is shared{limit}"

@@ -1,18 +1,13 @@
-"""What a sharer says of itself, and those facts in words for `status`, `doctor` and the screen."""
+"""Tells of the sharers in words, for `status`, `doctor` and the screen. Pure."""
 
-import os
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from ckpttui.model import AWAY, Process, Selection, Snapshot
 from ckpttui.model.selection import REPEATABLE
-from ckpttui.model.sharers import RuleSummary, SharerInfo, SharerSettings
+from ckpttui.model.sharers import SharerInfo
 from ckpttui.model.terms import values_words
-from ckpttui.room import budget, spill
-from ckpttui.share.settings import Settings
-from ckpttui.share.terms import override_of
 from ckpttui.support import text
 
 
@@ -23,31 +18,6 @@ class Budget(NamedTuple):
     ram_room_bytes: int | None
     disk_bytes: int
     disk_room_bytes: int | None
-
-
-def published(settings: Settings, path: Path | None) -> SharerSettings:
-    """Every user can read this. So it leaves out the commands, which may hold a token."""
-    share = settings.config.share
-    hooks = ("before_freeze", "after_thaw", "on_wait")
-    rules = (
-        RuleSummary(rule.selection, override_of(rule, number), rule.turn)
-        for number, rule in enumerate(share.rules, start=1)
-    )
-    return SharerSettings(
-        idle=share.idle,
-        turn=share.turn,
-        quiet=share.quiet,
-        park=share.park,
-        room_on_demand=share.room_on_demand,
-        keep_asleep=share.keep_asleep,
-        hooks=tuple(name for name in hooks if getattr(share, name)),
-        spill_directory=settings.config.spill_directory,
-        rules=tuple(rules),
-        config_path=text.printable(os.path.abspath(path)) if path else None,
-        rejection=settings.rejection and text.printable(settings.rejection),
-        warnings=tuple(map(text.printable, settings.warnings)),
-        is_service=os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()),
-    )
 
 
 def members(sharer: SharerInfo, snapshot: Snapshot) -> list[Process]:
@@ -68,22 +38,8 @@ def troubles(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         yield f"{process.label} is asleep, and nobody will wake it", remedy
     for process in snapshot.processes:
         if (sharing := process.sharing) and sharing.sharer_is_stopped and sharing.asleep:
-            remedy = f"kill -CONT {sharing.sharer.pid}"
-            yield f"{process.label} is asleep, and its sharer is stopped", remedy
-
-
-def budget_of(sharer: SharerInfo, snapshot: Snapshot) -> Budget:
-    """The disk's room is unknown to a user who may not write there."""
-    own = members(sharer, snapshot)
-    directory = sharer.settings.spill_directory if sharer.settings else None
-    available = snapshot.memory_available_bytes
-    is_hidden = directory and os.geteuid() != sharer.uid and not os.access(directory, os.W_OK)
-    return Budget(
-        sum(each.ram_bytes or 0 for each in own),
-        None if available is None else max(0, available - budget.HOST_RESERVE),
-        sum(each.disk_bytes or 0 for each in own),
-        None if is_hidden or not sharer.settings else spill.disk_room(directory),
-    )
+            remedy = f"Continue that: kill -CONT {sharing.sharer.pid}"
+            yield f"{process.label} is asleep, and its stopped sharer will not wake it", remedy
 
 
 def flags(selection: Selection) -> list[str]:
@@ -105,7 +61,7 @@ def headline(sharer: SharerInfo, snapshot: Snapshot) -> str:
     return f"Sharer {sharer.id.pid} of {sharer.user} {how}: {counts}"
 
 
-def details(sharer: SharerInfo, room: Budget) -> Iterator[tuple[str, str]]:
+def details(sharer: SharerInfo, room: Budget | None) -> Iterator[tuple[str, str]]:
     """Each fact with its label."""
     yield "selects", selection_words(sharer.selection)
     if not (settings := sharer.settings):
@@ -125,14 +81,23 @@ def details(sharer: SharerInfo, room: Budget) -> Iterator[tuple[str, str]]:
         turn = f"turn {text.written_duration(rule.turn)}" if rule.turn else ""
         changes = ", ".join(filter(None, (values_words(rule.values.values), turn)))
         yield f"rule {number}", f"{selection_words(rule.selection)}: {changes or 'no change'}"
-    yield "RAM", f"{text.size(room.ram_bytes)} taken, room for {text.size(room.ram_room_bytes)}"
-    disk = f"{text.size(room.disk_bytes)} taken, room for {text.size(room.disk_room_bytes)}"
-    yield (
-        "disk",
-        f"{disk} in {settings.spill_directory}" if settings.spill_directory else "not used",
-    )
+    if room:
+        yield "RAM", f"{text.size(room.ram_bytes)} taken, room for {text.size(room.ram_room_bytes)}"
+    if room and settings.spill_directory:
+        disk = f"{text.size(room.disk_bytes)} taken, room for {text.size(room.disk_room_bytes)}"
+        yield "disk", f"{disk} in {settings.spill_directory}"
     if settings.rejection:
         yield "REJECTED", f"It keeps its old settings. {settings.rejection}"
     elif settings.config_path:
         yield "config", settings.config_path
     yield from (("warning", each) for each in settings.warnings)
+
+
+def warnings(snapshot: Snapshot) -> Iterator[str]:
+    """A line for each thing that is wrong with sharing, to stay in sight on the screen."""
+    for sharer in snapshot.sharers:
+        if sharer.settings and sharer.settings.rejection:
+            yield f"Sharer {sharer.id.pid} rejected its config: {sharer.settings.rejection}"
+    if found := list(troubles(snapshot)):
+        more = f", nor {len(found) - 1} more" if len(found) > 1 else ""
+        yield f"{found[0][0]}{more}. {found[0][1]}"

@@ -18,7 +18,7 @@ from ckpttui.host import clock
 from ckpttui.host.system import Host, operator_name
 from ckpttui.model import Process, Route, Snapshot, State, WakeRule
 from ckpttui.room import spill
-from ckpttui.share import report
+from ckpttui.share import summary
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
 from ckpttui.share.membership import Membership
@@ -47,7 +47,7 @@ class Sharer:
         host.nvml.is_for_switches = True
         self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
-        self._membership.summary = report.published(settings.current, settings.path)
+        self._membership.summary = summary.published(settings.current, settings.path)
         config, log_once = settings.current.config, self._membership.log_once
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
         self._copier = Copier(self._actions, self._log)
@@ -64,10 +64,11 @@ class Sharer:
         self._stopping = True
         self._watcher.notify()
 
-    def run(self) -> bool:
+    def run(self, when_ready: Callable[[], None] = lambda: None) -> bool:
         """Until `stop`. Returns whether every sleeper was then seen to, as the settings ask."""
         with closing(self._watcher), closing(self._usage), closing(self._actions):
             self._membership.open(self._watcher.poll())
+            when_ready()
             try:
                 while not self._stopping:
                     self._run_once()
@@ -179,7 +180,9 @@ class Sharer:
             self._log(news)
             self._actions.config = self._settings.current.config
             self._membership.change_settings(self._settings.current, snapshot)
-            self._membership.summary = report.published(self._settings.current, self._settings.path)
+            self._membership.summary = summary.published(
+                self._settings.current, self._settings.path
+            )
         known = self._arbiter.members.items()
         self._membership.review(snapshot, {k for k, x in known if not isinstance(x.place, Running)})
         for member in self._membership.members.values():

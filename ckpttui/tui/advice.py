@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ckpttui.model import AWAY, Gpu, Process, Snapshot, State
 from ckpttui.model.events import Request
-from ckpttui.room import obstacles
+from ckpttui.model.waits import occasion
+from ckpttui.room import account, obstacles
 from ckpttui.support import text
 
 # A shorter pause is more likely a wait between two steps of work.
@@ -22,6 +23,11 @@ class Pairing(NamedTuple):
     why: str
 
 
+class MoveElsewhere(NamedTuple):
+    device_map: tuple[tuple[str, str], ...]
+    why: str
+
+
 def idle_seconds(process: Process) -> float:
     """0 unless it is known to have been idle for a while."""
     seconds = process.activity.gpu_idle_seconds or 0
@@ -32,6 +38,7 @@ def most_worth_freezing(snapshot: Snapshot) -> Process | None:
     """Of the idle processes, the one that holds the most GPU memory."""
     running = (each for each in snapshot.processes if each.state is State.RUNNING)
     idle = (each for each in running if each.gpu_bytes and idle_seconds(each))
+    idle = (each for each in idle if not (each.sharing and each.sharing.is_exempt))
     return max(idle, key=lambda each: each.gpu_bytes or 0, default=None)
 
 
@@ -57,6 +64,32 @@ def fits_already(process: Process, snapshot: Snapshot) -> bool:
     if process.state not in AWAY or process.image_bytes is None or not snapshot.gpus:
         return False
     return obstacles.in_the_way([process], snapshot) is None
+
+
+def waits_for_thaw(process: Process, snapshot: Snapshot) -> bool:
+    return bool(
+        process.waiting or process.ledger.pending or occasion(process, snapshot.uptime or 0)
+    )
+
+
+def move_elsewhere(process: Process, snapshot: Snapshot) -> MoveElsewhere | None:
+    """The thaw onto the emptiest GPU of the same kind, for a frozen process whose own is full."""
+    if process.state is not State.CHECKPOINTED or process.ledger.in_transition:
+        return None
+    home = snapshot.gpu(process.gpu_uuids[0]) if len(process.gpu_uuids) == 1 else None
+    need, room = account.needed([process], snapshot), account.Account(snapshot)
+    if not (home and room.short_gpu(need)) or process.bytes_in_host_copy:
+        return None
+    from ckpttui.control.checks.device_map import complete_map  # the first list does without it
+
+    for gpu in sorted(snapshot.gpus, key=lambda each: -(each.free_bytes or 0)):
+        device_map = ((str(home.index), str(gpu.index)),)
+        pairs, _ = complete_map(device_map, snapshot)
+        is_open = pairs and not obstacles.reservation_against([process], [gpu.uuid], snapshot)
+        if is_open and gpu.free_bytes and not room.short_gpu({gpu.uuid: need[home.uuid]}):
+            free = f"GPU {gpu.index} is of the same kind and has {text.size(gpu.free_bytes)} free"
+            return MoveElsewhere(device_map, f"GPU {home.index} is full, but {free}")
+    return None
 
 
 def _gpus_in_common(leaving: Process, returning: Process, snapshot: Snapshot) -> list[Gpu]:

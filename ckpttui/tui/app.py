@@ -1,9 +1,10 @@
 """The monitor app: it connects the watcher's and the workers' threads to the main screen."""
 
 import queue
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from textual import on
 from textual.app import SystemCommand
@@ -29,11 +30,15 @@ from ckpttui.tui.screens.main_screen import MainScreen
 from ckpttui.tui.widgets.overview import Overview
 from ckpttui.worker.client import WorkerClient
 
+if TYPE_CHECKING:
+    from ckpttui.share.launching import Launcher
+
 
 class MonitorApp(BaseApp):
     # What was drawn before Textual was imported, and the snapshot that it showed.
     first_frame: FirstFrame | None = None
     first_snapshot: Snapshot | None = None
+    make_launcher: Callable[[], "Launcher"] | None = None  # for a sharer with our own options
 
     @dataclass
     class SnapshotTaken(Message):
@@ -85,6 +90,7 @@ class MonitorApp(BaseApp):
             self.memory,
             self._preferences,
         )
+        self.main.make_launcher = self.make_launcher
         return self.main
 
     def on_mount(self) -> None:
@@ -191,6 +197,10 @@ class MonitorApp(BaseApp):
         in_background(
             self, partial(make_active, process, self._route), ended, self.main.add_message
         )
+
+    @on(MainScreen.RefreshAsked)
+    def _refresh_now(self) -> None:
+        self.watcher.poke()
 
     @on(MainScreen.CancelAsked)
     def stop_waiting(self) -> None:

@@ -8,6 +8,7 @@ from rich.text import Text
 from ckpttui.model import Snapshot
 from ckpttui.settings.keys import NO_KEY, available, key_name
 from ckpttui.settings.themes import Palette
+from ckpttui.share import report
 from ckpttui.tui import paint
 from ckpttui.tui.plots.trends import Trends
 from ckpttui.tui.widgets import sharing, strip
@@ -19,7 +20,19 @@ _LEAST_FOR_TABLE = 4
 _ENOUGH_FOR_TABLE = 12
 # The commands in the line of keys. The later ones are left out where they do not fit.
 _HINTED = (
-    *("help", "quit", "freeze", "park", "thaw", "swap", "filter", "users", "details"),
+    *(
+        "help",
+        "quit",
+        "freeze",
+        "park",
+        "thaw",
+        "share",
+        "set",
+        "filter",
+        "swap",
+        "users",
+        "details",
+    ),
     *("history", "image", "group", "columns", "tree", "mark", "inspect", "log"),
 )
 
@@ -53,7 +66,7 @@ def arrange(
     """`size` leaves out the line of keys at the bottom."""
     (width, height), tall = size, size[1] >= _TALL
     gpus = strip.gpu_lines(snapshot, trends, width - 2, 8 if tall else 4, palette)
-    told = snapshot.warnings if snapshot.processes else ()
+    told = [*(snapshot.warnings if snapshot.processes else ()), *report.warnings(snapshot)]
     warnings = [paint.line((f"! {each}", palette.locked)) for each in told]
     shared = sharing.lines(snapshot, width - 3, 3 if tall else 1 + (height >= 30), palette)
     taken = 2 + len(gpus) + len(warnings) + len(shared) + log_lines(height)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpttui.model import Override
-from ckpttui.model.terms import KEYS, describe
+from ckpttui.model.terms import KEYS, describe_terms
 from ckpttui.settings.config import ShareConfig, ShareRule
 from ckpttui.share.terms import terms_of
 from ckpttui.support.text import GIB, parse_duration, written_duration
@@ -29,12 +29,12 @@ def by_owner(**values):
 
 def test_each_value_names_where_it_came_from():
     found = terms(Override("set by root", exempt=True, at=5, until=8 * 3600), by_owner(priority=1))
-    assert describe(found, now=5) == [
+    assert describe_terms(found, now=5) == [
         "exempt (set by root, 8 h left)",
         "priority 1 (set by ml)",
         "memory cap 20.0 GiB (rule 1)",
     ]
-    assert describe(terms(command="other"), now=0) == ["idle time 10m (the sharer's own)"]
+    assert describe_terms(terms(command="other"), now=0) == ["idle time 10m (the sharer's own)"]
 
 
 VALUES = st.fixed_dictionaries(

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from contextlib import closing, nullcontext, suppress
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_UNPRINTED_LINES = 10_000
 _LONGEST_WAIT_FOR_MEMBERS = 3.0
+_DONE_CHECK_INTERVAL = 2.0
 _seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_words)
 
 
@@ -61,7 +62,7 @@ _seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_
     help="Tell a process's owner of a long wait, on its stderr. On by default.",
 )
 @click.option(
-    "--keep-asleep", is_flag=True, default=None, help="Stop without thawing, for a restart."
+    "--keep-asleep/--no-keep-asleep", default=None, help="Stop without thawing, for a restart."
 )
 @click.option(
     "--park/--no-park",
@@ -69,6 +70,7 @@ _seconds, _words = common.parsed_by(positive_seconds), common.parsed_by(command_
     help="Make room by parking where possible (the default), or only by freezing.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what it would do now, and exit.")
+@click.option("--launched", is_flag=True, hidden=True, help="The screen has started it.")
 @common.boost_option
 @common.driver_option
 @common.pass_globals
@@ -79,6 +81,7 @@ def share(
     selection: Selection,
     tree: bool,
     dry_run: bool,
+    launched: bool,
     boost: bool | None,
     **given: Any,
 ) -> None:
@@ -110,7 +113,9 @@ def share(
     from ckpttui.share.sharer import Sharer
 
     if options.demo:
-        _add_rivals()
+        from ckpttui.cli.screen import add_demo_servers
+
+        add_demo_servers(click.get_current_context())
     printer = _Printer()
     print_out = (lambda _: None) if on_screen else printer.put
     sharer = Sharer(settings, options.host, options.route, print_out)
@@ -120,7 +125,7 @@ def share(
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, lambda *_: sharer.stop())
     with closing(printer):
-        all_well = sharer.run()
+        all_well = sharer.run(partial(_detach, sharer, pids) if launched else lambda: None)
     raise click.exceptions.Exit(common.DONE if all_well else common.FAILED)
 
 
@@ -214,13 +219,33 @@ class _Printer:
                 common.print_err(line)
 
 
-def _add_rivals() -> None:
-    from ckpttui.demo.gpu import Simulation
-    from ckpttui.monitor.wiring import SIMULATION_VARIABLE
-    from ckpttui.share.demo_servers import demo_servers
+def _detach(sharer: "Sharer", pids: tuple[int, ...]) -> None:
+    """Tells the screen that it runs, and lets go of the screen's pipes.
 
-    simulation = Simulation(Path(os.environ[SIMULATION_VARIABLE]))
-    click.get_current_context().with_resource(demo_servers(simulation))
+    Nobody watches over it then, so it ends by itself when it can have nothing more to do: when the
+    processes that it was given have ended, or the demo has.
+    """
+    from ckpttui.host import procfs
+    from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+    from ckpttui.share.launching import READY
+
+    named, simulation = [], os.environ.get(SIMULATION_VARIABLE)
+    for pid in pids:
+        with suppress(*procfs.GONE):
+            named.append(procfs.identify(pid))
+
+    def stop_when_done() -> None:
+        while not (simulation and not os.path.isdir(simulation)):
+            if pids and all(map(procfs.is_known_to_have_exited, named)):
+                break
+            time.sleep(_DONE_CHECK_INTERVAL)
+        sharer.stop()
+
+    common.print_out(READY)
+    with open(os.devnull, "w") as nowhere:
+        for fd in (1, 2):
+            os.dup2(nowhere.fileno(), fd)
+    threading.Thread(target=stop_when_done, daemon=True).start()
 
 
 def _run_behind_the_screen(sharer: "Sharer", options: common.Globals) -> None:

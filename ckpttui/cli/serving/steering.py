@@ -10,9 +10,9 @@ from ckpttui import schema
 from ckpttui.cli import common, selecting
 from ckpttui.errors import Refused
 from ckpttui.model import Override, Process, Selection, Snapshot
-from ckpttui.model.terms import describe
+from ckpttui.model.terms import describe_terms
 from ckpttui.settings.config import memory_cap, positive_seconds, whole_number
-from ckpttui.share import overriding, report
+from ckpttui.share import overriding, report, summary
 from ckpttui.support import text
 
 _seconds = common.parsed_by(positive_seconds)
@@ -112,7 +112,7 @@ def status(options: common.Globals, as_json: bool) -> None:
     if as_json:
         sharers = [
             schema.sharer_json(each, report.members(each, snapshot))
-            | {"budget": report.budget_of(each, snapshot)._asdict()}
+            | {"budget": summary.budget_of(each, snapshot)._asdict()}
             for each in snapshot.sharers
         ]
         document = {"simulated": snapshot.simulated, "sharers": sharers, "problems": troubles}
@@ -131,9 +131,9 @@ def _print_status(snapshot: Snapshot) -> None:
         common.print_out("No sharer runs. Start one with `ckpttui share`, or on the screen.")
     for sharer in snapshot.sharers:
         common.print_out(report.headline(sharer, snapshot))
-        for label, words in report.details(sharer, report.budget_of(sharer, snapshot)):
+        for label, words in report.details(sharer, summary.budget_of(sharer, snapshot)):
             common.print_out(f"  {label:<9} {words}")
         for process in report.members(sharer, snapshot):
             if (sharing := process.sharing) and sharing.terms:
-                terms = "; ".join(describe(sharing.terms, snapshot.uptime or 0))
+                terms = "; ".join(describe_terms(sharing.terms, snapshot.uptime or 0))
                 common.print_out(f"  {process.label}, {sharing.status}: {terms}")

@@ -110,7 +110,7 @@ class ActionDialog(ModalScreen[Request | None]):
             chosen = replace(self.request, goal=pair.goal, pids=pair.pids, seen=pair.seen)
             parks = chosen.park and pair.goal is Goal.SWAP
             to_disk = chosen.disk if pair.goal in _MAKE_AN_IMAGE else None
-            self.request = replace(chosen, device_map=(), disk=to_disk, park=parks)
+            self.request = replace(chosen, device_map=pair.device_map, disk=to_disk, park=parks)
             self._check()
 
     def action_next_gpu(self) -> None:
@@ -252,7 +252,11 @@ class ActionDialog(ModalScreen[Request | None]):
         lines = [Text("Checking…")]
         if plan and self._snapshot:
             lines = plan_text.describe(request, plan, self._snapshot, self._on_screen, palette)
-        if why := self._proposals[self._proposed].why:
+        proposal = self._proposals[self._proposed]
+        is_as_proposed = (
+            not proposal.request.device_map or proposal.request.device_map == request.device_map
+        )
+        if (why := proposal.why) and is_as_proposed:
             total = len(self._proposals)
             count = f"Proposal {self._proposed + 1} of {total}: " if total > 1 else ""
             lines[:0] = [paint.line((count, palette.accent), f"{why}."), Text()]

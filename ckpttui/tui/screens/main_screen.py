@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec.structs import replace
 from textual.app import ComposeResult
@@ -32,6 +32,9 @@ from ckpttui.tui.widgets.field import Field
 from ckpttui.tui.widgets.key_bar import KeyBar
 from ckpttui.tui.widgets.overview import Overview
 
+if TYPE_CHECKING:
+    from ckpttui.share.launching import Launcher
+
 _DANGEROUS = {each.action for each in COMMANDS.values() if each.dangerous}
 
 
@@ -40,6 +43,7 @@ class MainScreen(Screen[None]):
 
     AUTO_FOCUS = "RowList"
     BINDINGS: ClassVar = [*commands.bindings(), *in_order(("escape", "clear"))]
+    make_launcher: Callable[[], "Launcher"] | None = None
 
     @dataclass
     class Confirmed(Message):
@@ -48,6 +52,9 @@ class MainScreen(Screen[None]):
     @dataclass
     class ActivationAsked(Message):
         process: Process
+
+    class RefreshAsked(Message):
+        pass
 
     class CancelAsked(Message):
         pass
@@ -102,8 +109,29 @@ class MainScreen(Screen[None]):
         self.overview.redraw_log()
 
     def action_act(self, goal: str) -> None:
+        if not (chosen := self._chosen()):
+            return
+        request, snapshot = self._request(Goal(goal), chosen), self.overview.snapshot
+        proposals = [Proposal(request)]
+        is_one_thaw = request.goal is Goal.THAW and len(chosen) == 1
+        if snapshot and is_one_thaw and (move := advice.move_elsewhere(chosen[0], snapshot)):
+            proposals.insert(0, Proposal(replace(request, device_map=move.device_map), move.why))
+        self._confirm(*proposals)
+
+    def action_share(self) -> None:
+        from ckpttui.share.launching import Launcher
+        from ckpttui.tui import steering
+
+        marked = self._chosen() if self.overview.table.marked else []
+        if marked or not self.overview.table.marked:
+            launcher = self.make_launcher() if self.make_launcher else Launcher()
+            steering.open_sharing(self, marked, self._config.share, launcher)
+
+    def action_set(self) -> None:
+        from ckpttui.tui import steering
+
         if chosen := self._chosen():
-            self._confirm(Proposal(self._request(Goal(goal), chosen)))
+            steering.open_terms(self, chosen, self._host.ledger.store)
 
     def action_swap(self) -> None:
         chosen, snapshot = self._chosen(), self.overview.snapshot

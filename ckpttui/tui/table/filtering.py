@@ -11,11 +11,11 @@ from ckpttui.settings.columns import state_words
 from ckpttui.support import text
 from ckpttui.tui.table.owners import OtherOwner
 
-EXAMPLES = "text user:ml gpu:0 idle:10m job:8812 container:db match:REGEX state:frozen"
+EXAMPLES = "text user:ml gpu:0 idle:10m job:8812 title:thesis match:REGEX state:frozen"
 _STATES = (*State, "frozen", "waiting", "queued", "shared", "asleep", "stopped", "busy", "unknown")
 _RARER_STATES = (
     *(*Alarm, "locking", "unlocking", "needs room", "thaw queued", "swap queued"),
-    *("thaws", "lent", "graphics", "mps"),
+    *("exempt", "thaws", "lent", "graphics", "mps"),
 )
 
 

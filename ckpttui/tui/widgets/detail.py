@@ -5,12 +5,13 @@ import textwrap
 from rich.text import Text
 
 from ckpttui.model import AWAY, LADDER, Alarm, Process, Snapshot, State
+from ckpttui.model.terms import describe_overrides, describe_terms
 from ckpttui.room import obstacles
 from ckpttui.settings.columns import COLUMNS, NOTHING, compact, state_mark, state_words
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.command_line import shorten
-from ckpttui.tui import paint
+from ckpttui.tui import advice, paint
 from ckpttui.tui.table.owners import EXPLANATIONS, OtherOwner
 from ckpttui.tui.widgets import sharing
 
@@ -35,13 +36,14 @@ def describe(
     snapshot: Snapshot,
     size: tuple[int, int],
     palette: Palette,
+    thaw_key: str | None = None,
 ) -> list[Text]:
     """`before` is the process on the other side of its last transfer."""
     (width, height), colour = size, paint.state_colour(process, palette)
     state = f"{state_mark(process)} {state_words(process, snapshot)}"
     figures = _figures(process, before, snapshot, width, palette)
     figures.append(_service_thread(process, snapshot, width, palette))
-    urgent = _wrapped(_urgent_remarks(process, snapshot, palette), width)
+    urgent = _wrapped(_urgent_remarks(process, snapshot, palette, thaw_key), width)
     # In a short pane the figures stay in sight, and a long remark is cut off instead.
     if len(urgent) > (room := max(2, height - 1 - len(figures))):
         urgent = urgent[:room]
@@ -66,6 +68,10 @@ def describe_other(
     ]
     remarks += [(each, palette.muted) for each in _origin(owner, snapshot) if owner.started_at]
     return [paint.line((f"· {owner.kind}", "bold")), *_wrapped(remarks, width)]
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[:1].upper()}{phrase[1:]}."
 
 
 def _wrapped(remarks: list[Remark], width: int) -> list[Text]:
@@ -107,7 +113,9 @@ def _service_thread(process: Process, snapshot: Snapshot, width: int, palette: P
     return paint.line((label, palette.muted), status.rjust(width - len(label)))
 
 
-def _urgent_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> list[Remark]:
+def _urgent_remarks(
+    process: Process, snapshot: Snapshot, palette: Palette, thaw_key: str | None
+) -> list[Remark]:
     """What is happening to it, or is in its way."""
     remarks, entry = [], process.ledger
     if process.alarm:
@@ -115,7 +123,7 @@ def _urgent_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> l
     if entry.in_transition and entry.record:
         remarks.append((f"{entry.record.operator} started a {entry.record.goal}.", palette.locked))
     elif process.problem:
-        remarks.append((f"{process.problem[:1].upper()}{process.problem[1:]}.", palette.locked))
+        remarks.append((_sentence(process.problem), palette.locked))
     if process.parked:
         parked = (
             f"{text.size(process.parked_bytes)} is parked. Its host copy takes {_copy(process)}."
@@ -127,12 +135,21 @@ def _urgent_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> l
         ago = text.age(snapshot.taken_at - entry.pending.since)
         queued = f"{entry.pending.operator} queued a {entry.pending.goal} {ago} ago."
         remarks.append((queued, palette.locked))
+    if move := advice.move_elsewhere(process, snapshot):
+        offer = f" {thaw_key} thaws it there." if thaw_key else ""
+        remarks.append((f"{move.why}.{offer}", palette.accent))
     if obstacle := obstacles.why_waiting(process, snapshot):
         remarks.append((obstacle, palette.locked))
     elif entry.wake and not entry.wake.shared:
         remarks.append((f"It {entry.wake.outlook(snapshot.uptime)}.", palette.accent))
-    if process.sharing and process.sharing.left_alone:
+    if process.sharing and process.sharing.left_alone and not process.sharing.is_exempt:
         remarks.append((f"Shared, but left alone: {process.sharing.left_alone}.", palette.accent))
+    terms, now = process.sharing.terms if process.sharing else None, snapshot.uptime or 0
+    if terms and terms.origins:
+        remarks += [(_sentence(each), palette.accent) for each in describe_terms(terms, now)]
+    elif process.overrides and not terms:
+        once = (f"Once shared: {each}." for each in describe_overrides(process.overrides, now))
+        remarks += [(each, palette.accent) for each in once]
     if call := _last_work(process):
         remarks.append((call, palette.text))
     if process.state in AWAY and not (process.sharing and process.is_asleep):
@@ -146,6 +163,8 @@ def _other_remarks(process: Process, snapshot: Snapshot, palette: Palette) -> li
         remarks.insert(0, (image, palette.frozen))
     if (parking := process.helper.parking) and parking.obstacle:
         remarks.append((f"It cannot be parked: {parking.obstacle}.", palette.muted))
+    if process.sharing and (terms := process.sharing.terms) and not terms.origins:
+        remarks += [(_sentence(each), palette.muted) for each in describe_terms(terms, 0)]
     if process.sharing and (wakes := process.sharing.wakes):
         wait = text.duration(process.sharing.waited_seconds / wakes)
         how_often = "once, after" if wakes == 1 else f"{wakes} times, on average after"

@@ -1,5 +1,6 @@
 """The main screen's picture: GPUs, processes, plot, detail and log."""
 
+import itertools
 import textwrap
 import time
 from collections.abc import Hashable
@@ -12,9 +13,10 @@ from textual.message import Message
 from ckpttui.model import Process, Snapshot
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.settings.config import Config
+from ckpttui.settings.keys import key_name
 from ckpttui.settings.preferences import Preferences
 from ckpttui.support import text
-from ckpttui.support.command_line import shorten
+from ckpttui.support.command_line import short_name, shorten
 from ckpttui.tui import advice, arrangement, paint
 from ckpttui.tui.base import Painted, palette_of
 from ckpttui.tui.memory import Entry, ScreenMemory, Tone
@@ -29,6 +31,7 @@ from ckpttui.tui.widgets import detail, sharing
 from ckpttui.tui.widgets.lines import Lines
 from ckpttui.tui.widgets.rowlist import RowList
 
+_MOST_WAITERS_TRIED = 8
 _NO_PROCESS = "No CUDA process is running. Start one, or try `ckpttui --demo`."
 
 
@@ -52,6 +55,7 @@ class Overview(Vertical):
         self.plot.display = False
         self._most_rows, self._panes_fit = 0, True
         self._memory, self._readonly = memory, readonly
+        self._thaw_key = None if readonly else key_name(config.keys["thaw"])
         self._host, self._gpus = Lines(classes="bar"), Lines(id="gpus")
         self._warnings, self._status = Painted(id="warnings"), Lines(id="status")
         self._sharing = Lines(id="sharing")
@@ -206,7 +210,9 @@ class Overview(Vertical):
         title, lines = "process", []
         if process:
             before = self._memory.before.get(process.id)
-            lines = detail.describe(process, before, snapshot, size, palette_of(self))
+            lines = detail.describe(
+                process, before, snapshot, size, palette_of(self), self._thaw_key
+            )
         elif other:
             lines = detail.describe_other(other, snapshot, size.width, palette_of(self))
         if (shown := process or other) and shown.pid:
@@ -232,10 +238,30 @@ class Overview(Vertical):
             parts = [(mistake, palette.danger)]
         elif doubt := self.view.found.doubt:
             parts.append((doubt, palette.locked))
+        elif len(parts) == 1 and (offer := self._offer_of_another_gpu(snapshot)):
+            parts.append((offer, palette.locked))
         elif len(parts) == 1 and (idler := advice.most_worth_freezing(snapshot)):
             waste = f"{text.size(idler.gpu_bytes)} idle for {COLUMNS['idle'].cell(idler, snapshot)}"
             parts.append((f"{idler.pid} holds {waste}", palette.locked))
+        if not self.view.found.mistake:
+            parts.insert(1, self._sharer_words(snapshot))
         return paint.line((" · ", palette.muted)).join(map(paint.line, parts))
+
+    def _sharer_words(self, snapshot: Snapshot) -> tuple[str, str]:
+        palette, sharers = palette_of(self), snapshot.sharers
+        if any(each.is_stopped for each in sharers):
+            return "a sharer is stopped", palette.danger
+        if len(sharers) > 1:
+            return f"{len(sharers)} sharers run", palette.accent
+        return ("a sharer runs", palette.accent) if sharers else ("no sharer", palette.muted)
+
+    def _offer_of_another_gpu(self, snapshot: Snapshot) -> str | None:
+        waiting = (each for each in snapshot.processes if advice.waits_for_thaw(each, snapshot))
+        for process in itertools.islice(waiting, _MOST_WAITERS_TRIED):
+            if move := advice.move_elsewhere(process, snapshot):
+                name = short_name(process.title, process.command, 20)
+                return f"{process.pid} {name} would fit on GPU {move.device_map[0][1]}"
+        return None
 
     def _why_empty(self, snapshot: Snapshot, room: int) -> Cells:
         reasons = [*snapshot.warnings]
