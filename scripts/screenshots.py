@@ -86,7 +86,7 @@ async def share(directory):
 
         def is_worth_a_look():
             shared = [x for x in overview.snapshot.processes if x.sharing]
-            turns = sum(len(each.sharing.stays) for each in shared)
+            turns = sum(each.sharing.wakes + 1 for each in shared)
             settled = not any(each.ledger.in_transition for each in shared)
             asking = any((x.waiting_seconds or 0) > 1.5 for x in shared)
             return turns >= _TURNS_SHOWN and settled and asking

@@ -10,6 +10,7 @@ import own_processes
 import pytest
 from helpers import has_driver, lacking, write_entry_point
 from hypothesis import settings
+from journals import Journal
 from terminals import Tmux
 
 from ckpttui.demo import fleet
@@ -153,6 +154,11 @@ def make_rig(monkeypatch):
 @pytest.fixture
 def rig(make_rig):
     return make_rig()
+
+
+@pytest.fixture
+def journal(rig):
+    return Journal(rig.host)
 
 
 @pytest.fixture

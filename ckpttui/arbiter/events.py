@@ -27,6 +27,7 @@ class Evict(Order, frozen=True):
     reason: str
     park_bytes: int | None  # `None` for a freeze
     probing: bool = False  # it ends a turn early, and must give up if a kernel is still running
+    waiters: tuple[int, ...] = ()  # the pids that it makes room for
 
 
 class Thaw(Order, frozen=True):
@@ -45,6 +46,7 @@ class Answer(Struct, frozen=True):
     granted: bool
     allowance: int | None = None  # what it may take under its `max_memory` before it asks again
     notice: str | None = None
+    reason: str = ""  # for a refusal
 
 
 class FailHeldCalls(Struct, frozen=True):
@@ -66,20 +68,11 @@ class LongWait(Struct, frozen=True):
     reason: str
 
 
-class Count(Struct, frozen=True):
-    """For the account of usage."""
-
-    user: str
-    sleeps: int = 0
-    wakes: int = 0
-    waited: float | None = None
-
-
 class Log(Struct, frozen=True):
     line: str
 
 
-Effect = Order | Answer | FailHeldCalls | Resumed | LongWait | Count | Log
+Effect = Order | Answer | FailHeldCalls | Resumed | LongWait | Log
 
 
 class Observed(Struct, frozen=True):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from ckpttui.arbiter import reports
 from ckpttui.arbiter.events import (
     CheckThaw,
-    Count,
     Done,
     Effect,
     Evict,
@@ -36,7 +35,6 @@ from ckpttui.support.text import MIB
 GRANT_SECONDS = 10.0  # room that has been made is kept for this long
 # A move may take this long for the operator's command, and then goes at least this fast.
 _MOVE_SECONDS, _SLOWEST_MOVE = 90.0, 50 * MIB
-_STAYS_KEPT = 40
 _FIRST_PAUSE = 0.5
 _QUIET_RETRIES = 2  # room that has gone for a moment is not worth a line in the log
 # A refusal costs nobody anything. A failed step may have paused or evicted a process.
@@ -45,10 +43,9 @@ _LONGEST_PAUSE_AFTER_REFUSAL, _LONGEST_PAUSE_AFTER_FAILURE = 10.0, 300.0
 
 def admit(process: Process, terms: Terms, earlier: Sharing, now: float) -> Member:
     """With an earlier sharer's record of it, its turn and its counts go on."""
-    sharing, last = replace(earlier, left_alone=None, waits_for=None), earlier.stays[-1:]
-    is_on_gpu = bool(last) and last[0].ended is None
-    place = Running(Turn(last[0].began if is_on_gpu else now))
-    return Member(process, terms, sharing, Away() if last and not is_on_gpu else place)
+    sharing, stay = replace(earlier, left_alone=None, waits_for=None), earlier.stay or Stay(now)
+    place = Running(Turn(stay.began)) if stay.ended is None else Away()
+    return Member(process, terms, sharing, place)
 
 
 def observe(
@@ -71,12 +68,10 @@ def _runs(member: Member, now: float, effects: list[Effect]) -> Member:
     if member.owes_after_thaw:
         effects.append(Resumed(process, sharing.asleep))
     if sharing.asleep:
-        waited = now - wait.since if wait else None
-        effects.append(Count(process.user, wakes=1, waited=waited))
-        total = sharing.waited_seconds + (waited or 0)
+        total = sharing.waited_seconds + (now - wait.since if wait else 0)
         sharing = replace(sharing, asleep=False, wakes=sharing.wakes + 1, waited_seconds=total)
-    if not sharing.stays or sharing.stays[-1].ended is not None:
-        sharing = replace(sharing, stays=(*sharing.stays[1 - _STAYS_KEPT :], Stay(round(now, 2))))
+    if not sharing.stay or sharing.stay.ended is not None:
+        sharing = replace(sharing, stay=Stay(round(now, 2)))
     member = member if isinstance(place, Running) else begin_turn(member, now)
     assert isinstance(member.place, Running)
     place, request = member.place, process.room_request
@@ -87,9 +82,8 @@ def _runs(member: Member, now: float, effects: list[Effect]) -> Member:
 
 def _is_away(member: Member, now: float) -> Member:
     process, sharing = member.process, member.sharing
-    if sharing.stays and sharing.stays[-1].ended is None:
-        ended = Stay(sharing.stays[-1].began, round(now, 2))
-        sharing = replace(sharing, stays=(*sharing.stays[:-1], ended))
+    if sharing.stay and sharing.stay.ended is None:
+        sharing = replace(sharing, stay=Stay(sharing.stay.began, round(now, 2)))
     if isinstance(member.place, Running):
         member = replace(member, place=Away(), setback=Setback())
     asleep = process.ledger.wake is not None
@@ -172,7 +166,6 @@ def conclude(member: Member, done: Done, effects: list[Effect]) -> Member:
         return replace(member, wait=member.wait and replace(member.wait, checked=True))
     member = replace(member, setback=Setback())
     if isinstance(place, Leaving) and isinstance(place.before, Running):
-        effects.append(Count(member.process.user, sleeps=1))
         away = Away(done.at, place.lent_turn)
         member = replace(member, place=away, clean_exits=member.clean_exits + 1)
     if isinstance(place, Returning):

@@ -9,7 +9,7 @@ from ckpttui.arbiter.policy import Delay
 from ckpttui.arbiter.states import Member, Wait
 from ckpttui.model import Process, ProcessId, Snapshot
 from ckpttui.model.demand import RoomRequest
-from ckpttui.support.text import clip, duration, size
+from ckpttui.support.text import duration, size
 
 MAKING_ROOM = "Room is being made for it on the GPU"
 _NAMED = 3
@@ -17,7 +17,7 @@ _SHORTEST_LOGGED_WAIT, _MOST_LOGGED_REASONS = 1.0, 3
 
 
 def names(processes: Iterable[Process]) -> str:
-    labels = [f"{x.pid} ({clip(x.title, 40)})" if x.title else x.label for x in processes]
+    labels = [each.labels[-1] for each in processes]
     more = [f"{len(labels) - _NAMED} more"] if labels[_NAMED:] else []
     return ", ".join([*labels[:_NAMED], *more])
 

@@ -11,7 +11,6 @@ from ckpttui.arbiter import holders, members, policy, reports, waiters
 from ckpttui.arbiter.events import (
     Answer,
     CheckThaw,
-    Count,
     Effect,
     Evict,
     FailHeldCalls,
@@ -38,6 +37,7 @@ _LEAST_FOR_GROWTH, _MOST_FOR_GROWTH = 1 / 128, 1 / 8
 _TRIAL_POLL_INTERVAL, _SHORTEST_POLL_INTERVAL = 0.02, 0.005
 _SIGNAL_SECONDS, _SECONDS_BETWEEN_SIGNALS = 10.0, 5 * holders.TURN_AFTER_SIGNAL
 _REFUSAL_LOG_INTERVAL = 10.0
+_DRIVER_REFUSED = "the driver has no room for it, and the sharer makes none on that GPU"
 
 
 class Round:
@@ -89,7 +89,7 @@ class Round:
             if waiters.exceeds_cap(member, request, gpu):
                 self._refuse(member, f"its max_memory is {size(member.terms.max_memory)}", True)
             elif not (gpu and account.is_known(gpu) and self._seen.config.room_on_demand):
-                self._answer(member, granted=request.attempts == 1)  # the driver decides
+                self._answer(member, request.attempts == 1, _DRIVER_REFUSED)  # the driver decides
             elif why := waiters.refusal(process, request, gpu, self._supply, self._seen):
                 self._refuse(member, why)
             else:
@@ -97,15 +97,18 @@ class Round:
             answered.add(identity)
         return answered
 
-    def _answer(self, member: Member, granted: bool, notice: str | None = None) -> None:
+    def _answer(
+        self, member: Member, granted: bool, why_not: str = "", notice: str | None = None
+    ) -> None:
         if request := member.process.room_request:
             # A context's size is known only afterwards, so the next allocation asks again.
             allowance = waiters.allowance(member) if request.bytes else 0
-            self._effects.append(Answer(member.process, granted, allowance, notice))
+            self._effects.append(Answer(member.process, granted, allowance, notice, why_not))
 
     def _refuse(self, member: Member, why: str, tells_owner: bool = False) -> None:
         process, request = member.process, member.process.room_request
-        self._answer(member, False, f"ckpttui: out of GPU memory: {why}." if tells_owner else None)
+        notice = f"ckpttui: out of GPU memory: {why}." if tells_owner else None
+        self._answer(member, False, why, notice)
         if request and self._now > member.refusal_logged_at + _REFUSAL_LOG_INTERVAL:
             self._change(process.id, refusal_logged_at=self._now)
             self._log(f"{self._describe(process)} cannot have {reports.wanted(request)}: {why}")
@@ -122,6 +125,7 @@ class Round:
             ours = self._members_of(waiter.ids)
             if want.kind is Kind.THAW and (why := waiters.why_held_up(want, ours, self._seen)):
                 self._reasons |= dict.fromkeys(waiter.ids, why)
+                self._note_in_the_way(waiter.ids, ())
                 self._fail_if_signalled(x for x in ours if not x.setback.failures)
             else:
                 line.append(waiter)
@@ -130,8 +134,6 @@ class Round:
             request = member.process.room_request
             asks_again = request and request.granted is None and identity not in answered
             if member.wait and not (identity in waiting or member.is_busy or asks_again):
-                given_up_after = self._now - member.wait.since
-                self._effects.append(Count(member.process.user, waited=given_up_after))
                 self._change(identity, wait=None)
         return line
 
@@ -192,7 +194,6 @@ class Round:
             self._answer(member, granted=True)
             if member.wait and member.wait.was_delayed:
                 waited, whom = self._now - member.wait.since, self._describe(first)
-                self._effects.append(Count(first.user, waited=waited))
                 self._log(f"Made room for {whom} in {duration(waited)}: {want.due.reason}")
                 self._put(members.begin_turn(member, self._now))
             self._change(first.id, wait=None)
@@ -216,8 +217,10 @@ class Round:
             self._put(member)
 
     def _make_room(self, grant: Grant, want: Want, ours: list[Member]) -> None:
-        for member, wait in ((each, each.wait) for each in ours if each.wait):
-            self._change(member.process.id, wait=replace(wait, was_delayed=True))
+        self._note_in_the_way(grant.waiter.ids, (each.id.pid for each in grant.leaving))
+        for member in self._members_of(grant.waiter.ids):
+            if member.wait:
+                self._put(replace(member, wait=replace(member.wait, was_delayed=True)))
         frozen = [x for x in ours if x.process.state is State.CHECKPOINTED and not x.is_moving]
         if want.kind is Kind.THAW and not all(x.wait and x.wait.checked for x in frozen):
             if not self._is_any_busy(ours):
@@ -234,7 +237,7 @@ class Round:
         waiter, cut_short = grant.waiter, [x.id for x in grant.leaving if x.turn < x.least_turn]
         lenders = () if waiter.by_hand or waiter.lent_turn is not None else cut_short
         probing = bool(cut_short) and not waiter.goes_first
-        self._evict(evictions, f"{waiter.ids[0].pid} needs the room", probing, lenders)
+        self._evict(evictions, f"{waiter.ids[0].pid} needs the room", probing, lenders, waiter.ids)
 
     def _wished_for_growth(self, member: Member) -> Room:
         """The first eviction in a turn frees only the shortfall."""
@@ -255,12 +258,14 @@ class Round:
         reason: str,
         probing: bool = False,
         lenders: Sequence[ProcessId] = (),
+        waiters: Sequence[ProcessId] = (),
     ) -> None:
         """The freezes make one transition, and each park one of its own."""
         evictions = [x for x in evictions if not self._members[x.process.id].is_busy]
         frozen = tuple(each.process for each in evictions if not each.park_bytes)
         orders = [Evict((x,), self._now, reason, count, probing) for x, count in evictions if count]
         orders += [Evict(frozen, self._now, reason, None, probing)] if frozen else []
+        orders = [replace(each, waiters=tuple(x.pid for x in waiters)) for each in orders]
         self._effects += orders
         for order in orders:
             for member in self._members_of(each.id for each in order.processes):
@@ -323,6 +328,8 @@ class Round:
     def _explain(self, delay: Delay) -> None:
         ids, gpu = delay.waiter.ids, self._snapshot.gpu(delay.gpu)
         want, reason = self._wants[ids], reports.who_delays(delay, self._members)
+        in_the_way = delay.behind.ids if delay.behind else (each.id for each in delay.holders)
+        self._note_in_the_way(ids, (each.pid for each in in_the_way))
         for immovable in filter(None, (self._members[x.id].immovable for x in delay.holders)):
             # Nothing announces its end, and most last only a moment.
             age = self._now - immovable.since
@@ -332,11 +339,18 @@ class Round:
             if may_fit and self._account.unowned_bytes(gpu):
                 reason = f"It waits for memory on GPU {gpu.index} that may be about to come free"
             else:
-                ours = (each.id.pid for each in self._holders)
+                ours = [each.id.pid for each in self._holders]
+                self._note_in_the_way(ids, (x.pid for x in obstacles.largest_holders(gpu, ours)[0]))
                 found = obstacles.no_room(gpu, want.need[gpu.uuid], self._snapshot, ours)
                 reason = f"{found.text}. The sharer cannot make enough"
                 self._fail_if_signalled(self._members_of(ids))
         self._reasons |= dict.fromkeys(ids, reason or "Its GPU is not among those that NVML shows")
+
+    def _note_in_the_way(self, ids: Iterable[ProcessId], pids: Iterable[int]) -> None:
+        in_the_way = tuple(dict.fromkeys(pids))
+        for member in self._members_of(ids):
+            if member.wait:
+                self._put(replace(member, wait=replace(member.wait, in_the_way=in_the_way)))
 
     def _next_state(self, grants: list[Grant]) -> Arbiter:
         promised: dict[ProcessId, Room] = {}

@@ -90,6 +90,7 @@ class Wait(Struct, frozen=True):
     is_announced: bool = False  # its owner has been told
     may_overlap: bool = True  # false once an unpark beside the parks has failed
     was_delayed: bool = False  # somebody was in its way, or had to move for it
+    in_the_way: tuple[int, ...] = ()  # their pids, when that was last worked out
 
 
 class Setback(Struct, frozen=True):

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ckpttui.arbiter import holders, members
-from ckpttui.arbiter.events import Count, Done, Effect, Event, Observed, Stopping, Thaw
+from ckpttui.arbiter.events import Done, Effect, Event, Observed, Stopping, Thaw
 from ckpttui.arbiter.round import Round
 from ckpttui.arbiter.states import Arbiter, Member
 from ckpttui.model import AWAY, Sharing
@@ -30,9 +30,6 @@ def _observe(state: Arbiter, seen: Observed) -> tuple[Arbiter, list[Effect]]:
             earlier = seen.inherited.get(identity, Sharing(state.sharer))
             member = members.admit(process, terms, replace(earlier, sharer=state.sharer), seen.now)
         present[identity] = members.observe(member, process, terms, seen.snapshot, effects)
-    for identity, member in state.members.items():
-        if member.wait and identity not in present:
-            effects.append(Count(member.process.user, waited=seen.now - member.wait.since))
     state = replace(state, members=holders.with_immovability(present, seen))
     if seen.is_stopping:
         silent = {key: _without_reason(each) for key, each in state.members.items()}
@@ -60,7 +57,8 @@ def _thaw_what_fits(state: Arbiter, stopping: Stopping) -> tuple[Arbiter, list[E
         if is_sound and not obstacles.in_the_way([process], snapshot, room):
             fitting.append(process)
             room.promise(needed([process], snapshot))
-    order = Thaw(tuple(fitting), snapshot.uptime or 0.0, "stopping", keep_copy=False)
+    reason = "its sharer was stopping"
+    order = Thaw(tuple(fitting), snapshot.uptime or 0.0, reason, keep_copy=False)
     ids = {each.id for each in fitting} & state.members.keys()
     changed = {each: members.returning(state.members[each], order, snapshot) for each in ids}
     return replace(state, members={**state.members, **changed}), [order] if fitting else []

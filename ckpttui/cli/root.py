@@ -25,6 +25,7 @@ _MODULES = {
     "service": "serving.service",
     **dict.fromkeys(("save", "load"), "acting.saved"),
     "usage": "serving.usage",
+    "log": "serving.log",
     **dict.fromkeys(("run", "env"), "preload"),
     "image": "investigating.image",
     **dict.fromkeys(("history", "export", "replay"), "investigating.history"),

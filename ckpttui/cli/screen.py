@@ -95,9 +95,10 @@ def _launcher(options: Globals, context: click.Context) -> "Launcher":
 
     def after_start(start: "Start", kill: Callable[[], None]) -> str | None:
         adds = start.selection.all and not context.meta.get(_HAS_DEMO_SERVERS)
+        context.call_on_close(kill)  # the screen may quit while the servers start
         if adds:
             add_demo_servers(context)
-        context.call_on_close(kill)  # before its stand-ins go, or it would log their deaths
+            context.call_on_close(kill)  # before they go, or it would log their deaths
         return _DEMO_SERVERS_ADDED if adds else None
 
     return Launcher(options.arguments, after_start) if options.demo else Launcher(options.arguments)

@@ -6,6 +6,7 @@ import os
 import pwd
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,6 +60,13 @@ def user_name(uid: int) -> str:
         return os.fsencode(pwd.getpwuid(uid).pw_name).decode(errors="replace")
     except KeyError:
         return str(uid)
+
+
+def uid_of(user: str) -> int | None:
+    """The reverse of `user_name`."""
+    with suppress(KeyError, ValueError):
+        return pwd.getpwnam(user).pw_uid
+    return int(user) if re.fullmatch(r"[0-9]{1,10}", user) and int(user) < 2**32 - 1 else None
 
 
 def operator_name() -> str:

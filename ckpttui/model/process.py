@@ -171,6 +171,11 @@ class Process(Struct, frozen=True):
         return f"{self.pid} ({title}{shorten(self.command, 30)})"
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """Every way in which a message may name it. The last is the one that its owner knows."""
+        return (self.label, f"{self.pid} ({clip(self.title, 40)})") if self.title else (self.label,)
+
+    @property
     def target(self) -> Target | None:
         return Target(self.id, self.service) if self.service else None
 

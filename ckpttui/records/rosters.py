@@ -17,7 +17,7 @@ from ckpttui.records.store import Document, Entry, Store
 
 class Roster(Document):
     PREFIX = "ckpttui-share-"
-    VERSION = 2
+    VERSION = 3
     MAX_BYTES = 4 << 20
 
     sharer: ProcessId
@@ -29,9 +29,12 @@ class Roster(Document):
 
     @classmethod
     def upgrade(cls, stored: dict[str, Any]) -> None:
-        """In version 1 a selector had one value."""
-        selection = stored["selection"]
-        selection |= {x: [selection[x]] if selection.get(x) else [] for x in REPEATABLE}
+        """In version 1 a selector had one value. Until version 2 a member had many stays."""
+        if stored["version"] < 2:
+            selection = stored["selection"]
+            selection |= {x: [selection[x]] if selection.get(x) else [] for x in REPEATABLE}
+        for _, sharing in stored["members"]:
+            sharing["stay"] = (sharing.get("stays") or [None])[-1]
 
 
 def live(store: Store) -> list[Entry[Roster]]:

@@ -54,7 +54,10 @@ COMMANDS = {
     "inspect": Command("enter", "inspect", "Inspect its service thread, fds, VMAs and ioctls"),
     "image": Command("i", "image", "Look inside a frozen process's image"),
     "history": Command("h", "history", "History: explain, compare and replay transfers"),
-    "log": Command("e", "log", "Read the whole event log"),
+    "timeline": Command(
+        "l", "timeline", "Timeline: look back at who waited, and why", optional=True
+    ),
+    "log": Command("e", "log", "Read the event log"),
     "plot": Command("v", "plot", "Plot its last transfer, or the last minutes", optional=True),
     "save": Command("W", "save", "Save the whole process to a directory", True, optional=True),
     "load": Command("O", "load", "Load a saved process from a directory", True, optional=True),

@@ -16,18 +16,19 @@ from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.host.system import Host, operator_name
+from ckpttui.journal.database import Locations
+from ckpttui.journal.recorder import Recorder
 from ckpttui.model import Process, Route, Snapshot, State, WakeRule
 from ckpttui.room import spill
 from ckpttui.share import summary
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
+from ckpttui.share.journaling import Journaler
 from ckpttui.share.membership import Membership
 from ckpttui.share.offers import Offers, presence_file
 from ckpttui.share.settings import SettingsSource
 from ckpttui.support import log
 from ckpttui.support.text import age
-from ckpttui.usage.account import Account
-from ckpttui.usage.recorder import UsageRecorder
 from ckpttui.wake.watcher import WakeWatcher
 
 _POLL_INTERVAL, _POLL_INTERVAL_WITH_A_WAITER, _SHORTEST_SLEEP = 2.0, 0.5, 0.002
@@ -52,7 +53,8 @@ class Sharer:
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
         self._copier = Copier(self._actions, self._log)
         self._offers = Offers(host.ledger.directory, log_once)
-        self._usage = UsageRecorder(Account.of(host), log_once)
+        self._journaler = Journaler(host.ledger.store.boot)
+        self._recorder = Recorder(Locations.on(host), log_once)
         self._arbiter = Arbiter(watcher.own_id)
         self._done: queue.SimpleQueue[Done] = queue.SimpleQueue()
         self._starting_since: dict[int, float] = {}
@@ -66,7 +68,7 @@ class Sharer:
 
     def run(self, when_ready: Callable[[], None] = lambda: None) -> bool:
         """Until `stop`. Returns whether every sleeper was then seen to, as the settings ask."""
-        with closing(self._watcher), closing(self._usage), closing(self._actions):
+        with closing(self._watcher), closing(self._recorder), closing(self._actions):
             self._membership.open(self._watcher.poll())
             when_ready()
             try:
@@ -76,6 +78,7 @@ class Sharer:
                 self._stopping = True
                 self._offers.close(release=not self._actions.config.share.keep_asleep)
                 all_well = self._hand_over()
+                self._recorder.record(self._journaler.stop(clock.uptime()), {})
         return all_well
 
     def _run_once(self) -> None:
@@ -128,7 +131,8 @@ class Sharer:
             for process in self._membership.unwanted(snapshot):
                 self._offers.decline(process)
         self._carry_out(effects)
-        self._usage.count_sleepers(x.process for x in members.values() if x.process.is_asleep)
+        happened = self._journaler.compare(self._arbiter.members, effects, snapshot)
+        self._recorder.record(happened, self._journaler.shared)
         demands = filter(None, (each.process.helper.demand for each in members.values()))
         if any(demand.asked_after(began_at) for demand in demands):
             self._watcher.notify()
@@ -144,6 +148,7 @@ class Sharer:
         if isinstance(done.order, events.Evict) and not done.failure:
             for process in done.order.processes:
                 self._watcher.own(replace(process, state=State.RUNNING), _new_rule())
+        self._journaler.note_done(done)
         self._arbiter, effects = step(self._arbiter, done)
         self._carry_out(effects)
 
@@ -165,8 +170,6 @@ class Sharer:
                         waited = f"this process has waited {age(seconds)} for the GPU"
                         self._offers.send_notice(process, f"ckpttui: {waited}. {reason}.")
                     self._actions.on_wait(process, reason)
-                case events.Count(user, sleeps, wakes, waited_seconds):
-                    self._usage.add(user, sleeps, wakes, waited_seconds)
                 case events.Log(line):
                     self._log(line)
 
@@ -204,7 +207,7 @@ class Sharer:
     def _publish_roster(self) -> None:
         sharings = [(identity, each.sharing) for identity, each in self._arbiter.members.items()]
         try:
-            self._membership.publish(sharings, self._arbiter.reservations, self._usage.recent)
+            self._membership.publish(sharings, self._arbiter.reservations, self._recorder.recent)
             self._unrecordable = None
         except OSError as error:
             where = self._host.ledger.directory
@@ -242,9 +245,6 @@ class Sharer:
             self._arbiter, effects = step(self._arbiter, Stopping(snapshot, tuple(owned)))
             self._carry_out(effects)
             self._finish_orders()
-        for member in self._arbiter.members.values():
-            if member.wait:
-                self._usage.add(member.process.user, waited=clock.uptime() - member.wait.since)
         sleepers = self._watcher.owned
         failure = self._actions.hand_over(sleepers) if sleepers else None
         for process in sleepers:

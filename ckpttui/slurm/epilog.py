@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import procfs
 from ckpttui.host.system import OWN_PROCESS_NAME, Host, name_this_thread
+from ckpttui.journal.database import Locations
 from ckpttui.model import ProcessId
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
@@ -25,7 +26,6 @@ from ckpttui.slurm import commands, give_ways, node_state, plan, transitions
 from ckpttui.slurm.node_state import Displaced, LockedState
 from ckpttui.support import log
 from ckpttui.support.spawn import python_module
-from ckpttui.usage.account import Account
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
 _MOST_FAILED_THAWS = 3
@@ -52,7 +52,7 @@ class Returner:
     def __init__(self, node: str, host: Host, freeze: Request) -> None:
         self._node, self._freeze_options = node, freeze
         self._store, self._monitor = host.ledger.store, Monitor(host, freeze.route)
-        self._account = Account.of(host)
+        self._journal = Locations.on(host)
         self._own_id = procfs.identify(os.getpid())
         self._has_begun = False
         self._pause = _SHORTEST_PAUSE
@@ -92,7 +92,7 @@ class Returner:
             elif isinstance(step, plan.Thaw):
                 self._thaw(displaced, step.processes, state)
             elif isinstance(step, plan.Forget):
-                give_ways.record_end(self._account, state, displaced.job)
+                give_ways.record_end(self._journal, state, displaced.job)
                 state.forget_job(displaced.job)
         return over
 
@@ -107,7 +107,7 @@ class Returner:
             return
         if finished.outcome is Outcome.DONE:
             self._pause = _SHORTEST_PAUSE
-            give_ways.record_end(self._account, state, job)
+            give_ways.record_end(self._journal, state, job)
             log.write(f"slurm: Job {job} has its GPU back on {self._node}")
             return
         self._log_once(job, f"Job {job} is not thawed yet. {finished.error}")

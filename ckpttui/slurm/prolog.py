@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.host.system import Host
+from ckpttui.journal.database import Locations
 from ckpttui.model import Snapshot
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
@@ -20,7 +21,6 @@ from ckpttui.slurm.commands import CommandFailed
 from ckpttui.slurm.jobs import Job, JobState, Queue
 from ckpttui.slurm.node_state import LockedState
 from ckpttui.support import log
-from ckpttui.usage.account import Account
 
 _PAUSE, _PAUSE_AFTER_FAILED_COMMAND = 0.3, 2.0
 _LONGEST_WAIT = 60.0  # for an obstacle that should pass, such as a job that is ending
@@ -35,7 +35,7 @@ class Prolog:
         """`freeze` has the options of every transition, and names no process."""
         self._job_id, self._node, self._freeze_options = job_id, node, freeze
         self._store, self._monitor = host.ledger.store, Monitor(host, freeze.route)
-        self._account = Account.of(host)
+        self._journal = Locations.on(host)
         self._failures: dict[str, str] = {}
         self._suspended: set[str] = set()
         self._tries: dict[str, int] = {}
@@ -168,4 +168,4 @@ class Prolog:
     def _record_start(self, job: Job, queue: Queue, snapshot: Snapshot, state: LockedState) -> None:
         active = (each.id for each in queue.jobs if each.is_active and each.id in state.now.started)
         state.update(started=tuple(dict.fromkeys((*active, job.id))))
-        give_ways.record_start(self._account, state, job, queue, snapshot)
+        give_ways.record_start(self._journal, state, job, queue, snapshot)

@@ -14,6 +14,9 @@ from textual.screen import Screen
 from ckpttui.control import queueing
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host, operator_name
+from ckpttui.journal.database import Locations
+from ckpttui.journal.feed import Feed, Recent
+from ckpttui.journal.reader import Reader
 from ckpttui.model import ProcessId, Route, Selection, Snapshot
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request, Sample
 from ckpttui.monitor.snapshots import Monitor
@@ -26,12 +29,15 @@ from ckpttui.tui import commands, exit_summary
 from ckpttui.tui.base import Appearance, BaseApp, in_background, post, send
 from ckpttui.tui.first_frame import FirstFrame
 from ckpttui.tui.memory import ScreenMemory, Tone
+from ckpttui.tui.plots.trends import KEPT_SECONDS
 from ckpttui.tui.screens.main_screen import MainScreen
 from ckpttui.tui.widgets.overview import Overview
 from ckpttui.worker.client import WorkerClient
 
 if TYPE_CHECKING:
     from ckpttui.share.launching import Launcher
+
+_EVENTS_IN_LOG = 300
 
 
 class MonitorApp(BaseApp):
@@ -71,6 +77,8 @@ class MonitorApp(BaseApp):
         self._newest: Snapshot | None = None
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
         self._events_announced = False
+        self._feed = Feed(Reader(Locations.on(host)), _EVENTS_IN_LOG, KEPT_SECONDS)
+        self._is_reading_journal, self._journal_problem = False, ""
         self.watcher = Watcher(
             monitor,
             host,
@@ -257,6 +265,20 @@ class MonitorApp(BaseApp):
     def _show(self, snapshot: Snapshot) -> None:
         self.memory.compare(snapshot)
         self.main.overview.receive(snapshot)
+        if not self._is_reading_journal:
+            self._is_reading_journal = True
+            in_background(self, self._feed.poll, self._take_journal, self._report_journal)
+
+    def _take_journal(self, recent: Recent | None) -> None:
+        self._is_reading_journal = False
+        if recent:
+            self.main.overview.receive_journal(recent)
+
+    def _report_journal(self, problem: str) -> None:
+        self._is_reading_journal = False
+        if problem != self._journal_problem:
+            self._journal_problem = problem
+            self.main.add_message(f"The log lacks the sharer's events. {problem}", Tone.FAILURE)
 
     @on(EventsWaiting)
     def _take_events(self) -> None:

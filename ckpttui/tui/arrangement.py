@@ -20,20 +20,8 @@ _LEAST_FOR_TABLE = 4
 _ENOUGH_FOR_TABLE = 12
 # The commands in the line of keys. The later ones are left out where they do not fit.
 _HINTED = (
-    *(
-        "help",
-        "quit",
-        "freeze",
-        "park",
-        "thaw",
-        "share",
-        "set",
-        "filter",
-        "swap",
-        "users",
-        "details",
-    ),
-    *("history", "image", "group", "columns", "tree", "mark", "inspect", "log"),
+    *("help", "quit", "freeze", "park", "thaw", "share", "set", "timeline", "filter", "swap"),
+    *("users", "details", "history", "image", "group", "columns", "tree", "mark", "inspect", "log"),
 )
 
 

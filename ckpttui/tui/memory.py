@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ckpttui.history.diagnosis import advice
+from ckpttui.journal import wording
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import (
     AWAY,
@@ -18,15 +19,16 @@ from ckpttui.model import (
     Snapshot,
     State,
     WakeRule,
+    journal,
 )
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Task
-from ckpttui.support import text
-from ckpttui.support.command_line import shorten
+from ckpttui.model.journal import Kind
+from ckpttui.support.command_line import short_name
 from ckpttui.support.py310 import StrEnum
-from ckpttui.tui.widgets.sharing import wanted
 
 _KEPT_LINES, _KEPT_TIMELINES = 200, 16
-_NAME_WIDTH = 30
+_NAME_WIDTH = 20
+_SHORTEST_TOLD_WAIT = 1.0
 
 
 class Tone(StrEnum):
@@ -42,11 +44,24 @@ class Entry(NamedTuple):
     at: float
     words: str
     tone: Tone
+    name: str = ""  # of the process that it is about
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} · {self.words}" if self.name else self.words
+
+
+_TONES = {
+    **dict.fromkeys((Kind.WAIT, Kind.GAVE_UP, Kind.LEFT_ALONE), Tone.WARNING),
+    **dict.fromkeys((Kind.ROOM, Kind.FREEZE, Kind.THAW), Tone.NEWS),
+    Kind.REFUSAL: Tone.FAILURE,
+}
 
 
 class ScreenMemory:
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=_KEPT_LINES)
+        self._journal: list[Entry] = []
         self.before: dict[ProcessId, Process] = {}
         self.running: dict[Hashable, Timeline] = {}
         self.own: set[Hashable] = set()  # the sources of events that this screen has started
@@ -59,8 +74,12 @@ class ScreenMemory:
         self._rules: dict[ProcessId, WakeRule] = {}
         self._queued: dict[ProcessId, Pending] = {}
         self._shared: set[int] = set()
-        self._asking: dict[ProcessId, Process] = {}  # as they were when they asked for room
-        self._done_asking: dict[ProcessId, Process] = {}  # those not yet seen to have grown
+        self._names: dict[int, str] = {}
+
+    @property
+    def log(self) -> list[Entry]:
+        """The journal's latest events among this screen's own messages, the oldest first."""
+        return sorted([*self._journal, *self.entries], key=lambda each: each.at)
 
     def add_message(self, words: str, tone: Tone = Tone.NEWS) -> None:
         if (
@@ -68,7 +87,20 @@ class ScreenMemory:
             or self.entries[-1].words != words
             or time.time() > self.entries[-1].at + 5
         ):
-            self.entries.append(Entry(time.time(), words, tone))
+            names = (self._names.get(pid) for pid in wording.bare_pids(words))
+            self.entries.append(Entry(time.time(), words, tone, next(filter(None, names), "")))
+
+    def take_journal(self, events: list[journal.Event]) -> None:
+        self._journal = [
+            Entry(
+                each.at,
+                f"{each.subject.pid} {wording.sentence(each)}",
+                _TONES.get(each.kind, Tone.QUIET),
+                wording.name(each.subject, _NAME_WIDTH),
+            )
+            for each in events
+            if _is_worth_a_line(each)
+        ]
 
     def own_pids(self) -> frozenset[int]:
         """The members of the transitions that this screen has started."""
@@ -114,6 +146,10 @@ class ScreenMemory:
         now = {process.id: process for process in snapshot.processes}
         self._shared = {each.pid for each in snapshot.processes if each.sharing}
         known = now if self._at_rest is None else self._at_rest
+        self._names = {
+            each.pid: short_name(each.title, each.command, _NAME_WIDTH)
+            for each in (*known.values(), *now.values())
+        }
         for process in (known[each] for each in known.keys() - now.keys()):
             self._note_departure(process)
             self.before.pop(process.id, None)
@@ -139,7 +175,6 @@ class ScreenMemory:
             elif earlier.state and earlier.state is not process.state:
                 self._note_change(earlier, process)
             self._at_rest[key] = process
-        self._compare_requests(now)
 
     def _note_departure(self, process: Process) -> None:
         latest = self.timeline_for(process.pid)
@@ -164,26 +199,6 @@ class ScreenMemory:
         for key in (earlier.keys() & now.keys()) - self._queued.keys():
             self.add_message(f"{key.pid} {earlier[key].goal} is no longer queued", Tone.QUIET)
 
-    def _compare_requests(self, now: dict[ProcessId, Process]) -> None:
-        earlier = self._asking
-        self._asking = {
-            key: earlier.get(key, each)
-            for key, each in now.items()
-            if each.room_request and (each.state is State.RUNNING or key in earlier)
-        }
-        for key in self._asking.keys() - earlier.keys():
-            self.add_message(_about(now[key], f"asks for {wanted(now[key])}"), Tone.WARNING)
-        done = {key: each for key, each in earlier.items() if key not in self._asking}
-        undecided, self._done_asking = self._done_asking, {}
-        for key, asker in (x for x in (done | undecided).items() if x[0] in now):
-            held = now[key].footprint_bytes or 0
-            if held > (asker.gpu_bytes or 0):
-                self.add_message(_about(now[key], f"got room, and holds {text.size(held)}"))
-            elif key in undecided:
-                self.add_message(_about(now[key], "stopped asking for room"))
-            else:  # NVML is read before the request is, so only the next snapshot can tell
-                self._done_asking[key] = asker
-
     def _compare_rules(self, now: dict[ProcessId, Process], uptime: float | None) -> None:
         earlier = self._rules
         self._rules = {key: x.ledger.wake for key, x in now.items() if x.ledger.wake}
@@ -201,19 +216,16 @@ class ScreenMemory:
             self.before[process.id] = earlier
         told = self._told.pop(process.pid, None) is process.state and process.pid in self._done_here
         self._done_here.discard(process.pid)
-        if not told and process.pid not in self.own_pids():
+        # The journal tells of a shared process.
+        if not (told or process.sharing or process.pid in self.own_pids()):
             record = _record_of_change(earlier, process)
-            if switch := record and _switch_words(earlier, process):
-                return self.add_message(switch, Tone.QUIET)
             who = record.operator if record else "another tool"
             self.add_message(f"{process.pid} {_change_words(earlier, process)} by {who}")
-        return None
 
     def _conclude(self, timeline: Timeline, finished: Finished, own: bool, routine: bool) -> None:
         if finished.outcome is not Outcome.REFUSED:
             self._told |= {each.pid: each.state for each in finished.standings}
             self._done_here |= {each.pid for each in finished.standings if own}
-            # The log tells of a sharer's switch when the next snapshot shows it.
             for result in () if routine else timeline.results():
                 self.add_message(result)
         for reason in timeline.reasons():
@@ -222,6 +234,13 @@ class ScreenMemory:
             )
         if not routine and (advised := advice(timeline)):
             self.add_message(_with_pids(advised, timeline), Tone.QUIET)
+
+
+def _is_worth_a_line(event: journal.Event) -> bool:
+    """The table shows who is shared, and the event that ends a wait says how long that took."""
+    if event.kind is Kind.WAIT and event.wait_seconds is not None:
+        return event.wait_seconds >= _SHORTEST_TOLD_WAIT
+    return event.kind not in (Kind.SHARED, Kind.UNSHARED)
 
 
 def _record_of_change(earlier: Process, process: Process) -> Record | None:
@@ -234,28 +253,6 @@ def _record_of_change(earlier: Process, process: Process) -> Record | None:
     # A queued request or a new wake rule rewrites the record too, but `work` stays.
     is_queued = earlier.ledger.pending or earlier.ledger.wake
     return None if is_queued and now.work == (before.work if before else None) else now
-
-
-def _about(process: Process, words: str) -> str:
-    """Its name comes last, where a narrow log cuts off nothing that matters."""
-    return f"{process.pid} {words} ({process.title or shorten(process.command, _NAME_WIDTH)})"
-
-
-def _switch_words(earlier: Process, process: Process) -> str | None:
-    """For a shared process that has gone to sleep or has woken."""
-    if not process.sharing:
-        return None
-    if process.is_asleep and earlier.parked:
-        return _about(process, "was parked, and is now frozen")
-    if process.is_asleep:
-        how = "was parked" if process.parked else "went to sleep"
-        return _about(process, f"{how}, which frees {text.size(process.image_bytes)}")
-    if not (earlier.is_asleep and process.state is State.RUNNING):
-        return None
-    waited = 0.0
-    if earlier.sharing and process.sharing.wakes == earlier.sharing.wakes + 1:
-        waited = process.sharing.waited_seconds - earlier.sharing.waited_seconds
-    return _about(process, f"woke after a wait of {text.duration(waited)}" if waited else "woke")
 
 
 def _change_words(earlier: Process, process: Process) -> str:

@@ -5,6 +5,7 @@ and titles are only ever given what these functions return.
 """
 
 import functools
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.style import Style
@@ -49,6 +50,17 @@ def _over(base: Style, style: Style | str) -> Style:
 
 def block(lines: Iterable[Part]) -> Text:
     return Text("\n").join(map(line, lines))
+
+
+def wrapped(words: str, width: int, style: str = "") -> list[Text]:
+    return [line((each, style)) for each in textwrap.wrap(words, max(10, width))]
+
+
+def fitted(words: str, width: int) -> str:
+    """Exactly so many cells wide, also with characters that take two."""
+    result = line(words)
+    result.truncate(width, overflow="ellipsis", pad=True)
+    return result.plain
 
 
 def bar(fraction: float | None, width: int, colour: str, palette: Palette, sign: str = "█") -> Text:

@@ -18,7 +18,7 @@ from arbiters import (
 from msgspec.structs import replace
 from samples import changed, parkable
 
-from ckpttui.arbiter.events import Answer, Count, Done, Evict, FailHeldCalls, Failure, Log, Thaw
+from ckpttui.arbiter.events import Answer, Done, Evict, FailHeldCalls, Failure, Log, Thaw
 from ckpttui.control.checks import room
 from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
@@ -312,14 +312,6 @@ def test_a_waiter_is_told_what_it_cannot_get_past():
 
     assert reason(81).startswith("It can never fit: it needs 81.0 GiB, and GPU 0 has 80.0 GiB")
     assert "held by 7 (hog)" in reason(50, others=[running(7, 50, command="hog")])
-
-
-@pytest.mark.parametrize("ending", ["exit", "timeout"])
-def test_a_wait_that_is_given_up_is_counted(ending):
-    arbiter, holder, job = Stepper(turn=1000), running(1, 50), running(2, 10)
-    arbiter.observe(holder, asking(job, 30))
-    effects = arbiter.observe(holder, *[job] * (ending == "timeout"), at=300)
-    assert only(Count, effects) == [Count("ml", waited=300)]
 
 
 def test_room_is_entered_only_after_a_snapshot_that_follows_its_promise():

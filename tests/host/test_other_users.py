@@ -1,16 +1,14 @@
 """Other users, containers and cgroups. These need root to set up."""
 
 import ctypes
-import json
 import os
 import subprocess
-import traceback
 import uuid
 from contextlib import suppress
 
 import msgspec
 import pytest
-from confinement import OWNER, STRANGER, start_as_owner
+from confinement import OWNER, STRANGER, as_user, start_as_owner
 from helpers import ROOT, boosted, cli, eventually, listed
 from sharers import parkable, sharing
 
@@ -27,27 +25,6 @@ from ckpttui.share.overriding import set_terms
 from ckpttui.support.text import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("root")
-
-
-def as_user(uid, function, before=lambda: None):
-    reader, writer = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            before()
-            os.setgroups([])
-            os.setgid(uid)
-            os.setuid(uid)
-            ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # dumpable again, so that it owns its /proc
-            os.write(writer, msgspec.json.encode(function()))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with os.fdopen(reader) as answer:
-        result = json.load(answer)
-    os.waitpid(pid, 0)
-    return result
 
 
 def look(rig):

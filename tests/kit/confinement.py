@@ -1,7 +1,13 @@
 """Python code that a target runs on itself, to be confined as it would be in a container."""
 
+import ctypes
+import json
+import os
 import struct
 import sys
+import traceback
+
+import msgspec
 
 ALLOW, KILL, ENOSYS = 0x7FFF0000, 0x80000000, 0x50026
 # As in Docker's default profile, clone3 is unknown and mount is forbidden.
@@ -44,6 +50,27 @@ context.Libcuda = lambda _: loaded
 {becoming(OWNER)}
 standin.main()
 """
+
+
+def as_user(uid, function, before=lambda: None):
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            before()
+            os.setgroups([])
+            os.setgid(uid)
+            os.setuid(uid)
+            ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # dumpable again, so that it owns its /proc
+            os.write(writer, msgspec.json.encode(function()))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as answer:
+        result = json.load(answer)
+    os.waitpid(pid, 0)
+    return result
 
 
 def start_as_owner(rig):

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from functools import cache
 
 import pytest
-from helpers import ROOT, cli, eventually, listed, state
+from helpers import ROOT, cli, cli_json, eventually, listed, state
 from sharers import parkable, sharing
 
 from ckpttui.host import procfs
@@ -68,6 +70,28 @@ def test_its_sleeper_wakes_and_keeps_its_counts(rig, earlier):
         sharer.await_status("asleep", job.pid)
         assert listed(job.pid)["guarded"] and job.order("verify")
         eventually(lambda: sharer.of(job.pid).wakes == 2)
+
+
+def test_its_account_is_read_while_it_runs_and_becomes_the_journal(rig, journal, earlier):
+    def version():
+        with closing(sqlite3.connect(journal.path)) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    job = rig.start(title="server")
+    with earlier("share", "--match", "server", "--idle", "0.5s", commit="710c9f0") as sharer:
+        eventually(lambda: (sharing := rig.seen(job).sharing) and sharing.asleep)
+        assert job.order("verify")
+        eventually(lambda: any(each["wakes"] for each in cli_json("usage")["users"]))
+        assert cli_json("log")["events"] == [] and version() == 1
+        sharer.kill()
+    (before,) = cli_json("usage")["users"]
+    with sharing("--match", "server", "--idle", "0.5s") as sharer:
+        sharer.await_status("asleep", job.pid)
+        assert job.order("verify") and sharer.stop() == 0
+    (after,), kinds = cli_json("usage")["users"], [x["kind"] for x in cli_json("log")["events"]]
+    assert after["wakes"] == before["wakes"] + kinds.count("wake") > before["wakes"]
+    assert after["freed_gib_hours"] > before["freed_gib_hours"] > 0
+    assert version() == 2 and journal.path.stat().st_mode & 0o777 == 0o600
 
 
 def test_its_scheduled_thaw_is_shown_and_can_be_cancelled(rig, earlier):

@@ -61,8 +61,8 @@ def test_two_busy_ones_take_turns_and_nobody_is_left_asleep(rig):
     options = ("--all", "--turn", "1s", "--quiet", "30s")
     with sharing(*options) as sharer:
         eventually(lambda: all(sharer.of(pid) and sharer.of(pid).wakes for pid in pids))
-        stays = [stay for pid in pids for stay in sharer.of(pid).stays if stay.ended]
-        assert stays and all(stay.ended - stay.began >= 0.99 for stay in stays)
+        stays = eventually(lambda: [x for pid in pids if (x := sharer.of(pid).stay) and x.ended])
+        assert all(stay.ended - stay.began >= 0.99 for stay in stays)
     with sharing(*options) as sharer:  # the first was killed
         eventually(lambda: sharer.of(pids[0]))
         assert sharer.of(pids[0]).wakes

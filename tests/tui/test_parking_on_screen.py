@@ -71,8 +71,8 @@ async def test_a_parked_sleeper_is_not_said_to_have_the_gpu():
     )
     async with showing(samples.snapshot(sleeper), appearance=Appearance(ascii=True)) as pilot:
         shown = screen_text(pilot.app)
-    assert "on the GPU: nobody   asleep: 1 (parked), which frees 16.0 GiB" in shown
-    assert "p asleep" in shown and re.search(r"\| 1 +parked \.+ \|", shown)
+    assert "on the GPU: nobody   asleep: train.py (parked), which frees 16.0 GiB" in shown
+    assert "p asleep" in shown and re.search(r"\| train.py +parked \.+ \|", shown)
 
 
 def test_the_end_of_a_park_is_put_down_to_another_tool_only_if_its_record_stays():

@@ -1,34 +1,40 @@
 """What the screen makes of `ckpttui share`."""
 
 import re
+import time
 
-import pytest
 import samples
 from helpers import in_background
+from journals import event, subject
 from msgspec.structs import replace
 from pictures import screen_text, settle, until
 from screens import headless, showing, watching
 from sharers import claimed, sharing
+from timeline_speed import switch
 
 from ckpttui.history import recording
-from ckpttui.model import Goal, ProcessId, Record, Sharing, State, Stay, Work
-from ckpttui.model.demand import Demand, RoomRequest
+from ckpttui.journal.database import DAY
+from ckpttui.model import ProcessId, Sharing, State, Stay
+from ckpttui.model.journal import Kind
 from ckpttui.model.usage import UserUsage
 from ckpttui.model.wake import WakeRule
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import NO_KEY, rebound
 from ckpttui.settings.themes import load_palettes
+from ckpttui.support.moments import local
 from ckpttui.tui.memory import ScreenMemory
 from ckpttui.tui.plots import turns
 from ckpttui.tui.plots.trends import TimeAxis
 from ckpttui.tui.table import filtering
+from ckpttui.tui.widgets import sharing as sharing_lines
 
 SHARER = ProcessId(900, 1)
 
 
-def shared(pid, state=State.RUNNING, *stays, left_alone=None, **changes):
+def shared(pid, state=State.RUNNING, stay=None, left_alone=None, **changes):
+    changes = {"title": f"model llm-{pid}"} | changes
     asleep = state is State.CHECKPOINTED and not left_alone
-    told = Sharing(SHARER, asleep, left_alone, 2, 3.0, tuple(Stay(*each) for each in stays))
+    told = Sharing(SHARER, asleep, left_alone, 2, 3.0, stay and Stay(*stay))
     rule = WakeRule(on_work=True, owner=SHARER, shared=True) if asleep else None
     return samples.process(pid, state, 10, sharing=told, wake=rule, **changes)
 
@@ -51,10 +57,12 @@ async def test_80_columns_show_who_is_shared_asleep_and_waiting_and_their_turns(
         for words in (
             *("11 ml   ● shared", "12 ml   ○ asleep", "13 ml   ◌ waiting 4 s"),
             *("14 ml   ○ checkpointed", "15 ml   ● running", "1 waiting, 4 shared"),
-            *("on the GPU: 11   asleep: 12, which frees 10.0 GiB", "13 (4 s) needs 10.0 GiB"),
+            *("on the GPU: llm-11   asleep: llm-12, which frees 10.0 GiB", "llm-13 (4 s) needs 10"),
         ):
             assert words in shown, shown
-        assert re.search("│ 11 +awake +▇+ │", shown) and re.search("│ 13 +waiting +▇+ +░ │", shown)
+        assert re.search("│ llm-11 +awake +▇+ │", shown) and re.search(
+            "│ llm-13 +waiting +▒+ │", shown
+        )
         await pilot.press("end", "a")
         await until(pilot, "15 (python train.py) is not shared")
         await pilot.press("up")
@@ -71,36 +79,48 @@ async def test_the_screen_opens_on_a_shared_process_and_adds_up_the_usage():
         await until(pilot, "32.5 GiB-hours in 7 days: 5 sleeps, 4 wakes, longest wait 9.0 s")
 
 
-def test_the_log_tells_a_switch_as_a_sleep_and_a_wake():
-    def seen(state, written_at, **told):
-        process = shared(1, state)
-        record = Record(process.id, written_at, "root", Goal.FREEZE, work=Work(written_at, 0))
-        process = samples.changed(process, record=record, sharing=replace(process.sharing, **told))
-        memory.compare(samples.snapshot(process))
+@headless
+async def test_a_newly_opened_screen_has_the_sharers_events_by_name(rig, journal):
+    a, b, now = subject(11, title="model llm-a"), subject(12, title="model llm-b"), time.time()
+    journal.writer.add(list(switch(now - 3 * DAY, a, b, 4.0)), now)
+    async with watching(rig, size=(120, 40)) as pilot:
+        await until(pilot, "llm-b · 12 woke after a wait of 4.0 s: it had work")
+        shown = screen_text(pilot.app)
+        assert "12 waited 4.0 s for 40.0 GiB. It waits for the turn of llm-a (11) to end" in shown
+        assert f"{local(now - 3 * DAY - 0.2, '%b %d %H:%M:%S')} llm-a · 11 was parked" in shown
 
+
+@headless
+async def test_a_journal_that_cannot_be_read_is_named_once(rig, journal):
+    journal.path.write_text("not a database" * 100)
+    async with watching(rig, size=(200, 40)) as pilot:
+        await until(pilot, "The log lacks the sharer's events")
+        await pilot.press("l")
+        await until(pilot, lambda: pilot.app.screen.is_settled)
+        await until(pilot, "Move it away")
+        assert len(pilot.app.memory.entries) == 1
+
+
+def test_the_screens_own_messages_name_their_process():
     memory = ScreenMemory()
-    seen(State.RUNNING, 1)
-    seen(State.CHECKPOINTED, 2)
-    seen(State.RUNNING, 3, wakes=3, waited_seconds=4.5)
-    assert [each.words for each in memory.entries] == [
-        "1 went to sleep, which frees 10.0 GiB (python train.py)",
-        "1 woke after a wait of 1.5 s (python train.py)",
-    ]
+    memory.compare(samples.snapshot(samples.process(512, title="notebook a.ipynb")))
+    for words in ("Waking 512", "512 MiB are free", "512 (python train.py) appeared"):
+        memory.add_message(words)
+    assert [each.name for each in memory.entries] == ["a.ipynb", "", ""]
 
 
 @headless
 async def test_one_that_waits_for_room_is_shown_with_its_size_and_its_rival(rig, helper_built):
-    busy, growing = rig.start(200, zeros=1), rig.start(10)
+    busy, growing = rig.start(200, "busy.py", zeros=1), rig.start(10)
     busy.order("work", percent=90)
     with sharing("--all", "--turn", "1h", "--quiet", "1s"):
         claimed(rig, busy, growing)
         async with watching(rig, busy, growing, size=(80, 24)) as pilot:
             await until(pilot, "Last work: cuLaunchKernel")
             result = in_background(growing.order, "allocate", mib=100)
-            await until(pilot, f"needs 100 MiB more. It waits for the turn of {busy.pid}")
+            await until(pilot, "needs 100 MiB more. It waits for the turn of busy.py")
             busy.order("work", percent=0)
-            # The 100 MiB, the first 10, and what the helper keeps from its trial.
-            await until(pilot, f"{growing.pid} got room, and holds 11")
+            await until(pilot, f"{growing.pid} got room after a wait of")
             await until(pilot, "GiB-hours in 7 days: 1 sleep")
             assert result.result() == 0
 
@@ -111,7 +131,7 @@ def test_the_demo_shows_a_newcomer_that_gets_room(tmux, helper_built):
     (selected,) = (x for x in tmux("capture-pane", "-p").splitlines() if x.startswith("▸"))
     assert "llm-" in selected
     tmux.wait_for("llm-c")
-    tmux.wait_for("got room, and holds")
+    tmux.wait_for("got room")
 
 
 def test_the_filter_finds_the_shared_and_the_asleep():
@@ -121,12 +141,19 @@ def test_the_filter_finds_the_shared_and_the_asleep():
     assert (pids("state:shared"), pids("state:asleep")) == ([11, 12, 13, 14], [12, 13])
 
 
-def test_a_row_has_what_the_screen_saw_and_the_sharers_word_for_the_rest():
-    process = shared(1, State.RUNNING, (-50, -40), (-9, 1), (3, 4), (9,))
-    held = [None, None, None, 5, 0, 0, 0, None, 5, 5]
-    waits = [None, None, None, False, False, False, True, True, False, False]
-    row = turns.row(process, held, waits, TimeAxis(9, 10, 1), 8, load_palettes()[0]["dark"])
-    assert row.plain.endswith("awake ▇▇ ▇··░░▇▇")
+def test_a_row_has_the_journals_word_and_then_what_the_screen_saw():
+    kinds = {-50: Kind.WAKE, 1: Kind.SLEEP, 3.2: Kind.WAIT, 3.4: Kind.WAKE, 5: Kind.SLEEP}
+    events = [event(1000 + at, kind, subject(1)) for at, kind in kinds.items()]
+    held = [None, None, 5, 5, 5, 5, None, 0, 0, 5]
+    waits = [None, None, False, False, False, False, None, False, True, False]
+    assert "".join(turns.signs(events, 1000, held, waits, TimeAxis(9, 10, 1))) == "▇▇·▒▇▇··▒▇"
+    assert "".join(turns.signs([], 1000, held, waits, TimeAxis(9, 10, 1))) == "  ▇▇▇▇ ·▒▇"
+
+
+def test_processes_of_one_name_are_told_apart_by_their_pids():
+    host = samples.snapshot(*(shared(pid, title="model llm") for pid in (1, 2)), shared(3))
+    line = sharing_lines.lines(host, 100, 1, load_palettes()[0]["dark"])[0].plain
+    assert "on the GPU: llm [1], llm [2], llm-3" in line
 
 
 def test_a_short_pane_keeps_the_selected_the_waiting_and_the_holder():
@@ -146,8 +173,8 @@ def test_a_sharers_switch_leaves_the_plot_and_the_log_to_the_operator():
         memory = ScreenMemory()
         memory.own |= {"it"} if own else set()
         memory.compare(samples.snapshot(replace(member, sharing=is_shared and Sharing(SHARER))))
-        for event in events:
-            memory.apply("it", event)
+        for each in events:
+            memory.apply("it", each)
         assert bool(memory.moving()) == prominent
         memory.apply("it", finished)
         assert bool(memory.result) == prominent and memory.timeline_for(member.pid)
@@ -167,15 +194,3 @@ async def test_one_key_gives_a_real_sleeper_the_gpu(rig, helper_built):
             await pilot.press("a")
             await until(pilot, lambda: "has a whole turn" in str(pilot.app.memory.entries))
             assert job.order("report")["steps"][:4] == ["lock", "checkpoint", "restore", "unlock"]
-
-
-@pytest.mark.parametrize(
-    ("gib_at_last", "told"), [(3, "got room, and holds 3.0 GiB"), (1, "stopped asking for room")]
-)
-def test_the_end_of_a_request_is_judged_by_a_figure_that_was_read_after_it(gib_at_last, told):
-    request = RoomRequest(1, samples.gpu().uuid, 2 << 30, 1, 0, 0)
-    memory = ScreenMemory()
-    for facts in ({"demand": Demand(request)}, {}, {"gib": gib_at_last}, {"gib": gib_at_last}):
-        memory.compare(samples.snapshot(samples.process(1, **facts)))
-    _, ending = memory.entries
-    assert told in ending.words

@@ -10,48 +10,44 @@ from msgspec.structs import astuple
 
 from ckpttui import schema
 from ckpttui.cli import common
+from ckpttui.cli.serving import periods
 from ckpttui.model import Process
 from ckpttui.model.usage import GiveWay, UserUsage, with_waits_under_way
 from ckpttui.records import rosters
-from ckpttui.settings.config import positive_seconds
 from ckpttui.support import text
-from ckpttui.usage.account import Account
 
 _TITLES = ("USER", "FREED GiB-HOURS", "SLEEPS", "WAKES", "WAITS", "MEDIAN WAIT", "LONGEST WAIT")
 _FORMULA_STARTS = tuple("=+-@")
 
 
 @click.command()
-@click.option(
-    "--since",
-    metavar="TIME",
-    callback=common.parsed_by(positive_seconds),
-    help="Only this far back, such as 7d. Without it, all that is kept.",
-)
+@periods.period_options
 @common.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @common.pass_globals
-def usage(options: common.Globals, since: float | None, as_json: bool, as_csv: bool) -> None:
+def usage(
+    options: common.Globals, since: float | None, until: float | None, as_json: bool, as_csv: bool
+) -> None:
     """Show what sharing saved and who waited, for each user.
 
-    It reads the account that your own `ckpttui share` keeps. For root's, use sudo.
+    It reads the journal that `ckpttui share` keeps. You see your own figures, and root sees
+    everybody's.
 
     \b
-    Example:
-      sudo ckpttui usage --since 7d
+    Examples:
+      ckpttui usage --since 7d
+      sudo ckpttui usage --since 2026-11-01 --until 2026-12-01 --csv
     """
     if as_json and as_csv:
         raise click.UsageError("Give only one of --json and --csv")
-    account, start = Account.of(options.host), time.time() - since if since else 0
-    users, give_ways = account.users(start), account.give_ways(start)
-    users = with_waits_under_way(users, _in_own_sharers(options))
-    if options.host.simulated:
-        common.print_err(common.SIMULATED)
-    if os.geteuid() and any(x.author == 0 for x in rosters.live(options.host.ledger.store)):
-        common.print_err("Root's sharer keeps an account of its own. Use sudo to see it.")
+    period, journal = periods.period(since, until), periods.open_journal(options)
+    users, give_ways = journal.users(*period), journal.give_ways(*period)
+    if period[0] <= time.time() < period[1]:
+        users = with_waits_under_way(users, _in_this_journal(options))
     if as_json:
         header = {"schema": schema.SCHEMA, "simulated": options.host.simulated}
-        common.print_json({**header, "since": start or None, "users": users, "gave_way": give_ways})
+        asked = {"since": since, "until": until}
+        common.print_json({**header, **asked, "users": users, "gave_way": give_ways})
     elif as_csv:
         _print_csv(users)
     elif users or give_ways:
@@ -62,11 +58,16 @@ def usage(options: common.Globals, since: float | None, as_json: bool, as_csv: b
         common.print_err("No usage is recorded for this period. `ckpttui share` records it.")
 
 
-def _in_own_sharers(options: common.Globals) -> list[Process]:
-    live = rosters.live(options.host.ledger.store)
-    own = {each.content.sharer for each in live if each.author == os.geteuid()}
-    processes = options.monitor().snapshot().processes if own else ()
-    return [each for each in processes if each.sharing and each.sharing.sharer in own]
+def _in_this_journal(options: common.Globals) -> list[Process]:
+    """The processes of this user's sharers, and this user's processes under root's."""
+    uid, live = os.geteuid(), rosters.live(options.host.ledger.store)
+    authors = {each.content.sharer: each.author for each in live if each.author in (0, uid)}
+    return [
+        each
+        for each in (options.monitor().snapshot().processes if authors else ())
+        if each.sharing and each.sharing.sharer in authors
+        if uid in (authors[each.sharing.sharer], each.uid)
+    ]
 
 
 def _print_csv(users: list[UserUsage]) -> None:

@@ -9,6 +9,7 @@ from rich.text import Text
 from textual.color import Color
 
 from ckpttui.model import Gpu, Process, Snapshot, State
+from ckpttui.model.journal import Event
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.text import GIB, MIB
@@ -41,6 +42,7 @@ class TrendPlot(Lines):
     def __init__(self, trends: Trends, refresh: float) -> None:
         super().__init__(classes="pane")
         self._trends, self._gap = trends, 2 * refresh + 2
+        self.journal: dict[int, list[Event]] = {}  # each shared process's last minutes, by pid
 
     def plot(self, snapshot: Snapshot, process: Process | None, other: Process | None) -> None:
         """For the `other` owner of some GPU memory, only its GPU is plotted."""
@@ -57,7 +59,9 @@ class TrendPlot(Lines):
             turns.takers(snapshot, gpu, process, max(height - 4, 1) * 2 // 3 + 1) if gpu else []
         )
         takers = takers[: height - 3]
-        axis = self._axis(gpu.uuid if gpu else process and process.id, takers, columns)
+        booted_at = snapshot.taken_at - self._trends.now
+        told = [x.at - booted_at for each in takers for x in self.journal.get(each.pid, ())]
+        axis = self._axis(gpu.uuid if gpu else process and process.id, told, columns)
         names = [f"GPU {gpu.index}"] if gpu else []
         names += [f"process {process.pid}"] if process else []
         span = ", over time" if axis.seconds else ", now"
@@ -80,18 +84,18 @@ class TrendPlot(Lines):
         for taker in takers:
             readings = self._trends.readings[taker.id]
             held, waits = (axis.spread(readings, figure, self._gap) for figure in (3, 2))
-            lines.append(turns.row(taker, held, waits, axis, name_width, palette))
+            cells = turns.signs(self.journal.get(taker.pid, ()), booted_at, held, waits, axis)
+            lines.append(turns.row(taker, cells, name_width, palette))
         margin = " " * (name_width + _FIGURE_WIDTH)
         lines.append(paint.line(margin, (_ticks(axis), palette.muted)))
         lines.append(paint.line(margin, (_marks(changes, axis), palette.frozen)))
         return self.show(lines)
 
-    def _axis(self, key: object, takers: list[Process], columns: int) -> TimeAxis:
+    def _axis(self, key: object, turns_changed_at: list[float], columns: int) -> TimeAxis:
         """What is known fills the width, from the first moment to the last ten minutes."""
         now, readings = self._trends.now, self._trends.readings[key]
         known = now - readings[0].at if len(readings) > 1 else 0
-        stays = [stay for each in takers if each.sharing for stay in each.sharing.stays]
-        ages = (now - at for stay in stays for at in (stay.began, stay.ended) if at is not None)
+        ages = (now - at for at in turns_changed_at)
         known = max([known, *(age for age in ages if age <= _SECONDS_OF_EARLIER_TURNS)])
         if known <= 0:
             return TimeAxis(now, columns, 0)

@@ -51,7 +51,7 @@ _COLUMNS = (
     ("? - ~ ≥", "Unknown, nothing, an estimate, at least."),
     ("↑ ↓", "From the GPU to the host over PCIe, and back. In the plot, a freeze or a "
      "park, and a thaw."),
-    ("▇ ░ ·", "In a shared process's row of the plot: on the GPU, waiting, asleep."),
+    ("▇ ▒ ·", "In a shared process's row of the plot: awake, waiting, asleep."),
     ("THP", "Linux's setting for huge pages, which make boost faster."),
 )  # fmt: skip
 

@@ -210,8 +210,14 @@ class MainScreen(Screen[None]):
 
         self.app.push_screen(HistoryScreen(self._host))
 
+    def action_timeline(self) -> None:
+        from ckpttui.tui.screens.timeline import TimelineScreen
+
+        pid = self.overview.selected.pid if self.overview.selected else None
+        self.app.push_screen(TimelineScreen(self._host, pid, self._config.refresh))
+
     def action_log(self) -> None:
-        entries = reversed(self._memory.entries)
+        entries = reversed(self._memory.log)
         lines = [line for entry in entries for line in self.overview.log_lines(entry, 73)]
         self.app.push_screen(
             TextDialog("Log, newest first", paint.block(lines or ["Nothing yet."]))

@@ -10,12 +10,13 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.message import Message
 
+from ckpttui.journal.feed import Recent
 from ckpttui.model import Process, Snapshot
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import key_name
 from ckpttui.settings.preferences import Preferences
-from ckpttui.support import text
+from ckpttui.support import moments, text
 from ckpttui.support.command_line import short_name, shorten
 from ckpttui.tui import advice, arrangement, paint
 from ckpttui.tui.base import Painted, palette_of
@@ -33,10 +34,6 @@ from ckpttui.tui.widgets.rowlist import RowList
 
 _MOST_WAITERS_TRIED = 8
 _NO_PROCESS = "No CUDA process is running. Start one, or try `ckpttui --demo`."
-
-
-def _clipped(entry: Entry, width: int) -> Entry:
-    return entry._replace(words=text.clip(entry.words, max(10, width - len("00:00:00 "))))
 
 
 class Overview(Vertical):
@@ -90,6 +87,12 @@ class Overview(Vertical):
             if chosen := sharing.first_selected(snapshot):
                 self.table.select(chosen.id)
             self.replot()
+
+    def receive_journal(self, recent: Recent) -> None:
+        self._memory.take_journal(recent.events)
+        self._trend.journal = recent.by_pid
+        self.redraw_log()
+        self._redraw_selected()
 
     def on_resize(self) -> None:
         self.redraw()
@@ -156,21 +159,20 @@ class Overview(Vertical):
 
     def redraw_log(self) -> None:
         count = arrangement.log_lines(self.size.height)
-        width, entries = self.size.width - 2, list(self._memory.entries)[-2 * count :]
+        width, entries = self.size.width - 2, self._memory.log[-2 * count :]
         # A result must stay in sight, so asides and older entries get one line at most.
         older = [each for each in entries[:-1] if count > 2 or each.tone is not Tone.QUIET]
-        lines = [line for each in older for line in self.log_lines(_clipped(each, width), width)]
+        lines = [line for each in older for line in self.log_lines(each, width, most=1)]
         for newest in entries[-1:]:
-            shown = _clipped(newest, width) if newest.tone is Tone.QUIET else newest
-            lines += self.log_lines(shown, width)[:count]
+            lines += self.log_lines(newest, width, most=1 if newest.tone is Tone.QUIET else count)
         # Without the panes, the table gets the lines that the log does not use.
         self._recent.styles.height = count if self._lower.display else min(count, len(lines))
         self._recent.show(lines[-count:])
 
-    def log_lines(self, entry: Entry, width: int) -> list[Text]:
-        palette = palette_of(self)
-        stamp = time.strftime("%H:%M:%S ", time.localtime(entry.at))
-        parts = textwrap.wrap(entry.words, max(10, width - len(stamp)))
+    def log_lines(self, entry: Entry, width: int, most: int | None = None) -> list[Text]:
+        palette, stamp = palette_of(self), f"{moments.stamp(entry.at, time.time())} "
+        room = max(10, width - len(stamp))
+        parts = textwrap.wrap(text.clip(entry.text, room) if most == 1 else entry.text, room)[:most]
         return [
             paint.line(
                 (" " * len(stamp) if index else stamp, palette.muted),

@@ -1,17 +1,20 @@
 """The lines about `ckpttui share`: who has the GPU, who sleeps, who waits, and what was saved."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
+from ckpttui.journal import wording
 from ckpttui.model import Process, Snapshot, State, Step
 from ckpttui.model.usage import UserUsage
 from ckpttui.room import obstacles
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
+from ckpttui.support.command_line import short_name
 from ckpttui.tui import paint
 
 _LABEL_WIDTH, _MOST_NAMED = 8, 4
+_NAME_WIDTHS = (30, 20, 12)
 
 
 def lines(snapshot: Snapshot, width: int, most_waiters: int, palette: Palette) -> list[Text]:
@@ -74,12 +77,12 @@ def _holders(shared: list[Process], width: int, palette: Palette) -> Text:
     asleep = [each for each in shared if each.is_asleep and not each.waiting]
     freed = sum(each.image_bytes or 0 for each in asleep)
 
-    def line(most: int) -> Text:
+    def line(most: int, name_width: int) -> Text:
         def names(processes: list[Process]) -> str:
             if len(processes) > most:
                 return text.counted(len(processes), "process")
-            pids = (f"{x.pid} (parked)" if x.parked else str(x.pid) for x in processes)
-            return ", ".join(pids) or "nobody"
+            named = (_name(x, shared, name_width) + " (parked)" * x.parked for x in processes)
+            return ", ".join(named) or "nobody"
 
         return paint.line(
             ("on the GPU: ", palette.muted),
@@ -89,21 +92,34 @@ def _holders(shared: list[Process], width: int, palette: Palette) -> Text:
             (f", which frees {text.size(freed)}" if freed else ""),
         )
 
-    fitting = (each for each in map(line, range(_MOST_NAMED, 0, -1)) if each.cell_len <= width)
-    return next(fitting, None) or line(0)
+    counts = {len(each) for each in (running, asleep) if len(each) <= _MOST_NAMED}
+    tries = (line(most, x) for most in sorted(counts, reverse=True) for x in _NAME_WIDTHS)
+    return next((each for each in tries if each.cell_len <= width), None) or line(0, 0)
+
+
+def _name(process: Process, among: Iterable[Process], width: int) -> str:
+    """With its pid, if another has the same name."""
+    name = short_name(process.title, process.command, width)
+    twins = (x for x in among if x.id != process.id)
+    is_unique = all(short_name(x.title, x.command, width) != name for x in twins)
+    return name if is_unique else f"{name} [{process.pid}]"
 
 
 def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) -> Text:
-    seconds = process.waiting_seconds
-    who = str(process.pid) if seconds is None else f"{process.pid} ({text.age(seconds)})"
-    if (
-        process.step in (Step.RESTORE, Step.UNPARK, Step.UNLOCK)
-        and not process.helper.waiting_bytes
-    ):
-        return paint.line((f"{who} is being thawed", f"bold {palette.locked}"))
-    need, why = f"{who} needs {wanted(process)}", obstacles.why_waiting(process, snapshot) or ""
-    if len(f"{need}. {why}") > width:
-        for other in snapshot.processes:
-            titled = f"{other.pid} ({text.clip(other.title or '', 40)})"
-            why = why.replace(other.label, str(other.pid)).replace(titled, str(other.pid))
-    return paint.line((need, f"bold {palette.locked}"), (f". {why}" if why else ""))
+    seconds, style = process.waiting_seconds, f"bold {palette.locked}"
+    is_returning = process.step in (Step.RESTORE, Step.UNPARK, Step.UNLOCK)
+    why = obstacles.why_waiting(process, snapshot) or ""
+    others = [x for x in snapshot.processes if x is not process and str(x.pid) in why]
+    why = wording.without_labels(why, (label for each in others for label in each.labels))
+
+    def line(name_width: int) -> Text:
+        who = _name(process, snapshot.processes, name_width)
+        who += "" if seconds is None else f" ({text.age(seconds)})"
+        if is_returning and not process.helper.waiting_bytes:
+            return paint.line((f"{who} is being thawed", style))
+        names = {each.pid: _name(each, snapshot.processes, name_width) for each in others}
+        reason = wording.with_names(why, names)
+        return paint.line((f"{who} needs {wanted(process)}", style), f". {reason}" * bool(why))
+
+    tries = map(line, _NAME_WIDTHS)
+    return next((each for each in tries if each.cell_len <= width), None) or line(_NAME_WIDTHS[-1])

@@ -1,0 +1,1 @@
+"""The full-screen timeline of the journal, without its widgets."""

@@ -1,1 +1,0 @@
-"""The account of what sharing saved, and of who waited."""
