@@ -88,7 +88,7 @@ def move_elsewhere(process: Process, snapshot: Snapshot) -> MoveElsewhere | None
         is_open = pairs and not obstacles.reservation_against([process], [gpu.uuid], snapshot)
         if is_open and gpu.free_bytes and not room.short_gpu({gpu.uuid: need[home.uuid]}):
             free = f"GPU {gpu.index} is of the same kind and has {text.size(gpu.free_bytes)} free"
-            return MoveElsewhere(device_map, f"GPU {home.index} is full, but {free}")
+            return MoveElsewhere(device_map, f"GPU {home.index} has no room for it, but {free}")
     return None
 
 

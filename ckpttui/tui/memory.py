@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckpttui.history.diagnosis import advice
 from ckpttui.journal import wording
+from ckpttui.measure.switches import whole_switch
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import (
     AWAY,
@@ -124,6 +125,11 @@ class ScreenMemory:
         timelines = reversed([*self._finished, *self.running.values()])
         return next((each for each in timelines if pid in each.pids), None)
 
+    def switch_for(self, pid: int) -> Timeline | None:
+        """Its latest transition, with the other half if that was a part of a sharer's switch."""
+        latest = self.timeline_for(pid)
+        return whole_switch(latest, self._finished) if latest and pid in self._shared else latest
+
     def apply(self, source: Hashable, event: Event) -> None:
         timeline = self.running.setdefault(source, Timeline())
         timeline.apply(event)
@@ -131,7 +137,8 @@ class ScreenMemory:
             copying = {move.pid for move in event.moves if move.step.moves_bytes}
             self.before |= {each.id: each for each in event.members if each.pid in copying}
         elif isinstance(event, Notice):
-            self.add_message(_with_pids(event.text, timeline), Tone.WARNING)
+            tone = Tone.WARNING
+            self.add_message(_with_pids(event.text, timeline), tone)
         elif isinstance(event, Finished):
             del self.running[source]
             is_turn = self._is_turn(source, timeline)

@@ -147,7 +147,7 @@ async def test_a_result_stays_until_the_operator_moves_on():
         await pilot.pause()
         assert "and process" not in screen_text(pilot.app)
         await pilot.press("down")
-        await until(pilot, "GPU 0 and process 5310")
+        await until(pilot, "GPU 0 and llm-a")
 
 
 @headless

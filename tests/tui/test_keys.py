@@ -111,7 +111,7 @@ async def test_another_tools_transfer_is_plotted(paced_rig):
     async with watching(paced_rig, job) as pilot:
         await asyncio.to_thread(by_another_tool, job.pid, "lock", "checkpoint")
         await until(pilot, "was frozen by another tool")
-        await until(pilot, "checkpoint, observed")
+        await until(pilot, "checkpoint of stand-in, observed")
         assert pilot.app.memory.timeline_for(job.pid).step_records[0].copied_bytes > 0
 
 
@@ -247,7 +247,7 @@ async def test_who_froze_a_process_stays_in_the_table_beside_a_long_note(columns
     async with showing(small_host(), (columns, 30)) as pilot:
         lines = screen_text(pilot.app).splitlines()
     (row,) = [line for line in lines if line.split()[:2] == ["6002", "ops"]]
-    assert "16.0 GiB, ops, 10 min ago" in row and "ipykernel" in row
+    assert "16.0G, ops, 10m ago" in row and "ipykernel" in row
 
 
 @headless

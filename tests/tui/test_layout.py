@@ -85,7 +85,7 @@ def test_the_rows_add_up_to_the_gpus(grouping):
     _, rows = layout.lay_out(replace(host, gpus=gpus), 200, load_palette("dark"))
     assert sum(x.gpu_bytes for x in layout.found.processes) == sum(x.used_bytes for x in gpus)
     shown = " ".join("".join(words for row in rows for words, _ in row.cells()).split())
-    for words in ("70 ? · not visible 0,1 6.0", "80 ? · graphics 0,1 2.0", "90 ? · MPS client"):
+    for words in ("70 ? · not visible 0,1 ▊ 6.0", "80 ? · graphics 0,1 ▊ 2.0", "90 ? · MPS client"):
         assert words in shown
     assert shown.count("· no process") == (2 if grouping is Grouping.GPU else 1)
 
@@ -96,7 +96,7 @@ async def test_a_real_graphics_program_has_a_row_and_takes_a_signal_but_no_freez
     game, monitor = graphics_program(rig, mib=128, used_mib=192)
     async with showing(monitor.sibling(patient=False).snapshot()) as pilot:
         (row,) = (x.split() for x in screen_text(pilot.app).splitlines() if "graphics" in x)
-        assert (row[0], *row[2:]) == (str(game.pid), "·", "graphics", "128M", "sleep", "600")
+        assert (row[0], *row[2:]) == (str(game.pid), "·", "graphics", "▊", "128M", "sleep", "600")
         await pilot.press("end", "f")
         await until(pilot, "for graphics, which the driver cannot freeze")
         assert pilot.app.screen is pilot.app.main

@@ -36,9 +36,7 @@ async def test_a_key_parks_a_real_process_and_another_thaws_it(rig, helper_built
         await settle(pilot)
         assert "GPU→host" in screen_text(pilot.app) and "34 MiB in images" in screen_text(pilot.app)
         await pilot.press("v")
-        await until(
-            pilot, lambda: re.search(f"↑ {job.pid} parked|parked ↑", screen_text(pilot.app))
-        )
+        await until(pilot, lambda: re.search("↑ stand-in parked|parked ↑", screen_text(pilot.app)))
         await confirm(pilot, "r", "k", steps="→ unpark")
         await until(pilot, "host→GPU")
         await until(pilot, "Its host copy for the next park")
@@ -108,4 +106,4 @@ async def test_what_is_on_disk_is_shown(rig, helper_built, disk, monkeypatch, tm
         await asyncio.to_thread(cli, "park", job.pid)
         await until(pilot, "160 MiB is parked")
         await pilot.press("v")
-        await until(pilot, lambda: re.search(rf"{job.pid} disk +1\d\d MiB", screen_text(pilot.app)))
+        await until(pilot, lambda: re.search(r"its disk +1\d\d MiB", screen_text(pilot.app)))

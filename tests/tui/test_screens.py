@@ -20,7 +20,7 @@ RECORDED = ROOT / "tests/captures/recording-v1.json"
 NO_DRIVER = "No NVIDIA driver found. Install the driver, or try `ckpttui --demo`."
 # The host, the keys to press, and words that show when the screen is ready.
 SCREENS = {
-    "main": (small_host(), "down down", "6002 frozen"),
+    "main": (small_host(), "down down", "ipykernel frozen"),
     "grouped": (crowded_host(), "g down", "25 processes"),
     "swap": (small_host(), "down down s", "Takes about"),
     "transfer": (small_host(), "", "left"),

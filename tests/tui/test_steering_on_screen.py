@@ -190,7 +190,7 @@ async def test_a_sleeper_that_waits_for_a_full_gpu_is_thawed_onto_the_empty_one(
         job.order("work", percent=50)
         async with watching(rig, job, hog) as pilot:
             await until(pilot, f"{job.pid} waiter would fit on GPU 1")
-            await until(pilot, "GPU 0 is full, but GPU 1")
+            await until(pilot, "GPU 0 has no room for it")
             await pilot.press("r")
             await until(pilot, lambda: "Takes about" in screen_text(pilot.app))
             await pilot.press("enter")

@@ -8,7 +8,7 @@ from functools import partial
 from rich.text import Text
 
 from ckpttui.measure import series
-from ckpttui.measure.timeline import Timeline
+from ckpttui.measure.timeline import StepRecord, Timeline
 from ckpttui.model.events import Source, Task
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
@@ -115,7 +115,9 @@ def _compose(
         restores = any(step_record.step.copies_in for step_record in first.step_records)
         staging = chart.Curve(runs(first, "staged"), palette.staging, chart.DOTS)
         curves = [*link[:: -1 if restores else 1], staging]
-        legend = _legend(first, ceiling, unmeasured, width, palette)
+        if is_two_way := any(map(_is_two_way, first.batches())):  # one area would hide the other
+            curves = [link[1], link[0]._replace(marker=chart.LINE)]
+        legend = _legend(first, ceiling, unmeasured, width, palette, is_two_way)
         status = [_status(first, width, palette)]
     else:
         looks = ((palette.to_host, chart.AREA), (palette.locked, chart.DOTS))
@@ -138,6 +140,10 @@ def _compose(
     return paint.block([legend, *drawn, *status] if drawn else status)
 
 
+def _is_two_way(batch: list[StepRecord]) -> bool:
+    return any(x.step.copies_out for x in batch) and any(x.step.copies_in for x in batch)
+
+
 def _span_of(timeline: Timeline) -> float:
     """A running transfer gets room for what is left, in steps, so that the axis holds still."""
     if not (step_record := timeline.current):
@@ -152,6 +158,7 @@ def _legend(
     unmeasured: list[float],
     width: int,
     palette: Palette,
+    is_two_way: bool,
 ) -> Text:
     steps = {step_record.step for step_record in timeline.step_records}
     sources = [
@@ -162,10 +169,11 @@ def _legend(
     wide = width > 70
     parts = []
     if steps & {Task.CHECKPOINT, Task.PARK, Task.PREPARE}:
-        parts.append((f"• staging{' (RssAnon)' if wide else ''}", palette.staging))
+        if not is_two_way:
+            parts.append((f"• staging{' (RssAnon)' if wide else ''}", palette.staging))
         parts.append(("█ GPU→host", palette.to_host))
     if steps & {Task.RESTORE, Task.UNPARK}:
-        parts.append(("█ host→GPU", palette.to_gpu))
+        parts.append((f"{chart.LINE if is_two_way else chart.AREA} host→GPU", palette.to_gpu))
     if steps & {Task.SPILL, Task.DUMP, Task.LOAD}:
         parts.append(("• files", palette.staging))
     if ceiling:

@@ -12,6 +12,7 @@ from ckpttui.model import Gpu, Process, Snapshot, State
 from ckpttui.model.journal import Event
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
+from ckpttui.support.command_line import short_name
 from ckpttui.support.text import GIB, MIB
 from ckpttui.tui import paint
 from ckpttui.tui.base import palette_of
@@ -21,6 +22,7 @@ from ckpttui.tui.widgets.lines import Lines
 
 _FIGURE_WIDTH = 11
 _LEAST_COLUMNS = 8
+_LEAST_RATE = GIB // 4  # at the top of a lane of traffic
 _CHANGES = {State.CHECKPOINTED: "frozen", State.PARKED: "parked", State.RUNNING: "thawed"}
 # A column's time grows in steps of this factor. It is rounded down, so that the plot is always
 # full, and a flat line need not be painted again.
@@ -63,7 +65,7 @@ class TrendPlot(Lines):
         told = [x.at - booted_at for each in takers for x in self.journal.get(each.pid, ())]
         axis = self._axis(gpu.uuid if gpu else process and process.id, told, columns)
         names = [f"GPU {gpu.index}"] if gpu else []
-        names += [f"process {process.pid}"] if process else []
+        names += [short_name(process.title, process.command, width // 3)] if process else []
         span = ", over time" if axis.seconds else ", now"
         self.entitle(paint.line(" and ".join(names), (span, palette.muted)))
         with_a_row = {each.id for each in takers}
@@ -74,7 +76,7 @@ class TrendPlot(Lines):
             if each.process not in with_a_row
         ]
         room = height - 2 - len(takers)
-        lanes = self._lanes(gpu, process, axis, palette)[:room]
+        lanes = self._lanes(gpu, process, axis, room, palette)[:room]
         rows, spare = divmod(room, len(lanes))
         lines = [
             line
@@ -103,7 +105,7 @@ class TrendPlot(Lines):
         return TimeAxis(now, columns, min(_GROWTH**steps, KEPT_SECONDS / columns))
 
     def _lanes(
-        self, gpu: Gpu | None, process: Process | None, axis: TimeAxis, palette: Palette
+        self, gpu: Gpu | None, process: Process | None, axis: TimeAxis, room: int, palette: Palette
     ) -> list[Lane]:
         def series(key: object, figure: int) -> tuple[list[float | None], float | None]:
             readings = self._trends.readings[key]
@@ -111,7 +113,8 @@ class TrendPlot(Lines):
 
         lanes = []
         if gpu:
-            used, load, link = (series(gpu.uuid, figure) for figure in range(3))
+            used, load, link, out, back = (series(gpu.uuid, figure) for figure in range(5))
+            top = _top(out[0] + back[0], _LEAST_RATE)
             lanes += [
                 Lane(
                     "GPU memory",
@@ -121,17 +124,20 @@ class TrendPlot(Lines):
                     palette.to_host,
                 ),
                 Lane("GPU load", *load, 100, "{:.0f}%".format, None),
-                Lane("PCIe", *link, _top(link[0], GIB), _rate, palette.locked),
+                Lane("↑ to host", *out, top, _rate, palette.to_host),
+                Lane("↓ to GPU", *back, top, _rate, palette.to_gpu),
             ]
+            if room < len(lanes):
+                lanes[2:] = [Lane("PCIe", *link, _top(link[0], _LEAST_RATE), _rate, palette.locked)]
         if process:
             held, anon, disk = (series(process.id, figure) for figure in (0, 1, 4))
             top = _top(held[0] + anon[0] + disk[0])  # one scale, so that a freeze shows as a move
             lanes += [
-                Lane(f"{process.pid} on GPU", *held, top, text.size, palette.running),
-                Lane(f"{process.pid} in RAM", *anon, top, text.size, palette.staging),
+                Lane("its GPU mem", *held, top, text.size, palette.running),
+                Lane("its RAM", *anon, top, text.size, palette.staging),
             ]
             if any(disk[0]):
-                lanes.append(Lane(f"{process.pid} disk", *disk, top, text.size, palette.frozen))
+                lanes.append(Lane("its disk", *disk, top, text.size, palette.frozen))
         return lanes
 
 
@@ -188,7 +194,7 @@ def _marks(changes: list[Change], axis: TimeAxis) -> str:
     for x, change in shown.items():
         cells[x] = "↓" if change.state is State.RUNNING else "↑"
     for x, change in reversed(shown.items()):
-        words = f" {change.process.pid} {_CHANGES[change.state]} "
+        words = f" {change.name} {_CHANGES[change.state]} "
         for start in (x + 1, x - len(words)):
             if start >= 0 and cells[start : start + len(words)] == [" "] * len(words):
                 cells[start : start + len(words)] = words

@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from ckpttui.model import AWAY, Gpu, Process, ProcessId, Snapshot, State
+from ckpttui.support.command_line import short_name
 
 KEPT_SECONDS = 600
+_NAME_WIDTH = 14
 # Around a transfer, snapshots come much faster than the plot could show.
 _CLOSEST_SECONDS = 0.45
 
@@ -55,12 +57,14 @@ class Change(NamedTuple):
     process: ProcessId
     gpu_uuids: tuple[str, ...]
     state: State  # frozen, parked, or running for any other
+    name: str
 
 
 def gpu_figures(gpu: Gpu) -> Figures:
-    """Memory, utilisation, and traffic over the link in both directions."""
+    """Memory, utilisation, and traffic over the link: in all, to the host, and to the GPU."""
     rates = gpu.to_host_rate, gpu.to_gpu_rate
-    return gpu.used_bytes, gpu.utilization, None if None in rates else sum(filter(None, rates))
+    both = None if None in rates else sum(filter(None, rates))
+    return gpu.used_bytes, gpu.utilization, both, *rates
 
 
 def process_figures(process: Process) -> Figures:
@@ -114,4 +118,5 @@ class Trends:
             self._states[process.id] = state
             if was and state and state is not was:
                 gpus = tuple(gpu.uuid for gpu in snapshot.gpus_of(process))
-                self.changes.append(Change(self.now, process.id, gpus, state))
+                name = short_name(process.title, process.command, _NAME_WIDTH)
+                self.changes.append(Change(self.now, process.id, gpus, state, name))

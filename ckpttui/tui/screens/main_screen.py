@@ -269,7 +269,7 @@ class MainScreen(Screen[None]):
         memory, process = self._memory, self.overview.selected
         if memory.result:
             memory.result = None
-        elif process and (latest := memory.timeline_for(process.pid)):
+        elif process and (latest := memory.switch_for(process.pid)):
             memory.result = latest
             if self._preferences.details is False:
                 self.overview.toggle_panes()

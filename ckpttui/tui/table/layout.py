@@ -1,5 +1,6 @@
 """Which processes the table shows, in what order, and in which columns."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -11,8 +12,8 @@ from ckpttui.settings.columns import COLUMNS, NOTHING, compact, state_mark
 from ckpttui.settings.preferences import Grouping, Preferences
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
-from ckpttui.support.command_line import shorten
-from ckpttui.tui import advice, paint
+from ckpttui.support.command_line import short_name, shorten
+from ckpttui.tui import advice, bars, paint
 from ckpttui.tui.table import filtering, owners, totals
 from ckpttui.tui.table.owners import OtherOwner
 from ckpttui.tui.table.rows import Cells, Row
@@ -25,10 +26,10 @@ _NARROW_WIDTHS = {"state": 15, "gpu_mem": 7, "idle": 5, "age": 4, "rss_anon": 7,
 _LEAST_FOR_COMMAND = 9
 # Columns that are given up together, in that order, unless they leave this much to the command.
 _DISPENSABLE = (
-    (("guard",), 52),
-    (("cpu", "age"), 48),
-    (("fds", "vmas", "service"), 36),
-    (("rss_anon",), 30),
+    (("guard",), 64),
+    (("cpu", "age"), 60),
+    (("fds", "vmas", "service"), 56),
+    (("rss_anon",), 36),
     *(((name,), _LEAST_FOR_COMMAND) for name in ("idle", "user", "gpu", "gpu_util")),
 )
 _DISPENSABLE_BESIDE_DRIVER_COLUMNS = (
@@ -36,7 +37,9 @@ _DISPENSABLE_BESIDE_DRIVER_COLUMNS = (
     (("gpu_util", "idle"), 24),
     *(((name,), _LEAST_FOR_COMMAND) for name in ("user", "gpu", "guard")),
 )
-_ROOM_BESIDE_IMAGE, _LEAST_FOR_IMAGE = 11, len("16.0 GiB, ops, 10 min ago…")
+_ROOM_BESIDE_IMAGE, _LEAST_FOR_IMAGE = 24, len("24.0G parked, 24.0G in RAM")
+_UNIT = re.compile(r"(?<=[0-9]) ([KMG]iB|s|min|h|d)\b")
+_SWATCH = "▊"
 _OF_OTHER_OWNERS = ("pid", "user", "gpu", "gpu_mem", "age")
 
 _Group = tuple[bool, tuple[int, ...], str]  # whether it comes last, its GPUs, and its name
@@ -54,6 +57,7 @@ class TableLayout:
     # The longest value that each column has held. A column never shrinks, so it does not jump.
     _longest: dict[str, int] = field(default_factory=dict)
     _narrow: bool = False
+    _colours: dict[int, str] = field(default_factory=dict)  # as in the GPUs' bars
 
     def sort_on(self, column: str) -> None:
         chosen = self.preferences
@@ -75,7 +79,10 @@ class TableLayout:
         grouping = self.preferences.grouping
         self.others = owners.other_owners(snapshot, remainder_by_gpu=grouping is Grouping.GPU)
         self._narrow, self.found = room < _NARROW, filtering.find(self.query, snapshot, self.others)
-        self.widths = self._fit(snapshot, room)
+        self.widths, self._colours = (
+            self._fit(snapshot, room),
+            bars.holder_colours(snapshot, palette),
+        )
         groups: dict[_Group, list[Process]] = {}
         for process in self._in_order(snapshot):
             groups.setdefault(_group_of(process, grouping, snapshot), []).append(process)
@@ -172,7 +179,12 @@ class TableLayout:
                 continue
             cell = self._cell(name, process, snapshot)
             style = palette.muted if cell in (NOTHING, text.UNKNOWN) else styles.get(name, "")
-            cells += [(self._pad(name, cell), style), (" ", "")]
+            padded = self._pad(name, _whole_phrases(cell, width) if name == "frozen" else cell)
+            if name == "gpu_mem" and process.gpu_bytes and padded.startswith(" "):
+                is_cuda = not isinstance(process, OtherOwner)
+                cells.append((_SWATCH, self._colours[process.pid] if is_cuda else palette.muted))
+                padded = padded[1:]
+            cells += [(padded, style), (" ", "")]
         return tuple(cells)
 
     def _cell(self, name: str, process: Process, snapshot: Snapshot) -> str:
@@ -197,9 +209,12 @@ class TableLayout:
         named = branch + (f"{text.printable(title)} " if title else "")
         # Where both do not fit, the title says more than a stump of the command would.
         room = width - cell_len(named)
-        if room < _LEAST_FOR_COMMAND - 3 and title:
-            return ((set_cell_size(text.clip(named.rstrip(), width), width + 1), palette.staging),)
-        command = set_cell_size(shorten(process.command, room), max(0, room + 1))
+        command = _readable(process.command, room)
+        if title and (room < _LEAST_FOR_COMMAND or command.endswith("…")):
+            if room < -1:
+                named = branch + short_name(title, "", width - len(branch))
+            return ((set_cell_size(named, width + 1), palette.staging),)
+        command = set_cell_size(command, max(0, room + 1))
         style = palette.muted if isinstance(process, OtherOwner) else ""
         return (named, palette.staging), (command, style)
 
@@ -217,6 +232,25 @@ class TableLayout:
             cell = set_cell_size(cell, width - 1) + "…"
         flush_right = COLUMNS[name].amount or name == "gpu"
         return set_cell_size(cell.rjust(width) if flush_right else cell, width)
+
+
+def _readable(command: str, width: int) -> str:
+    """It may lose the middle of its options, but of the words before them only whole ones."""
+    short, name = shorten(command, width), short_name(None, command, len(command))
+    return short if "…" not in short or name in short else short_name(None, command, width)
+
+
+def _whole_phrases(cell: str, width: int) -> str:
+    """Shortens the units, and then leaves phrases out from the end. The details have them all."""
+    if cell_len(cell) <= width:
+        return cell
+    facts, colon, note = cell.partition(": ")
+    cell = _UNIT.sub(lambda found: compact(found[0]), facts) + colon + note
+    if cell_len(cell) > width:
+        cell = cell.partition(": ")[0]
+    while cell_len(cell) > width and ", " in cell:
+        cell = cell.rpartition(", ")[0]
+    return cell
 
 
 def _group_of(process: Process, grouping: Grouping, snapshot: Snapshot) -> _Group:

@@ -4,6 +4,8 @@ import textwrap
 
 from rich.text import Text
 
+from ckpttui.measure.places import places_of
+from ckpttui.measure.timeline import StepRecord
 from ckpttui.model import AWAY, LADDER, Alarm, Process, Snapshot, State
 from ckpttui.model.terms import describe_overrides, describe_terms
 from ckpttui.room import obstacles
@@ -11,7 +13,7 @@ from ckpttui.settings.columns import COLUMNS, NOTHING, compact, state_mark, stat
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.command_line import shorten
-from ckpttui.tui import advice, paint
+from ckpttui.tui import advice, bars, paint
 from ckpttui.tui.table.owners import EXPLANATIONS, OtherOwner
 from ckpttui.tui.widgets import sharing
 
@@ -37,18 +39,21 @@ def describe(
     size: tuple[int, int],
     palette: Palette,
     thaw_key: str | None = None,
+    step: StepRecord | None = None,
 ) -> list[Text]:
-    """`before` is the process on the other side of its last transfer."""
+    """`before` is the process on the other side of its last transfer. `step` is under way."""
     (width, height), colour = size, paint.state_colour(process, palette)
     state = f"{state_mark(process)} {state_words(process, snapshot)}"
     figures = _figures(process, before, snapshot, width, palette)
     figures.append(_service_thread(process, snapshot, width, palette))
+    places = places_of(process, step)
+    bar = [bars.of_process(places, width, palette)] if places else []
     urgent = _wrapped(_urgent_remarks(process, snapshot, palette, thaw_key), width)
     # In a short pane the figures stay in sight, and a long remark is cut off instead.
-    if len(urgent) > (room := max(2, height - 1 - len(figures))):
+    if len(urgent) > (room := max(2, height - 1 - len(bar) - len(figures))):
         urgent = urgent[:room]
         urgent[-1] = paint.line(urgent[-1], " …")
-    lines = [paint.line((state, f"bold {colour}")), *urgent, *figures]
+    lines = [paint.line((state, f"bold {colour}")), *bar, *urgent, *figures]
     lines += _wrapped(_other_remarks(process, snapshot, palette), width)
     ladder = (State.RUNNING, State.PARKED) if process.parked else LADDER
     if width >= len(" → ".join(LADDER)) and len(lines) < height:

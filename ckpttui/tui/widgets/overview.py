@@ -17,7 +17,7 @@ from ckpttui.settings.config import Config
 from ckpttui.settings.keys import key_name
 from ckpttui.settings.preferences import Preferences
 from ckpttui.support import moments, text
-from ckpttui.support.command_line import short_name, shorten
+from ckpttui.support.command_line import short_name
 from ckpttui.tui import advice, arrangement, paint
 from ckpttui.tui.base import Painted, palette_of
 from ckpttui.tui.memory import Entry, ScreenMemory, Tone
@@ -32,7 +32,8 @@ from ckpttui.tui.widgets import detail, sharing
 from ckpttui.tui.widgets.lines import Lines
 from ckpttui.tui.widgets.rowlist import RowList
 
-_MOST_WAITERS_TRIED = 8
+_MOST_WAITERS_TRIED, _MOST_NAMED, _NAME_WIDTH = 8, 3, 16
+_BAR_INTERVAL = 0.1  # during a transfer, between two drawings of the selected process's bar
 _NO_PROCESS = "No CUDA process is running. Start one, or try `ckpttui --demo`."
 
 
@@ -50,7 +51,7 @@ class Overview(Vertical):
         self.trends = Trends()
         self.plot, self._trend = TransferPlot(), TrendPlot(self.trends, config.refresh)
         self.plot.display = False
-        self._most_rows, self._panes_fit = 0, True
+        self._most_rows, self._panes_fit, self._selected_drawn_at = 0, True, 0.0
         self._memory, self._readonly = memory, readonly
         self._thaw_key = None if readonly else key_name(config.keys["thaw"])
         self._host, self._gpus = Lines(classes="bar"), Lines(id="gpus")
@@ -189,18 +190,24 @@ class Overview(Vertical):
             self.redraw()  # a transfer is worth the room that the panes take
         if not timeline:
             return self._redraw_selected()
-        steps = " and ".join(
-            dict.fromkeys(
-                step_record.step for step_record in timeline.step_records if step_record.copies
-            )
-        )
-        name = f"{', '.join(map(str, timeline.pids[:3]))} {steps or timeline.step_records[-1].step}"
+        if time.monotonic() > self._selected_drawn_at + _BAR_INTERVAL:
+            self._redraw_selected()
+        copies = [x for x in timeline.step_records if x.copies] or timeline.step_records[-1:]
+        by_step: dict[str, list[str]] = {}
+        for each in copies[:_MOST_NAMED]:
+            by_step.setdefault(each.step, []).append(self._name_of(each.started.pid))
+        name = ", ".join(f"{step} of {' and '.join(names)}" for step, names in by_step.items())
         name += (", boosted" if timeline.boosted else "") + (
             ", observed" if timeline.step_records[0].started.observed else ""
         )
         return self.plot.plot([timeline], [name], simulated)
 
+    def _name_of(self, pid: int) -> str:
+        process = self.snapshot.process(pid) if self.snapshot else None
+        return short_name(process.title, process.command, _NAME_WIDTH) if process else str(pid)
+
     def _redraw_selected(self) -> None:
+        self._selected_drawn_at = time.monotonic()
         if (snapshot := self.snapshot) is None:
             return
         self._status.show([self._status_line(snapshot)])
@@ -212,13 +219,18 @@ class Overview(Vertical):
         title, lines = "process", []
         if process:
             before = self._memory.before.get(process.id)
+            steps = (each.latest_record(process.pid) for each in self._memory.running.values())
+            step = next(filter(None, steps), None)
             lines = detail.describe(
-                process, before, snapshot, size, palette_of(self), self._thaw_key
+                process, before, snapshot, size, palette_of(self), self._thaw_key, step
             )
         elif other:
             lines = detail.describe_other(other, snapshot, size.width, palette_of(self))
         if (shown := process or other) and shown.pid:
-            title = f"{shown.pid} {shown.title or shorten(shown.command, size.width - 10)}"
+            room = size.width - len(f"{shown.pid} ") - 2
+            fits = shown.title and len(shown.title) <= room
+            name = shown.title if fits else short_name(shown.title, shown.command, room)
+            title = f"{shown.pid} {name}"
         elif other:
             title = "other memory"
         self._detail.entitle(paint.line(title))

@@ -8,16 +8,17 @@ from ckpttui.model import AWAY, Gpu, Process, Snapshot
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.text import GIB, MIB
-from ckpttui.tui import paint
+from ckpttui.tui import bars, paint
 from ckpttui.tui.plots.trends import Trends
 
 _HOT_CELSIUS = 83
 # The parts of a GPU's cell, the most important first. Each is shown if there is room left for it.
 _BY_IMPORTANCE = (
     *("index", "memory", "load", "bar", "heat", "power"),
-    *("frozen", "traffic", "history", "name", "link"),
+    *("frozen", "name", "traffic", "history", "link"),
 )
-_SHORTEST_BAR, _USUAL_BAR, _LONGEST_BAR = 3, 10, 40
+_SHORTEST_BAR, _LONGEST_BAR = 3, 100
+_BARS_SHARE = 0.3  # of a GPU's cell, so that there is room for the names of its holders
 _NARROW_CELL = 45  # below this, the memory is in whole GiB
 
 
@@ -69,10 +70,9 @@ def gpu_lines(
     each_width = (width - 2 * (across - 1)) // across
     parts = [_parts(gpu, snapshot, trends, each_width, palette) for gpu in gpus]
     widths = _fitting(parts, each_width)
-    cells = []
+    cells, colours = [], bars.holder_colours(snapshot, palette)
     for gpu, part in zip(gpus, parts, strict=True):
-        full = gpu.used_bytes / gpu.total_bytes if gpu.used_bytes and gpu.total_bytes else None
-        part["bar"] = paint.meter(full, widths.get("bar", 0), palette)
+        part["bar"] = bars.of_gpu(gpu, snapshot, colours, widths.get("bar", 0), palette)
         for name, part_width in widths.items():
             part[name].truncate(part_width, pad=True)
         cell = Text(" ").join(part[name] for name in part if name in widths)
@@ -90,9 +90,9 @@ def _fitting(parts: list[dict[str, Text]], width: int) -> dict[str, int]:
     for name in _BY_IMPORTANCE:
         needed = max(part[name].cell_len for part in parts)
         if name == "bar":
-            needed = _USUAL_BAR if width > 80 else _SHORTEST_BAR
-        elif name == "history" and "bar" in widths:  # a readable bar matters more than the rest
-            more = min(left, max(0, _USUAL_BAR - widths["bar"]))
+            needed = _SHORTEST_BAR
+        elif name == "frozen" and "bar" in widths:  # a readable bar matters more than the rest
+            more = min(left, max(0, int(width * _BARS_SHARE) - widths["bar"]))
             widths["bar"], left = widths["bar"] + more, left - more
         if 0 < needed < left:
             widths[name], left = needed, left - needed - 1
@@ -150,7 +150,9 @@ def _memory(gpu: Gpu, width: int, palette: Palette) -> Text:
     decimals = int(unit == GIB and (width >= _NARROW_CELL or total < 10 * GIB))
     whole = f"{total / unit:.{decimals}f}"
     amounts = f"{used / unit:{len(whole)}.{decimals}f}/{whole}"
-    return paint.line(amounts, (f" {name}", palette.muted))
+    return paint.line(
+        (amounts, paint.load_colour(used / total, palette)), (f" {name}", palette.muted)
+    )
 
 
 def _traffic(rate: float | None) -> str:

@@ -1,0 +1,44 @@
+"""Where a process's GPU state is, at rest and in the middle of a step. Pure."""
+
+from typing import NamedTuple
+
+from ckpttui.measure.timeline import StepRecord
+from ckpttui.model import Process, State
+from ckpttui.model.events import Task
+
+
+class Places(NamedTuple):
+    """Bytes, which add up to its footprint. A host copy of what is on the GPU does not count."""
+
+    gpu: int
+    ram: int
+    disk: int
+    zeros: int  # they have left the GPU, and take no room anywhere
+
+
+def places_of(process: Process, step: StepRecord | None = None) -> Places | None:
+    """`step` is its latest, if its transition is still under way. `None` if that is unknown.
+
+    The driver holds all of the GPU memory until a checkpoint's end, and takes it all at a
+    restore's start. In those steps a byte therefore counts as moved once it has been copied.
+    """
+    image, parked = process.image, process.bytes_in_host_copy
+    if step and step.step in (Task.CHECKPOINT, Task.RESTORE) and (size := step.size_bytes):
+        is_done = step.finished and not step.finished.error
+        copied = size if is_done else min(size, int(step.copied_bytes))
+        away = copied if step.step is Task.CHECKPOINT else size - copied
+        on_gpu = size - max(away, min(size, parked))
+    elif process.state is State.CHECKPOINTED and process.image_bytes is not None:
+        size, on_gpu = process.image_bytes, 0
+    elif process.gpu_bytes:
+        size, on_gpu = process.gpu_bytes + parked, process.gpu_bytes
+    else:
+        return None
+    away = size - on_gpu
+    in_image = max(0, away - parked)
+    disk = min(parked, process.host_copy_disk_bytes) + min(in_image, image.disk_bytes or 0)
+    # Without the helper, an image takes all of its size.
+    image_ram = in_image if image.ram_bytes is None else min(in_image, image.ram_bytes)
+    disk = min(away, disk)
+    ram = min(away - disk, min(parked, process.host_copy_bytes) + image_ram)
+    return Places(on_gpu, ram, disk, away - ram - disk) if size else None
