@@ -46,6 +46,7 @@ from ckpttui.model.events import (
     Task,
     Verdict,
 )
+from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.locks import Locks
 from ckpttui.support import log
@@ -72,7 +73,7 @@ class Execution:
         self._request, self._plan, self._snapshot = request, plan, snapshot
         self._monitor, self._emit, self._locks, self._turn = monitor, emit, locks, turn
         self._ledger = host.ledger
-        self._driver = Driver(request.route)
+        self._driver = Driver(request.route, self._tell_of_message if request.trace else None)
         self._members = {member.pid: member for member in plan.members}
         self._bookkeeper = Bookkeeper(host.ledger, request, emit)
         self._reporter = Reporter(host, emit, self._bookkeeper.found_image)
@@ -274,6 +275,9 @@ class Execution:
                 if helper and step is Step.CHECKPOINT and helper.exceeds_file_size_limit:
                     raise DriverError("its image exceeds its file size limit") from error
                 raise
+
+    def _tell_of_message(self, message: PipeMessage) -> None:
+        self._emit(Notice(f"{message.pid} {message}", message=message))
 
     def _before_park(self, pid: int, step: Step) -> AbstractContextManager[None]:
         parks, helper = Move(pid, Step.PARK) in self._plan.moves, self._helpers.get(pid)

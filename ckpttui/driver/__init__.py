@@ -1,20 +1,21 @@
 """Talks to one process's service thread, through its pipes or through libcuda."""
 
 from ckpttui.driver.dialects import DIALECTS, branch_of
-from ckpttui.driver.interface import GpuPairs, Watch
+from ckpttui.driver.interface import GpuPairs, Tap, Watch
 from ckpttui.driver.libcuda import ApiDriver
 from ckpttui.driver.peer import plain_errors
 from ckpttui.driver.pipes import PipeDriver
 from ckpttui.model import Route, State, Step, Target
 
-_PIPES, _API = PipeDriver(), ApiDriver()
+_API = ApiDriver()
 
 
 class Driver:
     """Uses the route that was asked for. By default it chooses the best for each process."""
 
-    def __init__(self, route: Route) -> None:
-        self.route = route
+    def __init__(self, route: Route, tap: Tap = None) -> None:
+        """Through the API, libcuda sends the messages, and `tap` sees none."""
+        self.route, self._pipes = route, PipeDriver(tap)
 
     def route_to(self, target: Target) -> Route:
         if self.route is not Route.AUTO:
@@ -38,4 +39,4 @@ class Driver:
         self._driver_for(target).perform(target, step, lock_timeout, gpu_pairs, watch)
 
     def _driver_for(self, target: Target) -> PipeDriver | ApiDriver:
-        return _PIPES if self.route_to(target) is Route.PIPES else _API
+        return self._pipes if self.route_to(target) is Route.PIPES else _API

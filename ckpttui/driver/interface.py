@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 
 from ckpttui.errors import DriverError
 from ckpttui.model import DRIVER_STATES, State, Step
+from ckpttui.model.messages import PipeMessage
 
 GpuPairs = Sequence[tuple[str, str]]
 # This is called regularly during a step. If it raises, the caller stops waiting, but the step goes
 # on.
 Watch = Callable[[], None] | None
+# This is told of each message as it passes. It must neither block nor raise.
+Tap = Callable[[PipeMessage], None] | None
 
 OUT_OF_MEMORY = 2
 OPERATING_SYSTEM = 304
+NOT_READY = 600
 
 # After one of these, every call in the context returns the same error.
 _FATAL_FAULTS = {

@@ -22,6 +22,7 @@ from ckpttui.model.events import (
     Task,
     Verdict,
 )
+from ckpttui.model.messages import PipeMessage
 from ckpttui.support import text
 from ckpttui.support.py310 import Self
 
@@ -53,6 +54,7 @@ class StepRecord:
     phase_seconds: dict[Phase, float] = field(default_factory=dict)
     staged_bytes: int = 0  # in a dump or a load, the bytes of its files so far
     copied_bytes: float = 0
+    messages: list[PipeMessage] = field(default_factory=list)  # if it was traced
     _disk_bytes: int = 0  # the part of those that was copied at the disk's pace
 
     @property
@@ -184,6 +186,10 @@ class Timeline:
                 self.plan = event
             case Notice(check=Check() as check):
                 self.late_checks.append(check)
+            case Notice(message=PipeMessage() as message):
+                step_record = self.latest_record(message.pid)
+                if step_record and not step_record.finished:
+                    step_record.messages.append(message)
             case StepStarted():
                 self._latest_index[event.pid] = len(self.step_records)
                 self.step_records.append(StepRecord(event))

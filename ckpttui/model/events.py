@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckpttui.model import Goal, Process, ProcessId, Route, Selection, State, Step
+from ckpttui.model.messages import PipeMessage
 from ckpttui.model.wake import WakeRule
 from ckpttui.support.py310 import StrEnum
 
@@ -161,6 +162,7 @@ class Notice(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
     queued: bool = False  # the request waits from now until the next plan
     check: Check | None = None  # a warning that the plan could not foresee
+    message: PipeMessage | None = None  # what `text` tells of, in a traced transition
 
 
 class Task(StrEnum):

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from ckpttui.control.saving.plan import plan_save_or_load
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
+from ckpttui.driver import Driver
 from ckpttui.errors import Failed
 from ckpttui.host.system import Host
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, Process, Route, Selection
+from ckpttui.model import Goal, Process, Route, Selection, Target
 from ckpttui.model.events import Outcome, Request
+from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.settings.config import Config, ShareConfig
@@ -53,6 +55,15 @@ class Stage:
         if found := self.monitor.snapshot(Selection((pid,))).process(pid):
             return found
         raise Failed(f"The counter, process {pid}, has gone. Start the tour again")
+
+    def driver(self, messages: list[PipeMessage]) -> Driver:
+        """One that adds each message that passes to the list."""
+        return Driver(self._route, messages.append)
+
+    def target_of(self, pid: int | None = None) -> Target:
+        if target := (process := self.read_process(pid)).target:
+            return target
+        raise Failed(f"{process.pid} has no service thread. See `ckpttui doctor`")
 
     def start_counter_to_save(self) -> Child:
         """Its input closes when it is loaded, so it ends by itself a little later."""

@@ -9,13 +9,16 @@ from typing import NamedTuple, TypeVar
 from ckpttui.control.checks.guarding import BOOST, GUARD
 from ckpttui.control.checks.parking import PARK
 from ckpttui.control.signals import send_signal
-from ckpttui.errors import Failed
+from ckpttui.driver.interface import NOT_READY
+from ckpttui.errors import DriverError, Failed
 from ckpttui.history import describe, recording
 from ckpttui.image import edits, scan, summary, values
 from ckpttui.image.locate import open_image
+from ckpttui.measure import ioctls
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Goal, Process
-from ckpttui.model.events import Request
+from ckpttui.model import Goal, Process, Step
+from ckpttui.model.events import Request, Task
+from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.inspection import inspect
 from ckpttui.support import text
 from ckpttui.tour.displays import Command, Highlight, Pause, Reading, Result, Sight, Transfers
@@ -25,6 +28,8 @@ from ckpttui.workloads import counter
 _PLANTED = 424242
 _PATIENCE, _POLL_INTERVAL = 30.0, 0.05
 _IDLE_SECONDS = 2
+_KERNEL_SECONDS, _IMPATIENT_SECONDS = 4, 0.5
+_MOST_IOCTL_ROWS = 15  # what fits on 24 lines
 
 T = TypeVar("T")
 
@@ -61,6 +66,60 @@ def _show_the_service_thread(stage: Stage) -> Iterator[Sight]:
         yield Result(f"{pipe}  fd {fd} carries each {role}")
     yield Command(f"ckpttui --get-state --pid {pid}")
     yield Result(process.state or f"unknown: {process.problem}")
+
+
+def _show_the_messages(stage: Stage) -> Iterator[Sight]:
+    messages: list[PipeMessage] = []
+    yield Command(f"ckpttui --get-state --pid {stage.counter.pid}")
+    stage.driver(messages).state(stage.target_of(), _PATIENCE)
+    if not messages:
+        yield Result("Here libcuda's API sends them, so ckpttui does not see them.")
+        return
+    yield from (Result(str(each)) for each in messages)
+    yield Highlight(str(len(messages)), "messages for one question")
+
+
+def _lock_behind_a_kernel(stage: Stage) -> Iterator[Sight]:
+    job, messages = stage.start_racer(), list[PipeMessage]()
+    driver, target = stage.driver(messages), stage.target_of(job.pid)
+    yield Result(f"Process {job.pid} starts a kernel that runs for {_KERNEL_SECONDS} s.")
+    job.order("kernel", seconds=_KERNEL_SECONDS)
+    for timeout in (_IMPATIENT_SECONDS, _PATIENCE):
+        yield Command(f"ckpttui lock {job.pid} --timeout {timeout:g}s --trace")
+        began, is_locked = time.monotonic(), True
+        try:
+            driver.perform(target, Step.LOCK, timeout)
+        except DriverError as error:
+            if error.code != NOT_READY:
+                raise
+            is_locked = False
+        waited = time.monotonic() - began
+        yield from (Result(str(each)) for each in messages[-2:])
+        if is_locked:
+            yield Result(f"The lock took {text.duration(waited)}, until the kernel had ended.")
+            yield Highlight(f"{waited:.1f}", "s that the lock waited")
+            driver.perform(target, Step.UNLOCK, timeout)
+            break
+        yield Result(f"It gave up after {text.duration(waited)}. The process runs on, unharmed.")
+    job.close()
+
+
+def _show_the_ioctls(stage: Stage) -> Iterator[Sight]:
+    job = stage.start_racer()
+    freeze = yield from stage.carry_out(Request(Goal.FREEZE, (job.pid,)))
+    yield Command(f"ckpttui thaw {job.pid} --trace")
+    thaw = yield from stage.carry_out(Request(Goal.THAW, (job.pid,), trace=True))
+    job.close()
+    finished = (each.finished for each in thaw.step_records if each.step is Task.RESTORE)
+    if not (inside := next((each.inside for each in finished if each), None)):
+        yield from map(Result, _why_not(freeze, "Only the helper can count them"))
+        return
+    for row in ioctls.describe(inside, most_parts=2)[:_MOST_IOCTL_ROWS]:
+        label, calls, took = row.cells
+        yield Result(f"{text.clip(label, 34):<34}{calls:>6}{took:>12}")
+    count = sum(each.calls for each in inside.ioctls)
+    yield Result(f"The restore made {text.counted(count, 'ioctl')}.")
+    yield Highlight(str(count), "ioctls in one restore")
 
 
 def _freeze(stage: Stage) -> Iterator[Sight]:
@@ -291,9 +350,22 @@ STOPS = (
         _show_the_service_thread,
     ),
     Stop(
+        "Its messages",
+        "A client asks for a private pair of pipes, shakes hands, and then sends its order. "
+        "These are the bytes, in little-endian words.",
+        _show_the_messages,
+    ),
+    Stop(
+        "A lock waits for a kernel",
+        "A freeze begins with a lock, which lets the GPU finish what it has been given. "
+        "A kernel is never cut short.",
+        _lock_behind_a_kernel,
+        about_the_counter=False,
+    ),
+    Stop(
         "Freeze",
-        "That thread copies the GPU's state into the process's own memory, and lets go of the "
-        "device. The fds and VMAs drop as RssAnon rises.",
+        "The service thread copies the GPU's state into the process's own memory, and lets go "
+        "of the device. The fds and VMAs drop as RssAnon rises.",
         _freeze,
     ),
     Stop(
@@ -306,6 +378,13 @@ STOPS = (
         "The driver copies the image back. The program has noticed nothing, and adds one to "
         "whatever the GPU holds.",
         _thaw,
+    ),
+    Stop(
+        "The ioctls",
+        "To bring a process back, libcuda asks the kernel's driver for each of its objects "
+        "again. The helper counts those calls from inside.",
+        _show_the_ioctls,
+        about_the_counter=False,
     ),
     Stop(
         "Stock against boost",

@@ -137,7 +137,7 @@ class ScreenMemory:
             copying = {move.pid for move in event.moves if move.step.moves_bytes}
             self.before |= {each.id: each for each in event.members if each.pid in copying}
         elif isinstance(event, Notice):
-            tone = Tone.WARNING
+            tone = Tone.QUIET if event.message else Tone.WARNING
             self.add_message(_with_pids(event.text, timeline), tone)
         elif isinstance(event, Finished):
             del self.running[source]

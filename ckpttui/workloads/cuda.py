@@ -7,6 +7,24 @@ from ckpttui.errors import CkpttuiError
 
 Pointer = ctypes.c_uint64
 _THREADS_PER_BLOCK = 256
+_WAIT_PTX = """
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry wait(.param .u64 nanoseconds)
+{
+    .reg .pred %early;
+    .reg .u64 %end, %now;
+    ld.param.u64 %end, [nanoseconds];
+    mov.u64 %now, %globaltimer;
+    add.u64 %end, %end, %now;
+AGAIN:
+    mov.u64 %now, %globaltimer;
+    setp.lt.u64 %early, %now, %end;
+    @%early bra AGAIN;
+    ret;
+}
+"""
 
 
 class Cuda:
@@ -59,6 +77,15 @@ class Cuda:
     def write_u32(self, address: int, number: int) -> None:
         value = ctypes.c_uint32(number)
         self.copy(address, ctypes.addressof(value), 4, to_gpu=True)
+
+    def start_long_kernel(self, seconds: float) -> None:
+        """Returns at once, while one thread of the GPU watches the clock for that long."""
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        self.call("cuModuleLoadData", ctypes.byref(module), _WAIT_PTX.encode())
+        self.call("cuModuleGetFunction", ctypes.byref(function), module, b"wait")
+        nanoseconds = Pointer(round(seconds * 1e9))
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(nanoseconds))
+        self.call("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, None, arguments, None)
 
     def kernel(self, name: str, threads: int) -> Callable[..., None]:
         """A function that launches the kernel with 64-bit arguments and waits for it."""

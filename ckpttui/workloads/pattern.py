@@ -128,6 +128,8 @@ class Workload:
                 return self.is_intact()
             case {"do": "spoil", "offset": offset}:
                 self.spoil(offset)
+            case {"do": "kernel", "seconds": seconds}:
+                self._cuda.start_long_kernel(seconds)
             case {"do": "link"}:
                 return self.link_rates()
         return None

@@ -218,4 +218,5 @@ def test_the_tour():
     print(output)
     assert "SIMULATED" not in output and "NVIDIA fds 0, NVIDIA VMAs 0" in output
     assert "The counter holds 424243" in output and "The ping woke it" in output
+    assert "success, running" in output and "CUresult 600" in output and "RM_CONTROL" in output
     assert "Nothing has changed, so the second copies" in output

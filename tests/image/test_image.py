@@ -207,5 +207,5 @@ def test_an_image_is_told_from_neighbours_in_the_same_mapping():
 
 def test_the_tour_runs_on_a_labelled_stand_in(rig):
     output = cli("tour").stdout
-    assert "NVIDIA fds 0, NVIDIA VMAs 0" in output and output.count("[SIMULATED]") == 9
+    assert "NVIDIA fds 0, NVIDIA VMAs 0" in output and output.count("[SIMULATED]") == 12
     assert "     101\n" in output and "     424244\n" in output and "[RECORDED]" in output

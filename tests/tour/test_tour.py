@@ -13,6 +13,7 @@ from ckpttui.demo.gpu import Simulation
 from ckpttui.model import Route
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.tour import stage as staging
+from ckpttui.tour import stops
 from ckpttui.tour.displays import Result
 from ckpttui.tour.stops import STOPS
 from ckpttui.tui.base import Appearance
@@ -36,9 +37,12 @@ async def test_a_key_a_stop_and_each_fits_80x24(stage, helper_built):
     wanted = (
         ["  101", "running", "the counter's answer"],
         ["pipe:[", "carries each answer"],
+        ["05000000", "open a channel", "01000000 …", "00000000 00000000", "success, running"],
+        ["02000000 00000000 f4010000 …", "lock, within 500 ms", "until the kernel had ended"],
         ["23 → 0", "31 → 0", "checkpointed", "GPU→host"],
         ["65 00 00 00 → 32 79 06 00"],
         ["  424243", "0 → 23"],
+        ["--trace", "RM_ALLOC", "video memory", "The restore made"],
         ["RECORDED", "stock freeze vs boosted freeze", "H100", "x as fast"],
         ["The call is held", "checkpointed, waiting"],
         ["returns 0", "holds 424243", "still in the counter"],
@@ -57,7 +61,7 @@ async def test_a_key_a_stop_and_each_fits_80x24(stage, helper_built):
             assert all(words in shown for words in phrases), shown
             assert ("SIMULATED" in shown) != ("RECORDED" in shown)
             await pilot.press("space")
-        await pilot.press(*["left"] * 7)
+        await pilot.press(*["left"] * 10)
         await until(pilot, "3 of ")
 
 
@@ -71,6 +75,20 @@ async def test_a_stop_that_fails_says_why_and_ends_the_walk(stage):
         await until(pilot, "has gone")
         await pilot.press("space")
         assert f"2 of {len(STOPS)}" in screen_text(app)
+
+
+def test_a_lock_gives_up_behind_a_kernel_and_the_next_one_waits(stage, monkeypatch):
+    """The first kernel has no end, so that no delay in the test can make the first lock succeed."""
+    job = stage.start_racer()
+    monkeypatch.setattr(stage, "start_racer", lambda: job)
+    monkeypatch.setattr(stops, "_KERNEL_SECONDS", 3600)
+    (stop,) = (each for each in STOPS if each.title == "A lock waits for a kernel")
+    said = []
+    for sight in stop.visit(stage):
+        said += [sight.line] if isinstance(sight, Result) else []
+        if isinstance(sight, Result) and "It gave up" in sight.line:
+            job.order("kernel", seconds=0.2)
+    assert "58020000" in said[2] and "CUresult 600" in said[2] and "success, locked" in said[5]
 
 
 def test_the_fatal_call_is_not_made_without_the_guard(stage, monkeypatch):

@@ -34,7 +34,9 @@ _BY_NAME: dict[str, Callable[[Any], Any]] = {
         type=click.Path(exists=True, file_okay=False, resolve_path=True),
         help="Put the image in a file there, also if the process is frozen already.",
     ),
-    "trace": click.option("--trace", is_flag=True, help="Count the driver's ioctls."),
+    "trace": click.option(
+        "--trace", is_flag=True, help="Show the service thread's messages, and count its ioctls."
+    ),
     "timeout": click.option(
         "--timeout",
         "lock_timeout",

@@ -97,7 +97,7 @@ swap = _command(
     "4121 5310 --keep-image",
 )
 lock = _command(
-    Goal.LOCK, "guard boost timeout", "One step: running to locked.", "4121 --timeout 30s"
+    Goal.LOCK, "guard boost trace timeout", "One step: running to locked.", "4121 --timeout 30s"
 )
 checkpoint = _command(
     Goal.CHECKPOINT, "guard boost keep disk trace note", "One step: locked to checkpointed.", "4121"
@@ -108,7 +108,7 @@ restore = _command(
     "One step: checkpointed to locked.",
     "4121",
 )
-unlock = _command(Goal.UNLOCK, "", "One step: locked to running.", "4121")
+unlock = _command(Goal.UNLOCK, "trace", "One step: locked to running.", "4121")
 prepare = _command(
     Goal.PREPARE,
     "copy guard keep",

@@ -215,7 +215,7 @@ class ActionDialog(ModalScreen[Request | None]):
             "boost": ("b", "boost", copies),
             "keep_image": ("k", "keep image", copies and request.boost),
             "park": ("z", "park" if request.goal is Goal.SWAP else "for a park", may_park),
-            "trace": ("x", "trace", copies),
+            "trace": ("x", "trace", copies or request.goal in (Goal.LOCK, Goal.UNLOCK)),
             "tree": ("t", "tree", not request.saved_in),
             "stop": ("s", "end it afterwards", request.goal is Goal.SAVE),
             "wait": (

@@ -189,8 +189,13 @@ class MainScreen(Screen[None]):
     def action_inspect(self) -> None:
         from ckpttui.tui.screens.inspector import InspectScreen
 
+        def trace(goal: Goal) -> None:
+            assert process
+            self._confirm(Proposal(replace(self._request(goal, [process]), trace=True)))
+
         if process := self.overview.selected:
-            self.app.push_screen(InspectScreen(process, self._host))
+            act = None if self._readonly else trace
+            self.app.push_screen(InspectScreen(process, self._host, self._memory, act))
         else:
             self._explain_no_selection()
 
