@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from ckpttui.measure.timeline import StepRecord
-from ckpttui.model import Process, State
+from ckpttui.model import Process, State, Step, total_bytes
 from ckpttui.model.events import Task
+
+_STEPS_THAT_MOVE = (Step.PARK, Step.UNPARK, Step.RESTORE)
 
 
 class Places(NamedTuple):
@@ -28,6 +30,10 @@ def places_of(process: Process, step: StepRecord | None = None) -> Places | None
         copied = size if is_done else min(size, int(step.copied_bytes))
         away = copied if step.step is Task.CHECKPOINT else size - copied
         on_gpu = size - max(away, min(size, parked))
+    elif process.step in _STEPS_THAT_MOVE and (size := total_bytes(image.footprint)):
+        # The helper counts what is parked only at a step's end, and NVML follows it meanwhile.
+        on_gpu = min(size, process.gpu_bytes or 0)
+        parked = parked if process.step is Step.RESTORE else size - on_gpu
     elif process.state is State.CHECKPOINTED and process.image_bytes is not None:
         size, on_gpu = process.image_bytes, 0
     elif process.gpu_bytes:

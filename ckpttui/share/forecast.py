@@ -72,5 +72,6 @@ def _as_if_shared(process: Process) -> Process:
 
 def _idleness(process: Process) -> str:
     if not (idle := process.activity.gpu_idle_seconds):
-        return "not known to be idle"
+        is_busy = idle == 0 and not process.activity.idle_is_lower_bound
+        return "at work" if is_busy else "not known to be idle"
     return f"idle for {'at least ' if process.activity.idle_is_lower_bound else ''}{age(idle)}"

@@ -91,5 +91,5 @@ def _name(title: str | None, command: str, width: int) -> str:
 
 
 def _place(name: str, count: int, width: int) -> str:
-    labels = (f"{name} {text.size(count)}", f"{name} {compact(text.size(count))}", name, name[0])
+    labels = (f"{name} {text.size(count)}", f"{name} {compact(text.size(count))}", name, "")
     return next(each for each in labels if len(each) <= width)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import uuid
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import pytest
@@ -16,11 +17,13 @@ from ckpttui.control.runner import run
 from ckpttui.errors import Refused
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import cgroups, clock
-from ckpttui.model import Goal, Override
+from ckpttui.model import Goal, Override, Selection
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records import overrides
 from ckpttui.records.locks import Locks
+from ckpttui.records.rosters import Roster
+from ckpttui.records.store import new_name
 from ckpttui.share.overriding import set_terms
 from ckpttui.support.text import GIB, MIB
 
@@ -214,3 +217,16 @@ def test_under_roots_sharer_an_owner_only_gives_way_and_a_stranger_does_nothing(
         assert (listed(job.pid)["exempt"], listed(job.pid)["priority"]) == (False, 0)
         cli("set", job.pid, "--reset")
         assert rig.seen(job).overrides == ()
+
+
+def test_a_roster_that_names_another_users_process_as_its_sharer_is_not_listed(rig):
+    """The screen would send that process a signal to stop it."""
+
+    def publish(sharer):
+        roster = Roster(sharer=sharer, selection=Selection(all=True), members=[])
+        rig.host.ledger.store.write(new_name(Roster), roster)
+
+    theirs, roots = (rig.seen(each).id for each in (start_as_owner(rig), rig.start()))
+    for sharer in (theirs, roots):
+        as_user(OWNER, partial(publish, sharer))
+    assert [each.id for each in look(rig).sharers] == [theirs]

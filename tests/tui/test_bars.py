@@ -9,7 +9,7 @@ from screens import headless, showing, watching
 
 from ckpttui.measure.places import Places, places_of
 from ckpttui.measure.timeline import Timeline
-from ckpttui.model import Freezer, Goal, Record, Sharing, State
+from ckpttui.model import Freezer, Goal, Record, Sharing, State, Step
 from ckpttui.model.events import (
     Finished,
     Outcome,
@@ -66,6 +66,13 @@ def test_a_holder_keeps_its_colour_when_another_is_frozen():
     )
 
 
+def in_step(step, process):
+    """Its footprint is 16 GiB, whatever the helper and NVML add up to just now."""
+    record = Record(process.id, 0, "ops", Goal.THAW, step=step)
+    whole = samples.process(1, gib=16).shares
+    return samples.changed(process, record=record, in_transition=True, footprint=whole)
+
+
 def half_way(step, pid=1, at=0.0):
     out, back = (4 * GIB, 0) if step.copies_out else (0, 4 * GIB)
     sample = Sample(pid, at + 1, 1, out, back, 0, Phase.COPY, Source.BOOST)
@@ -83,6 +90,9 @@ def half_way(step, pid=1, at=0.0):
         (samples.parkable(1, 16, copy_gib=5), None, (16, 0, 0, 0)),
         (samples.process(1, None, 16), Task.CHECKPOINT, (12, 4, 0, 0)),
         (samples.process(1, None, 16, shares=()), Task.RESTORE, (4, 12, 0, 0)),
+        (in_step(Step.UNPARK, samples.parkable(1, 24, parked_gib=12, copy_gib=12)), None,
+         (12, 4, 0, 0)),
+        (in_step(Step.PARK, samples.parkable(1, 10, copy_gib=4)), None, (10, 4, 0, 2)),
         (samples.process(1, None, shares=None), None, None),
     ],
 )  # fmt: skip

@@ -113,7 +113,7 @@ class TrendPlot(Lines):
 
         lanes = []
         if gpu:
-            used, load, link, out, back = (series(gpu.uuid, figure) for figure in range(5))
+            used, load, out, back = (series(gpu.uuid, figure) for figure in range(4))
             top = _top(out[0] + back[0], _LEAST_RATE)
             lanes += [
                 Lane(
@@ -127,8 +127,8 @@ class TrendPlot(Lines):
                 Lane("↑ to host", *out, top, _rate, palette.to_host),
                 Lane("↓ to GPU", *back, top, _rate, palette.to_gpu),
             ]
-            if room < len(lanes):
-                lanes[2:] = [Lane("PCIe", *link, _top(link[0], _LEAST_RATE), _rate, palette.locked)]
+            if room == len(lanes) - 1:  # one direction alone would mislead, and the load is above
+                del lanes[1]
         if process:
             held, anon, disk = (series(process.id, figure) for figure in (0, 1, 4))
             top = _top(held[0] + anon[0] + disk[0])  # one scale, so that a freeze shows as a move

@@ -61,10 +61,8 @@ class Change(NamedTuple):
 
 
 def gpu_figures(gpu: Gpu) -> Figures:
-    """Memory, utilisation, and traffic over the link: in all, to the host, and to the GPU."""
-    rates = gpu.to_host_rate, gpu.to_gpu_rate
-    both = None if None in rates else sum(filter(None, rates))
-    return gpu.used_bytes, gpu.utilization, both, *rates
+    """Memory, utilisation, and traffic over the link: to the host, and to the GPU."""
+    return gpu.used_bytes, gpu.utilization, gpu.to_host_rate, gpu.to_gpu_rate
 
 
 def process_figures(process: Process) -> Figures:
