@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ckpttui.host.system import Host
 from ckpttui.model import Process, Selection, Snapshot, parse_filter, resolve
 from ckpttui.model.selection import REPEATABLE
 from ckpttui.model.sharers import SharerInfo
-from ckpttui.records.store import Store
 from ckpttui.settings.config import ShareConfig
 from ckpttui.share import launching, overriding
 from ckpttui.share.launching import Launcher, Start
@@ -79,12 +79,13 @@ def open_sharing(
     return None
 
 
-def open_terms(screen: "MainScreen", chosen: Sequence[Process], store: Store) -> None:
+def open_terms(screen: "MainScreen", chosen: Sequence[Process], host: Host) -> None:
     if not (snapshot := screen.overview.snapshot):
         return
 
     def answered(change: Change | None) -> None:
         if change:
+            store = host.ledger.store
             screen.overview.table.marked -= {each.id for each in chosen}
             _carry_out(screen, "", partial(overriding.set_terms, chosen, *change, snapshot, store))
 

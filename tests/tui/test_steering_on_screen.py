@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 from contextlib import suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -10,7 +12,7 @@ import samples
 from helpers import cli, eventually, listed, state
 from msgspec.structs import replace
 from pictures import screen_text, until
-from screens import headless, showing, watching
+from screens import FixedMonitor, headless, showing, watching
 from sharers import asleep, sharing, write_config
 
 from ckpttui.host import procfs
@@ -176,6 +178,21 @@ def test_another_gpu_is_offered_only_where_the_thaw_needs_it_and_can_work(
     )
     host = samples.snapshot(frozen, samples.process(2, gib=taken), gpus=gpus, driver_version=driver)
     assert bool(advice.move_elsewhere(frozen, host)) is offered
+
+
+@headless
+async def test_an_enter_that_is_typed_ahead_moves_nothing_to_another_gpu(monkeypatch):
+    frozen, gpus = samples.process(1, State.CHECKPOINTED, 20), [samples.gpu(), samples.gpu(1)]
+    host, typed = samples.snapshot(frozen, samples.process(2, gib=70), gpus=gpus), threading.Event()
+    async with showing(host) as pilot:
+        monkeypatch.setattr(FixedMonitor, "snapshot", lambda *_: typed.wait(60) and host)
+        monkeypatch.setattr(pilot.app, "start", started := Mock())
+        await pilot.press("r", "enter")
+        dialog = pilot.app.screen
+        typed.set()
+        await until(pilot, lambda: dialog.plan)
+        await pilot.pause()
+        assert pilot.app.screen is dialog and not started.called
 
 
 @headless

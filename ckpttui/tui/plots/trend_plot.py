@@ -21,7 +21,7 @@ from ckpttui.tui.plots.trends import KEPT_SECONDS, Change, TimeAxis, Trends
 from ckpttui.tui.widgets.lines import Lines
 
 _FIGURE_WIDTH = 11
-_LEAST_COLUMNS = 8
+_LEAST_COLUMNS, _LONGEST_NAME = 8, 16
 _LEAST_RATE = GIB // 4  # at the top of a lane of traffic
 _CHANGES = {State.CHECKPOINTED: "frozen", State.PARKED: "parked", State.RUNNING: "thawed"}
 # A column's time grows in steps of this factor. It is rounded down, so that the plot is always
@@ -52,8 +52,9 @@ class TrendPlot(Lines):
         # Where a process's GPU is unknown, the title says which one is shown.
         owner = process or other
         gpu = next(iter(snapshot.gpus_of(owner) if owner else snapshot.gpus), None)
-        digits = max((len(str(each.pid)) for each in snapshot.processes), default=0)
-        name_width = max(len("GPU memory"), digits + len(" on GPU"))
+        most = min(_LONGEST_NAME, width // 3)
+        shared = (short_name(x.title, x.command, most) for x in snapshot.processes if x.sharing)
+        name_width = max([len("its GPU mem"), *(len(name) + 1 for name in shared)])
         columns = width - name_width - _FIGURE_WIDTH
         if columns < _LEAST_COLUMNS or height < 3 or not (gpu or process):
             return self.show([])

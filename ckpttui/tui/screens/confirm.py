@@ -197,6 +197,7 @@ class ActionDialog(ModalScreen[Request | None]):
         clear &= not any(
             plan_text.load_on(x, self.plan, self._on_screen) for x in self.plan.members
         )
+        clear &= not request.device_map  # nobody has yet seen that another GPU is proposed
         early, self._confirm_when_clear = self._confirm_when_clear, False
         if early and clear:
             self.action_confirm()

@@ -131,7 +131,7 @@ class MainScreen(Screen[None]):
         from ckpttui.tui import steering
 
         if chosen := self._chosen():
-            steering.open_terms(self, chosen, self._host.ledger.store)
+            steering.open_terms(self, chosen, self._host)
 
     def action_swap(self) -> None:
         chosen, snapshot = self._chosen(), self.overview.snapshot
