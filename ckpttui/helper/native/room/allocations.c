@@ -282,6 +282,7 @@ static int make_context(const struct call *call, int ordinal)
     status->room.allowance = 0; /* the next allocation asks, so that the context is counted */
     gate_leave_after_work(call);
     end_request(&request);
+    answer_nvml_if_shared();
     return result;
 }
 

@@ -108,17 +108,12 @@ int on_get_bus_id(const struct call *call) { return get_fact(call, BUS_ID, 0); }
 int on_get_default_pool(const struct call *call) { return get_fact(call, DEFAULT_POOL, 8); }
 int on_get_uuid(const struct call *call) { return get_fact(call, UUID, 16); }
 
-static uint64_t within_cap(uint64_t bytes)
-{
-    uint64_t cap = status->room.max_memory;
-    return cap ? at_most(bytes, cap) : bytes;
-}
-
 /* cuDeviceTotalMem(total, device). The runtime asks once, before it makes a context. */
 int on_get_total_memory(const struct call *call)
 {
     uint64_t *total = (void *)call->arguments[0];
     await_sharer();
+    answer_nvml_if_shared();
     int result = get_fact(call, TOTAL_MEMORY, sizeof *total);
     if (result == CUDA_SUCCESS && total && status->room.max_memory && await_restart())
         *total = within_cap(*total);
@@ -157,20 +152,15 @@ int on_get_memory_figures(const struct call *call)
     const struct device *device = describe_device(current_device(), has_entered);
     if (has_entered)
         gate_leave();
-    const struct gpu_terms *terms = NULL;
-    bool is_told = free && total && (status->room.max_memory || !status->copy.only_caps);
-    /* The sharer may go between the two. */
-    for (unsigned attempts = 0; is_told && !terms && attempts < 2 && await_restart(); attempts++)
-        terms = terms_for(device) && await_figures() ? terms_for(device) : NULL;
+    const struct gpu_terms *terms = free && total ? figures_for(device) : NULL;
     if (terms && !status->copy.only_caps) {
-        *total = within_cap(device->total_bytes);
-        *free = at_most(terms->obtainable, *total);
+        *free = *total = device->total_bytes;
+        apply_figures(terms, free, total);
         return CUDA_SUCCESS;
     }
     int result;
     if (ask_driver(call, gate_enter_to_read(), &result) && terms) {
-        *total = within_cap(*total);
-        *free = at_most(*free, terms->obtainable);
+        apply_figures(terms, free, total);
     } else if (result == CUDA_SUCCESS && !device && gate_enter_to_read()) {
         describe_device(current_device(), true);
         gate_leave();

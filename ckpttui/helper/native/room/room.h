@@ -1,8 +1,8 @@
 /* Room on demand: under a sharer, a call that finds the card full waits until room has been made.
  *
  * calls.c lists the CUDA calls that are handled here. allocations.c has those that take memory,
- * and figures.c those that only read. sharer.c and restart.c talk to the sharer, and driver.c to
- * libcuda.
+ * and figures.c those that only read, which nvml.c answers for NVML too, both from offered.c.
+ * sharer.c and restart.c talk to the sharer, and driver.c to libcuda.
  */
 #ifndef CKPTTUI_ROOM_H
 #define CKPTTUI_ROOM_H
@@ -90,6 +90,18 @@ call_handler on_retain_context, on_create_context;
 call_handler on_get_memory_figures, on_get_attribute;
 call_handler on_get_device, on_get_name, on_get_bus_id, on_get_total_memory, on_get_uuid;
 call_handler on_get_default_pool, on_get_pool_attribute;
+/* offered.c */
+
+uint64_t within_cap(uint64_t bytes);
+/* The sharer's latest figures for that GPU, or NULL if the process is to be told the driver's. */
+const struct gpu_terms *figures_for(const struct device *device);
+/* Turns the driver's figures into those that the process is told. */
+void apply_figures(const struct gpu_terms *terms, uint64_t *free, uint64_t *total);
+
+/* nvml.c */
+
+/* Call it outside the gate, before the program is likely to look NVML's functions up. */
+void answer_nvml_if_shared(void);
 
 /* calls.c */
 
