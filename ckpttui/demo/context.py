@@ -89,7 +89,7 @@ class Context:
         self._blocks = [first] if progress is CudaUse.CONTEXT else []
         self._changing_blocks = threading.Lock()
         self._kernel_ends_at = 0.0
-        self._slot = Slot(self.pid, procfs.identify(self.pid).started, gpu_index)
+        self._slot = simulation.new_slot(self.pid, gpu_index)
         self._publishing = threading.Lock()
         self._images: list[_Image] = []
         self._stranded = False

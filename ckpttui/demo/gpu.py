@@ -28,6 +28,10 @@ _UTILIZATION_WINDOW = 0.5  # the seconds that the whole GPU's figure covers
 _THROUGHPUT_WINDOW = 0.02
 # A simulation has this file if its stand-ins take their slots again after a load.
 FOLLOWS_LOADS = "follows-loads"
+# A simulation has this file if its stand-ins run in containers, where they cannot know their pids.
+# Each then holds a lock, and the kernel tells every reader the holder's pid as that reader sees it.
+IN_CONTAINERS = "in-containers"
+_FLOCK = struct.Struct("hhqqi4x")
 _CANNOT_SAVE = (
     "The demo cannot save or load: its simulated GPU loses track of a loaded stand-in. "
     "Use a real CUDA process, without --demo"
@@ -64,6 +68,8 @@ class Simulation:
             ) from None
         self.driver_version, self.gpus = machine.driver_version, machine.gpus
         self.device_prefix = str(directory / "dev" / "nvidia")
+        self._in_containers = (directory / IN_CONTAINERS).exists()
+        self._own_number: int | None = None
 
     @classmethod
     def create(cls, directory: Path, gpus: tuple[Gpu, ...], driver_version: str = "580") -> Self:
@@ -85,7 +91,7 @@ class Simulation:
             Nvml(SimulatedNvml(self)),
             Ledger(self.directory / "ledger"),
             self.device_prefix,
-            pids=lambda: [slot.pid for slot in self.live_slots()],
+            pids=lambda: [slot.pid for slot in self.live_slots() if slot.pid],
             simulated=True,
             history_directory=self.directory / "history",
             cannot_save=lambda: None if (self.directory / FOLLOWS_LOADS).exists() else _CANNOT_SAVE,
@@ -100,6 +106,15 @@ class Simulation:
                 fcntl.flock(machine, fcntl.LOCK_EX)
             yield
 
+    def new_slot(self, pid: int, gpu_index: int) -> Slot:
+        """For the calling process. In containers, a random number takes the place of its pid."""
+        if not self._in_containers:
+            return Slot(pid, procfs.identify(pid).started, gpu_index)
+        self._own_number = number = int.from_bytes(os.urandom(7), "little")
+        lock = os.open(self.directory / "slots" / f"{number}.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        return Slot(number, 0, gpu_index)
+
     def write(self, slot: Slot) -> None:
         fd = os.open(self.directory / "slots" / str(slot.pid), os.O_WRONLY | os.O_CREAT, 0o644)
         try:
@@ -113,20 +128,36 @@ class Simulation:
         except FileNotFoundError:  # the demo is over
             return []
         try:
-            contents = [_read_slot(name, directory) for name in os.listdir(directory)]
+            contents = [_read_slot(x, directory) for x in os.listdir(directory) if x.isdecimal()]
         finally:
             os.close(directory)
-        return [Slot(*_SLOT.unpack(data)) for data in contents if len(data) == _SLOT.size]
+        found = [Slot(*_SLOT.unpack(data)) for data in contents if len(data) == _SLOT.size]
+        return list(map(self._with_holder, found)) if self._in_containers else found
 
     def live_slots(self) -> list[Slot]:
-        return list(filter(_is_live, self.slots()))
+        return list(filter(self._is_live, self.slots()))
 
     def holders(self, index: int) -> list[Slot]:
-        return [x for x in self.slots() if x.held_bytes and x.gpu_index == index and _is_live(x)]
+        on_gpu = (x for x in self.slots() if x.held_bytes and x.gpu_index == index)
+        return list(filter(self._is_live, on_gpu))
 
     def free_bytes(self, index: int) -> int:
         held = sum(slot.held_bytes for slot in self.holders(index))
         return (self.gpus[index].total_bytes or 0) - held
+
+    def _with_holder(self, slot: Slot) -> Slot:
+        """`started` is then 1 while it lives. The pid is 0 if it cannot be seen from here."""
+        if slot.pid == self._own_number:  # closing the file again would drop our own lock
+            return slot._replace(pid=os.getpid(), started=1)
+        with open(self.directory / "slots" / f"{slot.pid}.lock") as lock:
+            answer = fcntl.fcntl(lock, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+        kind, *_, pid = _FLOCK.unpack(answer)
+        return slot._replace(pid=pid, started=kind != fcntl.F_UNLCK)
+
+    def _is_live(self, slot: Slot) -> bool:
+        if self._in_containers:
+            return bool(slot.started)
+        return procfs.is_alive(ProcessId(slot.pid, slot.started))
 
 
 def _read_slot(name: str, directory: int) -> bytes:
@@ -138,10 +169,6 @@ def _read_slot(name: str, directory: int) -> bytes:
         return os.read(fd, _SLOT.size)
     finally:
         os.close(fd)
-
-
-def _is_live(slot: Slot) -> bool:
-    return procfs.is_alive(ProcessId(slot.pid, slot.started))
 
 
 class SimulatedNvml:
