@@ -1,6 +1,7 @@
 """Reads a process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
 
 import errno
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -98,11 +99,27 @@ def _directories_upwards(pid: int, controller: str) -> Iterator[Path]:
     for path in _memberships(pid, controller):
         # In a cgroup namespace, both the path and a mount's root may begin with "/..".
         for root, mount_point in _mounts(controller):
-            with suppress(ValueError):
-                below = Path(path).relative_to(root)
-                if ".." not in below.parts:
-                    yield from (mount_point / part for part in (below, *below.parents))
-                    return
+            if below := _place_in_mount(pid, Path(path), Path(root), mount_point):
+                yield from (mount_point / part for part in (below, *below.parents))
+                return
+
+
+def _place_in_mount(pid: int, path: Path, root: Path, mount_point: Path) -> Path | None:
+    """A path climbs only as far as it must, so the names above that point have to be found.
+
+    That is how a container sees its neighbours, if it has the host's cgroups mounted.
+    """
+    with suppress(ValueError):
+        below = path.relative_to(root)
+        return None if ".." in below.parts else below
+    climbs, root_climbs = path.parts.count(".."), root.parts.count("..")
+    if climbs >= root_climbs or len(root.parts) > 1 + root_climbs:
+        return None
+    rest = map(glob.escape, path.parts[1 + climbs :])
+    for each in mount_point.glob("/".join([*"*" * (root_climbs - climbs), *rest, "cgroup.procs"])):
+        if str(pid) in _text(each).split():
+            return each.parent.relative_to(mount_point)
+    return None
 
 
 def _mounts(controller: str) -> Iterator[tuple[str, Path]]:

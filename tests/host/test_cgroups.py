@@ -66,6 +66,23 @@ def test_a_cgroup_namespace_never_hides_a_limit_in_silence(
     assert cgroups.hides_limits(7) == hidden
 
 
+@pytest.mark.parametrize("path", ["/../../pod2/job", "/../../../burstable/pod2/job"])
+def test_a_container_finds_its_neighbours_limit_in_the_hosts_cgroups(tmp_path, lay_out, path):
+    """Its own is /pods/burstable/pod1/sharer, and the neighbour has a namesake elsewhere."""
+    files = {
+        "7/cgroup": f"0::{path}\n",
+        "mounts": f"35 24 0:30 /../../../.. {tmp_path}/fs ro - cgroup2 cgroup2 rw\n",
+    }
+    for place, pid, limit in (("other", 77, 500), ("pods", 7, 1000), ("zzz", 8, 700)):
+        folder = f"fs/{place}/burstable/pod2/job"
+        files[f"{folder}/cgroup.procs"] = f"{pid}\n"
+        files[f"{folder}/memory.max"] = f"{limit * MIB}\n"
+        files[f"{folder}/memory.current"] = f"{100 * MIB}\n"
+    lay_out(files)
+    assert [limit.room_bytes / MIB + 64 for limit in cgroups.memory_limits(7)] == [900]
+    assert not cgroups.hides_limits(7)
+
+
 def test_an_image_leaves_a_reserve_under_a_limit():
     reserves = [cgroups.reserve_under(limit) for limit in (256 * MIB, 10 * GIB, 512 * GIB)]
     assert reserves == [64 * MIB, 512 * MIB, GIB]
