@@ -24,6 +24,7 @@ class Selectors(TypedDict, total=False):
     job: int | str | Sequence[int | str] | None
     title: str | Sequence[str] | None
     group: int | str | Sequence[int | str] | None
+    pod: str | Sequence[str] | None
     idle: float | None
     all: bool
 
@@ -42,7 +43,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     ),
     "timeout": (_Seconds, _SECONDS),
     **dict.fromkeys(("wait_timeout", "thaw_after", "idle"), (_Seconds | None, _SECONDS)),
-    **dict.fromkeys(("match", "exclude", "container", "title"), _TEXTS),
+    **dict.fromkeys(("match", "exclude", "container", "title", "pod"), _TEXTS),
     **dict.fromkeys(("user", "gpu", "job", "group"), _NAMES),
     "note": (str | None, "a string or None"),
     "disk": (Annotated[str, Meta(min_length=1)] | None, _DIRECTORY),

@@ -86,6 +86,7 @@ class ProcessInfo:
     rule: int | None = None  # the number of the config's rule that it falls under, if any
     # The `source` and `until` of each of the four that a rule or an override has changed.
     origins: dict[str, dict[str, object]] | None = None
+    pod: str | None = None  # NAMESPACE/NAME
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ def process_info(process: Process, snapshot: Snapshot) -> ProcessInfo:
         idle_is_lower_bound=process.activity.idle_is_lower_bound,
         title=process.title,
         container_name=process.container_name,
+        pod=process.pod,
         job=process.job,
         started_at=process.started_at,
         thaws_on_work=rule.on_work,

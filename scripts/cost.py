@@ -190,6 +190,7 @@ def main(idle_seconds, runs, crowd, demo):
     with ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CONFIG_HOME=scratch)
+        os.environ["CKPTTUI_SYSTEM_CONFIG"] = os.devnull
         start = start_cuda_workload
         if demo:
             simulation = cleanup.enter_context(fleet.empty_simulation())

@@ -106,6 +106,7 @@ def open_stage(demo):
     with ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CONFIG_HOME=scratch)
+        os.environ["CKPTTUI_SYSTEM_CONFIG"] = os.devnull
         simulation = cleanup.enter_context(fleet.empty_simulation()) if demo else None
         if simulation:
             os.environ[SIMULATION_VARIABLE] = str(simulation.directory)

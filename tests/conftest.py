@@ -44,7 +44,7 @@ def pytest_addoption(parser):
         "--privileged",
         action="store_true",
         help="also run the tests that use root: they make cgroups, mounts and namespaces, "
-        "and start systemd, Slurm and CRIU",
+        "and start systemd, Slurm, CRIU and container runtimes",
     )
 
 
@@ -95,6 +95,7 @@ def private_directories(tmp_path, monkeypatch):
     for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "CKPTTUI_LEDGER_DIR"):
         (tmp_path / name).mkdir()
         monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("CKPTTUI_SYSTEM_CONFIG", str(tmp_path / "ckpttui.toml"))
     for name in ("NO_COLOR", "SUDO_UID", "PYTHONDONTWRITEBYTECODE", SIMULATION_VARIABLE):
         monkeypatch.delenv(name, raising=False)
 

@@ -148,6 +148,7 @@ class Bench:
         ):
             # The commands neither read the user's config nor add to their history.
             environment = os.environ | {"XDG_STATE_HOME": scratch, "XDG_CONFIG_HOME": scratch}
+            environment["CKPTTUI_SYSTEM_CONFIG"] = os.devnull
             for variant in sorted(variants, key=VARIANTS.index):
                 try:
                     for _ in range(repeat):

@@ -108,6 +108,7 @@ def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[C
         environment = (
             os.environ | dict.fromkeys(names, scratch) | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
         )
+        environment["CKPTTUI_SYSTEM_CONFIG"] = os.devnull
         with start_cuda_workload(GIB, environment=environment) as alone:
             link = alone.order("link")["pinned_in"]
         line = python_module("ckpttui.__main__", "share", "--tree", os.getpid())

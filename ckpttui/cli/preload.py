@@ -30,7 +30,7 @@ def run(
     Example:
       ckpttui run -- python train.py
     """
-    options, environment = _options(given, guard, boost), dict(os.environ)
+    options, environment = helper_options(given, guard, boost), dict(os.environ)
     try:
         environment = preload_environment(options, ledger_directory()) if options else environment
     except HelperUnavailable as error:
@@ -57,7 +57,7 @@ def env(given: common.Globals, guard: bool | None, boost: bool | None, as_json: 
       set -a; eval "$(ckpttui env)"; set +a    for this shell
       ckpttui env >/etc/ckpttui.env            for systemd's EnvironmentFile
     """
-    variables = helper_variables(_options(given, guard, boost), ledger_directory())
+    variables = helper_variables(helper_options(given, guard, boost), ledger_directory())
     if as_json:
         return common.print_json(variables)
     for name, value in variables.items():
@@ -65,7 +65,7 @@ def env(given: common.Globals, guard: bool | None, boost: bool | None, as_json: 
     return None
 
 
-def _options(given: common.Globals, guard: bool | None, boost: bool | None) -> Option:
+def helper_options(given: common.Globals, guard: bool | None, boost: bool | None) -> Option:
     options = Option.NONE
     if given.config.guard if guard is None else guard:
         options |= Option.GUARD

@@ -23,6 +23,7 @@ _MODULES = {
     **dict.fromkeys(("set", "status"), "serving.steering"),
     "slurm": "serving.slurm",
     "service": "serving.service",
+    "cdi": "serving.cdi",
     **dict.fromkeys(("save", "load"), "acting.saved"),
     "usage": "serving.usage",
     "log": "serving.log",

@@ -28,6 +28,7 @@ _OPTIONS = (
     _repeatable("--job", metavar="ID", help="Those of this Slurm job, or of any with '*'."),
     _repeatable("--title", metavar="REGEX", help="Those whose title has a match."),
     _repeatable("--group", metavar="GROUP", help="Those that run in this Unix group."),
+    _repeatable("--pod", metavar="NS/NAME", help="Those in a pod that has opted in; '*' is any."),
     click.option("--all", is_flag=True, help="Every CUDA process."),
 )
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask about a selection.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.status import Option
 from ckpttui.host import cgroups
+from ckpttui.support import files
 
 PATH = Path(__file__).with_name("libckpttui-helper.so")
 # For the benchmark, which measures some of the speed-ups alone.
@@ -52,22 +53,44 @@ def cpu_limit(pid: int) -> int:
     return 0 if quota is None else max(1, math.floor(quota))
 
 
-def helper_variables(options: Option, ledger_directory: Path | None = None) -> dict[str, str]:
-    """With these, a program and its children start with the helper.
+def helper_variables(
+    options: Option, ledger_directory: Path | None = None, copy: Path | None = None
+) -> dict[str, str]:
+    """With these, a program and its children start with the helper, or with that copy of it.
 
     With the directory, each also waits at its start for a running sharer to notice it.
     """
     variables = {
-        _INJECTION_VARIABLE: str(require()),
+        _INJECTION_VARIABLE: str(copy or require()),
         "CKPTTUI_BOOST_OPTIONS": str(int(options | Option.WAIT_FOR_ROOM)),
     }
     if ledger_directory:
         variables["CKPTTUI_SHARER_DIR"] = str(ledger_directory.absolute())
     # libcuda loads only one library, so the helper loads the one that was named before.
     earlier = os.environ.get(_INJECTION_VARIABLE)
-    if earlier and Path(earlier).name != PATH.name:
+    if earlier and Path(earlier).name != PATH.name and not copy:
         variables[_CHAINED_VARIABLE] = earlier
     return variables
+
+
+def container_variables(options: Option, directory: Path) -> dict[str, str]:
+    """For a container that has the helper in that directory, and none of the sharer's files.
+
+    Its processes cannot tell whether a sharer runs, so each waits a while for one at its start.
+    """
+    return {
+        _INJECTION_VARIABLE: str(directory / PATH.name),
+        "CKPTTUI_BOOST_OPTIONS": str(int(options | Option.WAIT_FOR_ROOM)),
+        "CKPTTUI_AWAIT_SHARER": "1",
+    }
+
+
+def copy_to(directory: Path) -> bool:
+    """Puts a copy there that outlasts this installation. Returns whether anything changed.
+
+    An older copy is replaced and not overwritten, since running processes have it mapped.
+    """
+    return files.publish(directory / PATH.name, require().read_bytes())
 
 
 def preload_environment(options: Option, ledger_directory: Path | None = None) -> dict[str, str]:

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpttui.host import cgroups, procfs
+from ckpttui.host import cgroups, pods, procfs
 from ckpttui.host.served_models import served_model
 from ckpttui.model import Launcher
 from ckpttui.support.text import clip
 
 DOCKER_CONTAINERS = Path("/var/lib/docker/containers")
 PODMAN_CONTAINERS = Path("/var/lib/containers/storage/overlay-containers/containers.json")
-KUBELET_LOGS = Path("/var/log/containers")
 _MAX_TITLE = 100
 # These start other people's programs, so their names say nothing about one.
 _LAUNCHERS = re.compile(
@@ -34,6 +33,7 @@ class Names(NamedTuple):
     container: str | None  # the start of its id
     container_name: str | None  # under Kubernetes, the pod's
     job: str | None
+    pod: str | None  # NAMESPACE/NAME, as the kubelet has it
 
 
 class _DockerContainer(msgspec.Struct, rename="pascal"):
@@ -50,19 +50,24 @@ def names_of(pid: int, launchers: tuple[Launcher, ...] = ()) -> Names:
     groups, environment = procfs.read(pid, "cgroup"), _inherited_environment(pid)
     container = cgroups.container_id(groups)
     job = _slurm_job(pid, groups, environment)
-    pod = _pod(container, environment)
-    container_name = pod or (container and (_docker_name(container) or _podman_name(container)))
+    pod = pods.pod_of(groups)
+    pod_name = pod.partition("/")[2] if pod else _pod_by_its_own_word(environment)
+    container_name = pod_name or (
+        container and (_docker_name(container) or _podman_name(container))
+    )
     models = (served_model(each.command) for each in launchers)
     names = {
         "model": next(filter(None, models), None),
         "notebook": os.path.basename(environment.get("JPY_SESSION_NAME", "")),
         "job": job,
-        "pod": pod,
+        "pod": pod_name,
         "container": container_name,
         "unit": None if container else _systemd_unit(groups),
     }
     titles = (clip(f"{kind} {name}", _MAX_TITLE) for kind, name in names.items() if name)
-    return Names(next(titles, None), container and container[:12], container_name, job)
+    # In a cluster, a pod's name is what says whose it is.
+    title = clip(f"pod {pod}", _MAX_TITLE) if pod else next(titles, None)
+    return Names(title, container and container[:12], container_name, job, pod)
 
 
 def is_retitled(pid: int) -> bool:
@@ -130,13 +135,7 @@ def _step_daemons(sluid: str) -> Iterator[int]:
                 yield pid
 
 
-def _pod(container: str | None, environment: dict[str, str]) -> str | None:
-    if container:
-        with suppress(*_UNREADABLE):
-            # The kubelet names each log POD_NAMESPACE_CONTAINER-ID.log.
-            for name in os.listdir(KUBELET_LOGS):
-                if name.endswith(f"-{container}.log"):
-                    return name.partition("_")[0]
+def _pod_by_its_own_word(environment: dict[str, str]) -> str | None:
     hostname = environment.get("HOSTNAME")
     # A pod on the host's network has the node's name in place of its own.
     if "KUBERNETES_SERVICE_HOST" in environment and hostname != os.uname().nodename:

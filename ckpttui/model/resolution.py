@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -73,6 +74,8 @@ def meets(selection: Selection, process: Process, snapshot: Snapshot) -> Answer:
         by_name.append(_has_title(selection.title, process))
     if selection.job:
         by_name.append(_in_job(selection.job, process))
+    if selection.pod:
+        by_name.append(_in_pod(selection.pod, process))
     if selection.container:
         by_name.append(_any(_in_container(x, process, snapshot) for x in selection.container))
     answers += ["it could not be read"] if by_name and process.user == UNKNOWN else by_name
@@ -128,6 +131,14 @@ def _in_job(wanted: tuple[str, ...], process: Process) -> Answer:
     if process.job in wanted or "*" in wanted:
         return True
     return False if process.job.isdecimal() else "the number of its job cannot be read"
+
+
+def _in_pod(patterns: tuple[str, ...], process: Process) -> Answer:
+    if not (process.pod and any(fnmatchcase(process.pod, each) for each in patterns)):
+        return False
+    if process.annotations is None:
+        return "its pod's annotations cannot be read"
+    return ("share", "true") in process.annotations
 
 
 def _in_container(wanted: str, process: Process, snapshot: Snapshot) -> Answer:

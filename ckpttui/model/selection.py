@@ -9,7 +9,7 @@ from ckpttui.model.process import Process
 from ckpttui.support.text import parse_duration
 
 # The selectors that may be given several times.
-REPEATABLE = ("match", "exclude", "user", "gpu", "container", "job", "title", "group")
+REPEATABLE = ("match", "exclude", "user", "gpu", "container", "job", "title", "group", "pod")
 SELECTORS = (*REPEATABLE, "idle")
 
 
@@ -32,6 +32,7 @@ class Selection(Struct, frozen=True):
     all: bool = False
     title: tuple[str, ...] = ()  # regular expressions, searched for in the title
     group: tuple[str, ...] = ()  # Unix groups, by name or gid
+    pod: tuple[str, ...] = ()  # NAMESPACE/NAME, with * for any part, of pods that have opted in
 
     def __post_init__(self) -> None:
         """Raises `ValueError`. An unset shell variable, for one, must not select everything."""
@@ -82,6 +83,7 @@ def parse_filter(words: Iterable[str]) -> Selection:
         job=given["job"],
         title=given["title"],
         group=given["group"],
+        pod=given["pod"],
         idle=min(map(parse_duration, given["idle"]), default=None),
         all=not any(given.values()),
     )

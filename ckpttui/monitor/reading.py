@@ -10,7 +10,7 @@ from ckpttui.driver.dialects import DIALECTS, branch_of
 from ckpttui.errors import DriverError
 from ckpttui.helper.attach import obstacle
 from ckpttui.helper.report import with_helper
-from ckpttui.host import clock, procfs, system, titles
+from ckpttui.host import clock, pods, procfs, system, titles
 from ckpttui.host.discovery import Threads
 from ckpttui.host.holdings import Holdings, read_holdings, read_traits
 from ckpttui.model import (
@@ -70,6 +70,8 @@ class ProcessReader:
         if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
             self.read_holdings()
             self._signs_when_read = signs
+            if process.pod and (annotations := pods.annotations_of(pid)) is not None:
+                process = replace(process, annotations=annotations)
         if (command := procfs.command(pid)) != process.command:
             process = self._with_command(process, command)
         holdings = self.holdings
@@ -125,6 +127,7 @@ class ProcessReader:
             retitled=titles.is_retitled(self._id.pid) and not procfs.has_exited(self._id),
             container=names.container,
             container_name=names.container_name,
+            pod=names.pod,
             job=names.job,
             title=names.title,
             started_at=round(clock.booted_at() + self._id.started / procfs.TICKS_PER_SECOND, 2),

@@ -7,13 +7,15 @@ dataclass with a default for each of its own fields.
 import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec.structs import replace
 
+from ckpttui.errors import BadSettings
 from ckpttui.model import Selection
 from ckpttui.model.events import DEFAULT_LOCK_TIMEOUT, LONGEST_SECONDS
 from ckpttui.settings import tomlfile
@@ -21,6 +23,7 @@ from ckpttui.settings.keys import KEYS, rebound
 from ckpttui.settings.tomlfile import BadKey, normal, normal_keys, suggest
 from ckpttui.support import paths, text
 
+SYSTEM_CONFIG_VARIABLE = "CKPTTUI_SYSTEM_CONFIG"
 _NAMED_KEY = re.compile(r"((ctrl|shift)\+)?([a-z]|f[0-9]{1,2}|enter|space|tab|delete|insert)")
 _SHORTEST_REFRESH = 0.1
 
@@ -146,6 +149,7 @@ class Selectors:
     job: Values = ()
     title: Values = ()
     group: Values = ()
+    pod: Values = ()
     all: Switch = False
     tree: Annotated[bool | None, _switch] = None
 
@@ -183,6 +187,19 @@ class ShareRule(Selectors):
 
 
 @dataclass(frozen=True)
+class AnnotationBounds:
+    """What a pod's annotations may ask for. See docs/kubernetes.md."""
+
+    max_priority: Annotated[int, whole_number] = 0
+    min_idle: Seconds = 10.0
+    max_idle: Seconds = 86400.0
+
+    def __post_init__(self) -> None:
+        if self.min_idle > self.max_idle:
+            raise BadKey("it is longer than max_idle. Lower it, or raise that", "min_idle")
+
+
+@dataclass(frozen=True)
 class ShareConfig(Selectors):
     """See docs/sharing.md. The selectors are for a command line that gives none."""
 
@@ -198,6 +215,7 @@ class ShareConfig(Selectors):
     room_on_demand: Switch = True
     room_wait: Seconds = 600.0
     keep_asleep: Switch = False
+    annotations: AnnotationBounds = AnnotationBounds()
     rules: Annotated[tuple[ShareRule, ...], tomlfile.TableList(ShareRule, _MOST_RULES)] = ()
 
 
@@ -215,13 +233,28 @@ class Config:
     share: ShareConfig = ShareConfig()
 
 
+def system_path() -> Path:
+    return Path(os.environ.get(SYSTEM_CONFIG_VARIABLE) or "/etc/ckpttui.toml")
+
+
 def default_path() -> Path:
-    return paths.config_directory() / "config.toml"
+    """Of the two files that are read by default, the one whose [share] counts."""
+    own = _own_path()
+    if not os.path.exists(system_path()):
+        return own
+    with suppress(BadSettings):  # whoever loads the config reports it
+        if not os.path.isfile(own) or "share" not in tomlfile.read(own, Config):
+            return system_path()
+    return own
 
 
 def load_config(path: Path | None = None) -> Config:
-    if path is None:
-        path = default_path()
-        if not os.path.exists(path):
-            return Config()
-    return Config(**tomlfile.read(path, Config))
+    """By default, a key or a table in the user's own file takes the place of the host's."""
+    settings: dict[str, Any] = {}
+    for each in [path] if path else filter(os.path.exists, (system_path(), _own_path())):
+        settings |= tomlfile.read(each, Config)
+    return Config(**settings)
+
+
+def _own_path() -> Path:
+    return paths.config_directory() / "config.toml"

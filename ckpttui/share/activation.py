@@ -1,9 +1,17 @@
-"""Makes a sleeping process the active one, on an operator's word."""
+"""Wakes sleepers on an operator's word."""
 
-from ckpttui.errors import Refused
-from ckpttui.model import Goal, Process, Route
+import os
+import time
+
+from ckpttui.errors import CkpttuiError, Refused
+from ckpttui.host import procfs
+from ckpttui.host.system import Host
+from ckpttui.model import AWAY, Goal, Process, Route
 from ckpttui.model.events import Finished, Request
+from ckpttui.monitor.snapshots import Monitor
 from ckpttui.worker.client import WorkerClient
+
+_LONGEST_WAKE = 10.0
 
 
 def make_active(process: Process, route: Route = Route.AUTO) -> Finished:
@@ -20,3 +28,25 @@ def make_active(process: Process, route: Route = Route.AUTO) -> Finished:
     *_, event = WorkerClient(request.for_exactly([process.id])).events()
     assert isinstance(event, Finished)
     return event
+
+
+def wake_stranded(host: Host, route: Route) -> list[Process]:
+    """Has a worker thaw the sleepers whose sharer has ended, each as soon as it fits.
+
+    Returns those that no sharer has, and that are still away a little later.
+    """
+    monitor, deadline = Monitor(host, route), time.monotonic() + _LONGEST_WAKE
+
+    def left_behind() -> list[Process]:
+        away = (x for x in monitor.snapshot().processes if x.state in AWAY and not x.sharing)
+        return [x for x in away if (rule := x.ledger.recorded_wake) and rule.shared]
+
+    if stranded := [each.id for each in left_behind() if not each.ledger.wake]:
+        own_id = procfs.identify(os.getpid())
+        request = Request(Goal.THAW, (), wait=True, route=route, sharer=own_id, automatic=True)
+        *_, event = WorkerClient(request.for_exactly(stranded)).events()
+        if isinstance(event, Finished) and event.error:
+            raise CkpttuiError(f"The sleepers could not be woken: {event.error}")
+    while (away := left_behind()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return away

@@ -26,6 +26,7 @@ from ckpttui.share.copying import Copier
 from ckpttui.share.journaling import Journaler
 from ckpttui.share.membership import Membership
 from ckpttui.share.offers import Offers, presence_file
+from ckpttui.share.own_devices import OwnDevices
 from ckpttui.share.settings import SettingsSource
 from ckpttui.support import log
 from ckpttui.support.text import age
@@ -59,16 +60,22 @@ class Sharer:
         self._done: queue.SimpleQueue[Done] = queue.SimpleQueue()
         self._starting_since: dict[int, float] = {}
         self._unrecordable: str | None = None
-        self._stopping = False
+        self._stopping = self._restarting = False
 
-    def stop(self) -> None:
+    def stop(self, for_restart: bool = False) -> None:
         """From any thread or a signal handler. Transitions that have begun are finished first."""
-        self._stopping = True
+        self._stopping, self._restarting = True, for_restart
         self._watcher.notify()
 
     def run(self, when_ready: Callable[[], None] = lambda: None) -> bool:
         """Until `stop`. Returns whether every sleeper was then seen to, as the settings ask."""
-        with closing(self._watcher), closing(self._recorder), closing(self._actions):
+        devices = OwnDevices(f"{self._host.device_prefix}ctl", self._watcher.notify)
+        with (
+            closing(self._watcher),
+            closing(self._recorder),
+            closing(self._actions),
+            closing(devices),
+        ):
             self._membership.open(self._watcher.poll())
             when_ready()
             try:
@@ -76,10 +83,14 @@ class Sharer:
                     self._run_once()
             finally:
                 self._stopping = True
-                self._offers.close(release=not self._actions.config.share.keep_asleep)
+                self._offers.close(release=not self._keeps_asleep)
                 all_well = self._hand_over()
                 self._recorder.record(self._journaler.stop(clock.uptime()), {})
         return all_well
+
+    @property
+    def _keeps_asleep(self) -> bool:
+        return self._restarting or self._actions.config.share.keep_asleep
 
     def _run_once(self) -> None:
         latest, snapshot = math.inf, None
@@ -237,8 +248,7 @@ class Sharer:
         self._finish_orders()
         self._copier.drop_all(self._membership.members.values())
         snapshot, owned = self._finish_orders(), self._watcher.owned
-        keeps_asleep = self._actions.config.share.keep_asleep and owned
-        if keeps_asleep and not self._actions.workers.new_processes_lack_nvml():
+        if self._keeps_asleep and owned and not self._actions.workers.new_processes_lack_nvml():
             self._log(f"Leaving {len(owned)} asleep. They cannot wake until a sharer runs again")
             return True
         if snapshot:

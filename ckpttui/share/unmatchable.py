@@ -54,6 +54,7 @@ def _covers(wide: Selection, narrow: Selection) -> bool:
         "group": str.__eq__,
         "gpu": str.__eq__,
         "container": str.__eq__,
+        "pod": lambda pod, other: pod in ("*", other),
         "job": lambda job, other: job in ("*", other),
     }
     for name, includes in comparisons.items():

@@ -40,6 +40,23 @@ def replace(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def publish(path: Path, data: bytes) -> bool:
+    """Like `replace`, for a file that every user can read. Returns whether its content changed.
+
+    It makes any missing folders. The umask must not change meanwhile, so this is not for threads.
+    """
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == data:
+            return False
+    umask = os.umask(0o022)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace(path, data)
+    finally:
+        os.umask(umask)
+    return True
+
+
 def private(path: str, flags: int) -> int:
     """Serves as the `opener` of a file that only its owner may read."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -115,7 +115,7 @@ def test_a_restart_an_upgrade_and_a_kill_wake_nobody_and_lose_nobody(systemd, tm
     def send(number):
         return lambda: systemd("kill", "--kill-who=main", f"--signal={number}", UNIT)
 
-    for end in (upgrade, send(signal.SIGKILL), send(signal.SIGTERM)):
+    for end in (upgrade, send(signal.SIGKILL)):
         before = systemd.main_pid
         end()
         eventually(lambda old=before: systemd.main_pid not in (0, old))
@@ -124,15 +124,14 @@ def test_a_restart_an_upgrade_and_a_kill_wake_nobody_and_lose_nobody(systemd, tm
     assert job.order("verify")
 
 
-def test_a_stop_leaves_the_sleepers_frozen_until_they_are_thawed(systemd):
+def test_a_stop_wakes_the_sleepers(systemd):
     systemd.install(cli("service", "--all", "--idle", "0.5s").stdout)
     job = systemd.start_stand_in("kernel")
     systemd("start", UNIT)
     eventually(lambda: systemd.listed(job)["sharing"] == "asleep")
     systemd("stop", UNIT)
-    assert systemd.main_pid == 0 and systemd.listed(job)["state"] == "checkpointed"
-    thaw = systemd.inside.run([sys.executable, "-m", "ckpttui", "thaw", "--wait", str(job.pid)])
-    assert thaw.returncode == 0 and job.order("verify")
+    assert systemd.main_pid == 0 and systemd.listed(job)["state"] == "running"
+    assert job.order("verify")
 
 
 def test_a_thaw_outlives_its_sharer(systemd):
@@ -159,8 +158,8 @@ def test_systemd_reads_every_word_back_as_it_was_given(systemd, tmp_path):
     systemd.install(unit)
     systemd("start", UNIT)
     command = systemd.inside.path(f"/proc/{systemd.main_pid}/cmdline")
-    eventually(lambda: "--keep-asleep" in command.read_text())
-    options = ["--config", str(config), "--no-boost", "share", "--keep-asleep"]
+    eventually(lambda: "--no-boost" in command.read_text())
+    options = ["--config", str(config), "--no-boost", "share"]
     assert command.read_text().split("\0")[3:-1] == [*options, *words]
 
 
@@ -186,6 +185,7 @@ def test_the_users_own_config_is_named_and_a_warning_says_if_it_is_not_roots(rig
     [
         ([], "Say which processes to share"),
         (["4121"], "takes no pids"),
+        (["--all", "--keep-asleep"], "restart the service"),
         (["--all", "--turn", "soon"], "not a duration"),
         (["--all", "--no-such-option"], "No such option"),
         (["--all", "--no-guard"], "cannot run with"),

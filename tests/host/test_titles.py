@@ -8,12 +8,13 @@ import pytest
 from helpers import listed
 from msgspec.structs import replace
 
-from ckpttui.host import procfs, titles
+from ckpttui.host import pods, procfs, titles
 from ckpttui.host.served_models import served_model
 from ckpttui.model import Selection
 from ckpttui.model.resolution import meets
 
 ID = "ab" * 32
+UID = "23be768b-fb26-4778-b7c8-ea00d03202db"
 SLUID_JOB = "/system.slice/n1_slurmstepd.scope/s5K1KKYAYG5D00"
 KUBERNETES = "KUBERNETES_SERVICE_HOST=x\0HOSTNAME=llm-0"
 
@@ -28,7 +29,9 @@ KUBERNETES = "KUBERNETES_SERVICE_HOST=x\0HOSTNAME=llm-0"
         ("/slurm/uid_5/job_7", "JPY_SESSION_NAME=/home/a/eval.ipynb", "notebook eval.ipynb"),
         (f"/system.slice/docker-{ID}.scope", "", "container llm-b"),
         (f"/machine.slice/libpod-{'cd' * 32}.scope", "", "container whisper"),
-        (f"/kubepods/pod1/{'ef' * 32}", "", "pod vllm-7"),
+        (f"/kubepods/pod{UID}/{'ef' * 32}", "", "pod ml/vllm-7"),
+        (f"/../../kubepods-pod{UID.replace('-', '_')}.slice/cri-{ID}.scope", "", "pod ml/vllm-7"),
+        (f"/kubepods/pod{UID}/{'ef' * 32}", "JPY_SESSION_NAME=a.ipynb", "pod ml/vllm-7"),
         (f"/kubepods/pod1/{'01' * 32}", KUBERNETES, "pod llm-0"),
         (f"/system.slice/containerd.service/{'01' * 32}", "", None),
         ("/system.slice/ollama.service", "", "unit ollama"),
@@ -43,14 +46,14 @@ def test_titles(tmp_path, monkeypatch, cgroup, environment, title):
         "1/environ": environment,
         f"{ID}/config.v2.json": '{"Name": "/llm-b"}',
         "podman": json.dumps([{"id": "cd" * 32, "names": ["whisper"]}]),
-        f"vllm-7_default_server-{'ef' * 32}.log": "",
+        f"ml_vllm-7_{UID}": "",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
     monkeypatch.setattr(titles, "DOCKER_CONTAINERS", tmp_path)
-    monkeypatch.setattr(titles, "KUBELET_LOGS", tmp_path)
+    monkeypatch.setattr(pods, "KUBELET_LOGS", tmp_path)
     monkeypatch.setattr(titles, "PODMAN_CONTAINERS", tmp_path / "podman")
     assert titles.names_of(1).title == title
 

@@ -13,7 +13,7 @@ from traitlets.config import Config
 from ckpttui.model import State
 
 PAGE = (ROOT / "docs" / "jupyterhub.md").read_text()
-SELECTORS = re.search(r"ckpttui service (.*) --idle", PAGE)[1].split()
+SELECTORS = re.search(r"ckpttui service --install (.*) --idle", PAGE)[1].split()
 HUB_CONFIG = textwrap.dedent(re.search(r"```python\n(.*?) *```", PAGE, re.DOTALL)[1])
 
 
@@ -22,7 +22,7 @@ def server(helper_built, rig, tmp_path):
     """It has the variables that a hub would give it. The GPU has 256 MiB."""
     write_entry_point(program := tmp_path / "ckpttui")
     config = Config()
-    exec(HUB_CONFIG.replace("/opt/ckpttui/bin/ckpttui", str(program)), {"c": config})
+    exec(HUB_CONFIG.replace("/usr/local/bin/ckpttui", str(program)), {"c": config})
     with jupyter_server(config.Spawner.environment.get_value({})) as running:
         yield running
 

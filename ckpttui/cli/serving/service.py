@@ -3,39 +3,26 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 
 import ckpttui
 from ckpttui.cli import common
+from ckpttui.cli.preload import helper_options
 from ckpttui.cli.serving.share import share
+from ckpttui.deploy import installation, units
 from ckpttui.errors import BadSettings, CkpttuiError, Refused
+from ckpttui.helper import library
 from ckpttui.model import Route
+from ckpttui.model.selection import REPEATABLE
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.settings import config
+from ckpttui.share.activation import wake_stranded
 from ckpttui.support import paths
 
-_UNIT = """\
-# Made by `ckpttui service`, for /etc/systemd/system/ckpttui-share.service.
-[Unit]
-Description=Share GPUs: freeze idle CUDA processes, and thaw them when they have work
-After=nvidia-persistenced.service
-StartLimitIntervalSec=0
-
-[Service]
-{environment}ExecStart={command}
-SyslogIdentifier=ckpttui
-# A freeze or a thaw runs in a process of its own, which must never be killed half-way.
-KillMode=process
-OOMPolicy=continue
-OOMScoreAdjust=-500
-TimeoutStopSec=10min
-# Nobody wakes the sleepers while this is down, so it is started again whatever ended it.
-Restart=always
-RestartSec=2
-
-[Install]
-WantedBy=multi-user.target"""
 _SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Every ckpttui on the host must agree on these.
 _CARRIED_VARIABLES = ("CKPTTUI_LEDGER_DIR", SIMULATION_VARIABLE)
@@ -43,52 +30,115 @@ _PACKAGE = Path(ckpttui.__file__).parent
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--install", is_flag=True, help="Set sharing up on this host, and start it.")
+@click.option("--uninstall", is_flag=True, help="Wake the sleepers, and take it all away.")
 @click.argument("arguments", metavar="[OPTIONS OF SHARE]", nargs=-1, type=click.UNPROCESSED)
 @common.pass_globals
-def service(options: common.Globals, arguments: tuple[str, ...]) -> None:
-    """Print a systemd unit that runs `ckpttui share`.
+def service(
+    options: common.Globals, install: bool, uninstall: bool, arguments: tuple[str, ...]
+) -> None:
+    """Keep `ckpttui share` running, as a systemd service.
 
-    The unit names this installation and your config file, and passes on the options that you give
-    here. Restarting it wakes no sleeper. Nothing is installed or started.
+    --install puts the options that you give in /etc/ckpttui.toml, and shares every CUDA process if
+    you give no selector. Repeat it after an upgrade. Stopping the service wakes the sleepers, and
+    restarting it does not. With neither flag, this only prints the unit.
 
     \b
-    Example:
-      ckpttui service --match ipykernel | sudo tee /etc/systemd/system/ckpttui-share.service
+    Examples:
+      sudo ckpttui service --install
+      sudo ckpttui service --install --match ipykernel --idle 30m
     """
     if options.demo or options.readonly or options.guard is False:
         raise click.UsageError("A service cannot run with --demo, --readonly or --no-guard")
+    if uninstall:
+        if install or arguments:
+            raise click.UsageError("--uninstall takes no other options")
+        return _uninstall(options)
     with share.make_context("ckpttui share", list(arguments)) as parsed:
-        if parsed.params["pids"] or parsed.params["dry_run"]:
-            raise click.UsageError("A service takes no pids and no --dry-run. Use selectors")
+        if parsed.params["pids"] or parsed.params["dry_run"] or parsed.params["keep_asleep"]:
+            raise click.UsageError(
+                "A service takes no pids, --dry-run or --keep-asleep. Use selectors, and restart "
+                "the service to keep its sleepers asleep"
+            )
     if not sys.executable.isprintable() or set(sys.executable) & set("\"'\\$"):
         raise Refused(
             f"systemd cannot run {sys.executable}. Install ckpttui under a path without quotes, "
             "backslashes or $"
         )
-    environment = _environment()
-    command = [sys.executable, "-m", "ckpttui", *_global_options(options), "share", "--keep-asleep"]
-    _try_out([*command, "--dry-run", *arguments], environment)
-    _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(None, [_config_file(options)])])
-    words = (_quoted(word.replace("$", "$$")) for word in (*command, *arguments))
-    lines = (f"Environment={_quoted(f'{name}={value}')}\n" for name, value in environment.items())
-    for line in _UNIT.format(environment="".join(lines), command=" ".join(words)).split("\n"):
+    return _install(options, parsed.params) if install else _print_unit(options, arguments)
+
+
+def _print_unit(options: common.Globals, arguments: tuple[str, ...]) -> None:
+    # The unit runs as root, so it has to name even the file that is this user's default.
+    default = config.default_path()
+    file = options.config_path or (default if os.path.exists(default) else None)
+    words = [f"--{'' if x else 'no-'}{name}" for name, x in _switches(options).items()]
+    command, environment = [*_sharer(options, file, *words), *arguments], _environment()
+    _try_out([*command, "--dry-run"], environment)
+    _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(None, [file])])
+    for line in units.sharer(command, environment).splitlines():
         common.print_out(line)
 
 
-def _config_file(options: common.Globals) -> Path | None:
-    """The unit runs as root, so it has to name even the file that is this user's default."""
-    default = paths.config_directory() / "config.toml"
-    chosen = options.config_path or (default if os.path.exists(default) else None)
-    return chosen.absolute() if chosen else None
+def _install(options: common.Globals, given: dict[str, Any]) -> None:
+    installation.require_root_and_systemd()
+    library.require()
+    path, environment = config.system_path(), _environment()
+    text = installation.choose_config(_config_asked_for(options, given))
+    with tempfile.NamedTemporaryFile(suffix=".toml") as draft:
+        draft.write(text or b"")
+        draft.flush()
+        options.config_path = options.config_path or (path if text is None else Path(draft.name))
+        _try_out([*_sharer(options, options.config_path), "--dry-run"], environment)
+        helper = helper_options(options, None, None)
+    _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(Path.exists, [path])])
+    unit = units.sharer(_sharer(options, path), environment)
+    installation.install(text, unit, helper, options.host.ledger.store, common.print_out)
+    if (own := config.default_path()) != path:
+        common.print_err(
+            f"warning: Root's own commands follow the [share] in {own}, and the service does not. "
+            f"Move that table to {path}"
+        )
 
 
-def _global_options(options: common.Globals) -> list[str]:
-    words = ["--config", str(config)] if (config := _config_file(options)) else []
-    if options.guard:
-        words.append("--guard")
-    if options.boost is not None:
-        words.append("--boost" if options.boost else "--no-boost")
-    return words if options.route is Route.AUTO else [*words, "--driver", options.route.value]
+def _uninstall(options: common.Globals) -> None:
+    installation.require_root_and_systemd()
+    options.require_writable()
+    installation.stop(common.print_out)
+    waiting = wake_stranded(options.host, options.route)
+    installation.remove_files(common.print_out)
+    for process in waiting:
+        common.print_out(f"{process.label} is not awake yet. It is thawed as soon as it fits")
+    if paths.state_directory().exists():
+        common.print_out(f"Root's history and usage figures stay in {paths.state_directory()}")
+
+
+def _config_asked_for(options: common.Globals, given: dict[str, Any]) -> bytes | None:
+    """The options of `share` have the names of the config's keys."""
+    table = {name: x for name, x in given.items() if x not in (None, ())}
+    table = {name: x for name, x in table.items() if x or name in ("park", "notice")}
+    table |= {x: f"{table[x]:.15g}s" for x in ("idle", "turn", "quiet") if x in table}
+    if options.config_path:
+        if table or _switches(options):
+            raise click.UsageError("Give --install either --config or options of share, not both")
+        options.read_config()
+        return options.config_path.read_bytes()
+    if not (table or _switches(options)):
+        return None
+    has_selector = table.keys() & set(REPEATABLE) - {"exclude"}
+    table |= {} if has_selector else {"all": True}
+    return installation.config_text(_switches(options), table)
+
+
+def _switches(options: common.Globals) -> dict[str, bool]:
+    given = {"guard": options.guard, "boost": options.boost}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _sharer(options: common.Globals, file: Path | None, *switches: str) -> list[str]:
+    words = ["--config", str(file.absolute())] if file else []
+    route = [] if options.route is Route.AUTO else ["--driver", options.route.value]
+    return [sys.executable, "-m", "ckpttui", *words, *switches, *route, "share"]
 
 
 def _environment() -> dict[str, str]:
@@ -121,11 +171,3 @@ def _warn_if_not_roots(files: list[Path]) -> None:
             "anything as root. On a shared host, install ckpttui and its config as root"
         )
     return None
-
-
-def _quoted(word: str) -> str:
-    """One word of a unit file, in ASCII. systemd reads it back as exactly these bytes."""
-    data = os.fsencode(word.replace("%", "%%"))
-    text = "".join(chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\x{x:02x}" for x in data)
-    plain = text and all(char.isalnum() or char in "/._-=:,+" for char in text)
-    return text if plain else f'"{text}"'

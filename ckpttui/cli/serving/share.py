@@ -124,6 +124,7 @@ def share(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, lambda *_: sharer.stop())
+    signal.signal(signal.SIGUSR1, lambda *_: sharer.stop(for_restart=True))
     with closing(printer):
         all_well = sharer.run(partial(_detach, sharer, pids) if launched else lambda: None)
     raise click.exceptions.Exit(common.DONE if all_well else common.FAILED)

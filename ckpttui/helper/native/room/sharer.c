@@ -61,9 +61,15 @@ void await_sharer(void)
     uint64_t began = now();
     status->room.awaits_sharer = true;
     int files[] = {open_presence_file(0), geteuid() ? open_presence_file(geteuid()) : -1};
+    /* A container has none of the sharer's files, so it is told to expect one. */
+    bool is_promised = getenv("CKPTTUI_AWAIT_SHARER");
     while (!is_shared() && !status->room.declined && now() < began + CLAIM_TIMEOUT &&
-           (is_locked_against(files[0], F_RDLCK) || is_locked_against(files[1], F_RDLCK)))
+           (is_promised || is_locked_against(files[0], F_RDLCK) ||
+            is_locked_against(files[1], F_RDLCK)))
         pause_in_wait(began);
+    if (is_promised && !is_shared() && !status->room.declined)
+        print_own_notice("ckpttui: no sharer has answered. This process goes on without one, and "
+                         "is shared as soon as one runs.\n");
     for (size_t i = 0; i < COUNT(files); i++)
         if (files[i] >= 0)
             close(files[i]);
