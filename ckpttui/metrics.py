@@ -21,6 +21,7 @@ from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records import tally
 from ckpttui.records.store import Store
 from ckpttui.schema import process_info
+from ckpttui.share import report
 
 _LONGEST_SCRAPE_INTERVAL = 300.0
 _STATES = (*(state.value for state in DRIVER_STATES), "unknown")
@@ -127,7 +128,12 @@ def _processes(snapshot: Snapshot) -> Iterator[Metric]:
         states.add_metric((str(info.pid), info.user, info.state or "unknown"), 1)
         if info.alarm:
             alarms.add_metric((str(info.pid), info.user, info.alarm), 1)
-    yield from (states, alarms)
+    pods = GaugeMetricFamily(
+        "ckpttui_process_pod", "1 for its pod, as NAMESPACE/NAME.", labels=(*labels, "name")
+    )
+    for process in (each for each in snapshot.processes if each.pod):
+        pods.add_metric((str(process.pid), process.user, str(process.pod)), 1)
+    yield from (states, alarms, pods)
     for field, meaning in _PROCESS_GAUGES.items():
         family = GaugeMetricFamily(f"ckpttui_process_{field}", meaning, labels=labels)
         for info in infos:
@@ -159,6 +165,12 @@ def _sharing(snapshot: Snapshot) -> Iterator[Metric]:
             wakes.add_metric(key, sharing.wakes)
             waits.add_metric(key, sharing.waited_seconds)
     yield from (status, freed, wakes, waits)
+    unattended = sum(1 for _ in report.troubles(snapshot))
+    asleep = sum(bool(each.sharing and each.sharing.asleep) for each in snapshot.processes)
+    yield GaugeMetricFamily("ckpttui_sleepers", "Processes that a sharer has asleep.", asleep)
+    yield GaugeMetricFamily(
+        "ckpttui_sleepers_without_sharer", "Sleepers that have nobody to wake them.", unattended
+    )
 
 
 def _usage(snapshot: Snapshot) -> Iterator[Metric]:

@@ -29,3 +29,18 @@ groups:
         for: 1h
         annotations:
           summary: "A thaw of {{ $labels.pid }} on {{ $labels.instance }} has been queued for an hour"
+      - alert: CudaSleepersWithoutSharer
+        expr: ckpttui_sleepers_without_sharer > 0
+        for: 2m
+        annotations:
+          summary: "Nobody will wake {{ $value }} on {{ $labels.instance }}. See: ckpttui status"
+      - alert: CudaSleepersOutOfSight
+        # On Kubernetes the exporter goes down with the sharer's pod, so the alert above cannot fire.
+        expr: >-
+          max by (instance) (
+            (last_over_time(ckpttui_sleepers[1h]) > 0)
+            or (last_over_time(ckpttui_sleepers_without_sharer[1h]) > 0)
+          ) unless on (instance) ckpttui_sleepers
+        for: 5m
+        annotations:
+          summary: "{{ $labels.instance }} had sleepers, and has stopped reporting. Check its sharer"

@@ -9,6 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from helpers import ROOT, by_another_tool, cli, eventually, lacking, start_cli
 from prometheus_client.parser import text_string_to_metric_families
+from sharers import claimed, sharing
 
 from ckpttui.support.text import MIB
 
@@ -19,6 +20,12 @@ ALERTS = ROOT / "docs/alerts.yml"
 def prometheus_installed():
     if not (shutil.which("prometheus") and shutil.which("promtool")):
         lacking("needs prometheus and promtool on PATH")
+
+
+def assert_rules_pass(directory, test):
+    (directory / "test.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))
+    done = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=directory)
+    assert done.returncode == 0
 
 
 def test_the_textfile_has_states_sizes_and_counts_and_takes_no_step(rig, tmp_path):
@@ -98,6 +105,65 @@ def test_the_documented_alerts_fire_in_time_and_no_sooner(tmp_path, prometheus_i
             map(firing, [("1m", 1), ("9m", 2), ("11m", 3), ("5h", 4), ("370m", 5)])
         ),
     }
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))
-    done = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path)
-    assert done.returncode == 0
+    assert_rules_pass(tmp_path, test)
+
+
+@pytest.mark.parametrize(
+    ("asleep", "without_sharer", "alert"),
+    [
+        ("2+0x30", "0+0x30", None),
+        ("2 0+0x30", "0 2+0x30", "CudaSleepersWithoutSharer"),
+        ("2 2 stale", "0 0 stale", "CudaSleepersOutOfSight"),
+        ("0 0 stale", "2 2 stale", "CudaSleepersOutOfSight"),
+        ("2 0 stale", "0 0 stale", None),  # it woke them before it went
+    ],
+)
+def test_sleepers_with_no_sharer_raise_an_alert(
+    tmp_path, prometheus_installed, asleep, without_sharer, alert
+):
+    series = {"ckpttui_sleepers": asleep, "ckpttui_sleepers_without_sharer": without_sharer}
+    check = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "20m",
+        "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
+    }
+    test = {
+        "interval": "1m",
+        "input_series": [
+            {"series": f'{k}{{instance="a"}}', "values": x} for k, x in series.items()
+        ],
+        "promql_expr_test": [check],
+    }
+    assert_rules_pass(tmp_path, test)
+
+
+def test_every_panel_of_the_dashboard_has_figures_for_two_nodes(
+    rig, tmp_path, prometheus_installed
+):
+    """It gets the exporter's own series, each rising, with a pod's name added."""
+    job = rig.start()
+    with sharing("--all") as sharer:
+        sharer.await_status("awake", job.pid)
+        claimed(rig, job)
+        lines = cli("metrics", "--once").stdout.splitlines()
+    names = [line.rpartition(" ")[0] for line in lines if not line.startswith("#")]
+    names.append(f'ckpttui_process_pod{{pid="{job.pid}",name="ml/chat"}}')
+    series = [
+        {"series": f'{name}{{instance="{node}",{labels or "}"}', "values": "1+1x10"}
+        for name, _, labels in (each.partition("{") for each in names)
+        for node in "ab"
+    ]
+    panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
+    checks = [
+        {
+            "expr": f"count({query}) == bool {1 if panel['type'] == 'stat' else 2}",
+            "eval_time": "9m",
+            "exp_samples": [{"value": 1}],
+        }
+        for panel in panels
+        for target in panel["targets"]
+        for query in [target["expr"].replace("$node", ".*").replace("$__rate_interval", "5m")]
+    ]
+    assert_rules_pass(
+        tmp_path, {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    )

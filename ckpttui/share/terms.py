@@ -9,6 +9,7 @@ from ckpttui.model import Override, Process, Snapshot, Terms
 from ckpttui.model.resolution import meets
 from ckpttui.model.terms import Key, Origin, Value
 from ckpttui.settings.config import ShareConfig, ShareRule
+from ckpttui.share.annotations import asked_by_pod
 
 
 def terms_of(
@@ -20,7 +21,7 @@ def terms_of(
     user who runs the sharer may choose any value. The process's owner may only give way.
     """
     terms = without_owner = _by_rules(past_names, config, snapshot)
-    for override in _overrides_of(past_names[0], config) if past_names else ():
+    for override in _overrides_of(past_names[0], terms, config) if past_names else ():
         for key, value in override.values.items():
             if override.author in (0, sharer_uid):
                 without_owner = _with(without_owner, key, value, override)
@@ -41,8 +42,9 @@ def override_of(rule: ShareRule, number: int) -> Override:
     )
 
 
-def _overrides_of(process: Process, config: ShareConfig) -> Iterator[Override]:
+def _overrides_of(process: Process, by_rules: Terms, config: ShareConfig) -> Iterator[Override]:
     """A later one goes over an earlier one."""
+    yield from asked_by_pod(process, by_rules, config.annotations)
     yield from process.overrides
 
 

@@ -1,0 +1,33 @@
+"""What a pod's annotations ask for, held within the admin's bounds. Pure."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ckpttui.model import Override, Process, Terms
+from ckpttui.model.terms import Key
+from ckpttui.settings.config import AnnotationBounds, memory_cap, positive_seconds, whole_number
+
+_PARSERS: dict[Key, Callable[[str], float | None]] = {
+    "priority": whole_number,
+    "idle": positive_seconds,
+    "max_memory": lambda size: memory_cap(size.removesuffix("i")),  # Kubernetes writes 20Gi
+}
+
+
+def asked_by_pod(process: Process, by_rules: Terms, bounds: AnnotationBounds) -> Iterator[Override]:
+    """A value that the process's rule sets takes the place of the upper bound.
+
+    A value that cannot be read is left out. The chart's admission policy refuses those.
+    """
+    given = {name.replace("-", "_"): value for name, value in process.annotations or ()}
+    highest = {"priority": bounds.max_priority, "idle": bounds.max_idle}
+    for key, parse in _PARSERS.items():
+        with suppress(KeyError, ValueError):
+            if (asked := parse(given[key])) is None:
+                continue
+            most = by_rules.value(key) if by_rules.origin(key) else highest.get(key)
+            value = max(asked, bounds.min_idle) if key == "idle" else asked
+            allowed: Any = value if most is None else min(value, most)
+            source = "the pod's annotation" + ("" if allowed == asked else ", held to its bound")
+            yield Override(source, **{key: allowed})
