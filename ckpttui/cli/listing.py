@@ -9,6 +9,7 @@ from ckpttui.monitor.selecting import select
 from ckpttui.room import obstacles
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.support import text
+from ckpttui.tui import advice
 
 _SHOWN = "pid user state gpu gpu_mem idle rss_anon fds vmas service container title frozen command"
 
@@ -64,5 +65,9 @@ def list_command(options: common.Globals, selection: Selection, as_json: bool) -
     problems = [f"{each.pid}: {each.problem}." for each in processes if each.problem]
     reasons = ((each.pid, obstacles.why_waiting(each, snapshot)) for each in processes)
     problems += [f"{pid} waits. {reason}." for pid, reason in reasons if reason]
+    for process in (each for each in processes if advice.waits_for_thaw(each, snapshot)):
+        if move := advice.move_elsewhere(process, snapshot):
+            command = f"ckpttui thaw {process.pid} --device-map {'='.join(move.device_map[0])}"
+            problems.append(f"{process.pid}: {move.why}. To thaw it there: {command}")
     for warning in warnings + problems:
         common.print_err(warning)

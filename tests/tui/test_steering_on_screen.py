@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pictures import screen_text, until
 from screens import FixedMonitor, headless, showing, watching
 from sharers import asleep, sharing, write_config
+from waits import frozen_jobs, queue
 
 from ckpttui.host import procfs
 from ckpttui.model import Selection, Sharing, State
@@ -214,6 +215,16 @@ async def test_a_sleeper_that_waits_for_a_full_gpu_is_thawed_onto_the_empty_one(
             await until(pilot, lambda: rig.seen(job).state is State.RUNNING)
         assert listed(job.pid)["gpus"] == [1] and job.order("verify")
         cli("status")
+
+
+def test_list_names_the_command_that_ends_a_queued_thaws_wait(make_rig):
+    rig = make_rig(gpus=2, mib=64)
+    (job,) = frozen_jobs(rig, 32)
+    rig.start(38, "hog")
+    with queue("thaw", job.pid, "--wait") as waiting:
+        said = eventually(lambda: cli("list").stderr.partition("To thaw it there: ckpttui ")[2])
+        cli(*said.split())
+        assert waiting.wait() == 0 and listed(job.pid)["gpus"] == [1]
 
 
 def test_on_the_demo_a_newcomer_starts_sharing_and_protects_a_process(tmux, helper_built):
