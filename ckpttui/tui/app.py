@@ -286,7 +286,9 @@ class MonitorApp(BaseApp):
         while not self._events.empty():
             source, event = self._events.get()
             self.memory.apply(source, event)
-            if not isinstance(event, Sample):
+            if isinstance(event, Sample):
+                self.main.overview.receive_sample(event)
+            else:
                 self.watcher.own_pids = self.memory.own_pids()
                 self.watcher.poke()
                 self.main.overview.redraw_log()

@@ -1,5 +1,7 @@
 """The GPUs' bars, the selected process's bar, a switch's plot, and names at 120 columns."""
 
+import time
+
 import pytest
 import samples
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from pictures import screen_text, settle, until
 from screens import headless, showing, watching
 
+from ckpttui.host import clock
 from ckpttui.measure.places import Places, places_of
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Freezer, Goal, Record, Sharing, State, Step
@@ -24,6 +27,7 @@ from ckpttui.model.events import (
 from ckpttui.settings.themes import load_palettes
 from ckpttui.support.text import GIB
 from ckpttui.tui import bars
+from ckpttui.tui.plots.trends import TimeAxis, Trends
 from ckpttui.tui.table.layout import TableLayout
 
 DARK = load_palettes()[0]["dark"]
@@ -139,7 +143,16 @@ async def test_both_halves_of_a_switch_are_in_one_plot():
         await pilot.press("v")
         await until(pilot, "park of llm-a, unpark of llm-b")
         await settle(pilot)
-        assert "━━━━" in screen_text(pilot.app) and "████" in screen_text(pilot.app)
+        shown = screen_text(pilot.app)
+        assert shown.count("│    0 ████") == 2 and "GPU→host" in shown and "host→GPU" in shown
+
+
+def test_a_transfer_between_two_readings_shows_in_its_directions_lane():
+    trends, gpu, now = Trends(), samples.gpu(), time.monotonic()
+    axis = TimeAxis(clock.uptime(), columns=20, seconds=5)
+    trends.add_sample(Sample(1, now - 1, 0.1, GIB, 0, 0, Phase.COPY), [gpu.uuid])
+    out, back = (trends.with_transfers([0] * 20, gpu, direction, axis) for direction in (0, 1))
+    assert max(out) == 4 * GIB and not any(out[:10]) and not any(back)
 
 
 @pytest.mark.parametrize("gpus", [1, 8])

@@ -12,7 +12,7 @@ from ckpttui.settings.themes import Palette, rgb
 from ckpttui.support.text import GIB
 from ckpttui.tui import paint
 
-AREA, DOTS, LINE, GAP = "█", "•", "━", "?"
+AREA, DOTS, GAP = "█", "•", "?"
 _LABEL_WIDTH = 5
 # Staging can be far faster than the link: then it is cut off, and the axis says so.
 _STAGING_WITHIN = 2

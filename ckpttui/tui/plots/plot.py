@@ -115,10 +115,15 @@ def _compose(
         restores = any(step_record.step.copies_in for step_record in first.step_records)
         staging = chart.Curve(runs(first, "staged"), palette.staging, chart.DOTS)
         curves = [*link[:: -1 if restores else 1], staging]
-        if is_two_way := any(map(_is_two_way, first.batches())):  # one area would hide the other
-            curves = [link[1], link[0]._replace(marker=chart.LINE)]
+        is_two_way = any(map(_is_two_way, first.batches()))
         legend = _legend(first, ceiling, unmeasured, width, palette, is_two_way)
         status = [_status(first, width, palette)]
+        if is_two_way:  # one area would hide the other, so each gets half of the height
+            out, back = (chart.Chart([each], unmeasured, [], ceiling, span) for each in link[::-1])
+            half = (height - 3) // 2
+            upper = chart.draw(out, width, half + 1, palette)[:-1]  # without its time axis
+            lower = chart.draw(back, width, height - 2 - half, palette)
+            return paint.block([legend, *upper, *lower, *status] if upper else status)
     else:
         looks = ((palette.to_host, chart.AREA), (palette.locked, chart.DOTS))
         curves, status = [], []
@@ -173,7 +178,7 @@ def _legend(
             parts.append((f"• staging{' (RssAnon)' if wide else ''}", palette.staging))
         parts.append(("█ GPU→host", palette.to_host))
     if steps & {Task.RESTORE, Task.UNPARK}:
-        parts.append((f"{chart.LINE if is_two_way else chart.AREA} host→GPU", palette.to_gpu))
+        parts.append(("█ host→GPU", palette.to_gpu))
     if steps & {Task.SPILL, Task.DUMP, Task.LOAD}:
         parts.append(("• files", palette.staging))
     if ceiling:

@@ -115,6 +115,10 @@ class TrendPlot(Lines):
         lanes = []
         if gpu:
             used, load, out, back = (series(gpu.uuid, figure) for figure in range(4))
+            out, back = (
+                (self._trends.with_transfers(values, gpu, direction, axis), now)
+                for direction, (values, now) in enumerate((out, back))
+            )
             top = _top(out[0] + back[0], _LEAST_RATE)
             lanes += [
                 Lane(

@@ -1,15 +1,19 @@
 """The last minutes of every GPU and process, as the screen has seen them. No widgets."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from ckpttui.host import clock
 from ckpttui.model import AWAY, Gpu, Process, ProcessId, Snapshot, State
+from ckpttui.model.events import Sample
 from ckpttui.support.command_line import short_name
 
 KEPT_SECONDS = 600
 _NAME_WIDTH = 14
+_TRANSFER_SLOT = 0.25  # the seconds over which a transfer's samples are added up
 # Around a transfer, snapshots come much faster than the plot could show.
 _CLOSEST_SECONDS = 0.45
 
@@ -83,6 +87,8 @@ class Trends:
         self.readings: dict[Hashable, deque[Reading]] = {}  # by a GPU's uuid or a process's id
         self.changes: deque[Change] = deque(maxlen=200)
         self._states: dict[ProcessId, State | None] = {}
+        # For each GPU and slot of time, the rates to the host and to the GPU.
+        self._transfers: dict[str, dict[float, tuple[float, float]]] = {}
 
     def remember(self, snapshot: Snapshot) -> None:
         self.now = snapshot.uptime or snapshot.taken_at
@@ -100,6 +106,30 @@ class Trends:
             while readings[0].at < self.now - KEPT_SECONDS:
                 readings.popleft()
         self._note_changes(snapshot)
+
+    def add_sample(self, sample: Sample, gpu_uuids: Iterable[str]) -> None:
+        """A transfer's own count, since a switch can be over between two readings of a GPU."""
+        slot = (sample.at + clock.uptime() - time.monotonic()) // _TRANSFER_SLOT * _TRANSFER_SLOT
+        seconds = max(sample.seconds, _TRANSFER_SLOT)
+        uuids = tuple(gpu_uuids)
+        for uuid in uuids if len(uuids) == 1 else ():  # or nothing says which GPU's bytes they are
+            slots = self._transfers.setdefault(uuid, {})
+            out, back = slots.get(slot, (0.0, 0.0))
+            out += (sample.to_host or 0) / seconds
+            slots[slot] = out, back + (sample.to_gpu or 0) / seconds
+            while (oldest := next(iter(slots))) < slot - KEPT_SECONDS:
+                del slots[oldest]
+
+    def with_transfers(
+        self, values: list[float | None], gpu: Gpu, direction: int, axis: TimeAxis
+    ) -> list[float | None]:
+        """Raises each column of a lane of traffic to what a transfer counted in its time."""
+        raised = list(values)
+        for at, rates in self._transfers.get(gpu.uuid, {}).items() if axis.seconds else ():
+            last = min(axis.column(at + _TRANSFER_SLOT), axis.columns - 1)
+            for x in range(max(0, axis.column(at)), last + 1):
+                raised[x] = max(raised[x] or 0, rates[direction])
+        return raised
 
     def recent_loads(self, gpu: Gpu, count: int) -> list[float | None]:
         readings = self.readings[gpu.uuid]

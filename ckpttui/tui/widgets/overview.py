@@ -12,6 +12,7 @@ from textual.message import Message
 
 from ckpttui.journal.feed import Recent
 from ckpttui.model import Process, Snapshot
+from ckpttui.model.events import Sample
 from ckpttui.settings.columns import COLUMNS
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import key_name
@@ -94,6 +95,10 @@ class Overview(Vertical):
         self._trend.journal = recent.by_pid
         self.redraw_log()
         self._redraw_selected()
+
+    def receive_sample(self, sample: Sample) -> None:
+        if process := self.snapshot and self.snapshot.process(sample.pid):
+            self.trends.add_sample(sample, process.gpu_uuids)
 
     def on_resize(self) -> None:
         self.redraw()
