@@ -46,6 +46,8 @@ class Program(NamedTuple):
 
 
 OURS = Program(CKPTTUI, [*CKPTTUI, "list", "--json"], b"?", b"Freeze:")
+# The first frame answers help, quit and the cursor's keys. The others wait until Textual runs.
+LATE_KEY, LATE_WORDS = b"/", b"keep the filter"
 NVITOP = Program(["nvitop"], ["nvitop", "-1"], b"h", b"Press any key")
 
 
@@ -110,8 +112,9 @@ def start_up(command, jobs, key, answer):
 
 def start_up_cost(programs, jobs, runs):
     """The programs take turns, so that a busy moment on the host slows each of them alike."""
-    times = {name: [] for name in programs}
+    times, late = {name: [] for name in programs}, []
     for _ in range(runs):
+        late.append(start_up(programs["ckpttui"].command, jobs, LATE_KEY, LATE_WORDS)[1])
         for name, each in programs.items():
             listed, answered = start_up(each.command, jobs, each.help_key, each.help_words)
             once = partial(subprocess.run, each.once, capture_output=True, check=True)
@@ -125,6 +128,7 @@ def start_up_cost(programs, jobs, runs):
         print(
             f"{name}: first list {listed:.3f} s, first key {answered:.3f} s, {option} {once:.3f} s"
         )
+    print(f"ckpttui: a first key that needs the whole screen {statistics.median(late):.3f} s")
     if "nvitop" in medians:
         listed, answered, _ = map(operator.truediv, medians["ckpttui"], medians["nvitop"])
         print(f"against nvitop: first list {listed:.2f}x, first key {answered:.2f}x")

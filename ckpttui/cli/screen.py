@@ -46,16 +46,19 @@ def appearance(options: Globals) -> "Appearance":
 
 def open_monitor(options: Globals) -> None:
     gc.disable()  # the imports make a lot of objects and no garbage
+    # After each of its many system calls, the snapshot's thread waits this long for the imports.
+    sys.setswitchinterval(0.0001)
     first_snapshot = _begin_snapshot(options)
     from ckpttui.tui.first_frame import FirstFrame
     from ckpttui.tui.table.layout import TableLayout
 
     preference_file = PreferenceFile()
     preferences, palette = preference_file.load(), load_palette(_theme_name(options))
-    with closing(FirstFrame()) as first_frame:
+    with closing(FirstFrame(options.config.keys, options.readonly, palette)) as first_frame:
         if snapshot := first_snapshot():
-            view = TableLayout(options.config.columns, preferences)
-            first_frame.show(snapshot, view, options.readonly, palette)
+            first_frame.show(snapshot, TableLayout(options.config.columns, preferences))
+        # A key should wait neither for the imports nor, later, for the thread that draws the plot.
+        sys.setswitchinterval(0.001)
         from ckpttui.tui.app import MonitorApp
 
         app = MonitorApp(
@@ -70,10 +73,8 @@ def open_monitor(options: Globals) -> None:
         )
         app.make_launcher = partial(_launcher, options, click.get_current_context())
         app.first_frame, app.first_snapshot = first_frame, snapshot
-        # A key should wait neither for a full collection nor for the thread that draws the plot.
-        gc.freeze()
+        gc.freeze()  # or a key would wait for a full collection
         gc.enable()
-        sys.setswitchinterval(0.001)
         app.run()
     for line in app.exit_summary_lines():
         print_err(line)

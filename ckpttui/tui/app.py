@@ -1,6 +1,7 @@
 """The monitor app: it connects the watcher's and the workers' threads to the main screen."""
 
 import queue
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +15,6 @@ from textual.screen import Screen
 from ckpttui.control import queueing
 from ckpttui.errors import CkpttuiError
 from ckpttui.host.system import Host, operator_name
-from ckpttui.journal.database import Locations
-from ckpttui.journal.feed import Feed, Recent
-from ckpttui.journal.reader import Reader
 from ckpttui.model import ProcessId, Route, Selection, Snapshot
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request, Sample
 from ckpttui.monitor.snapshots import Monitor
@@ -77,8 +75,7 @@ class MonitorApp(BaseApp):
         self._newest: Snapshot | None = None
         self._events: queue.SimpleQueue[tuple[Hashable, Event]] = queue.SimpleQueue()
         self._events_announced = False
-        self._feed = Feed(Reader(Locations.on(host)), _EVENTS_IN_LOG, KEPT_SECONDS)
-        self._is_reading_journal, self._journal_problem = False, ""
+        self._journal_is_due, self._follows_journal = threading.Event(), True
         self.watcher = Watcher(
             monitor,
             host,
@@ -109,10 +106,17 @@ class MonitorApp(BaseApp):
         self.theme_changed_signal.subscribe(self, lambda _: self._remember_theme())
         if self.first_snapshot:
             self._show(self.first_snapshot)
+        if self.first_frame and self.first_frame.selected is not None:
+            self.main.overview.table.select(self.first_frame.selected)
+        if self.first_frame and self.first_frame.shows_help:
+            self.main.action_help()
         self.watcher.start()
+        in_background(self, self._follow_journal, lambda _: None, self.main.add_message)
 
     def on_unmount(self) -> None:
         self.watcher.stop()
+        self._follows_journal = False
+        self._journal_is_due.set()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """A config may have another use for Ctrl-C on the main screen."""
@@ -265,20 +269,25 @@ class MonitorApp(BaseApp):
     def _show(self, snapshot: Snapshot) -> None:
         self.memory.compare(snapshot)
         self.main.overview.receive(snapshot)
-        if not self._is_reading_journal:
-            self._is_reading_journal = True
-            in_background(self, self._feed.poll, self._take_journal, self._report_journal)
+        self._journal_is_due.set()
 
-    def _take_journal(self, recent: Recent | None) -> None:
-        self._is_reading_journal = False
-        if recent:
-            self.main.overview.receive_journal(recent)
+    def _follow_journal(self) -> None:
+        """After each snapshot, on a thread of its own, since the file may be on a slow disk."""
+        from ckpttui.journal.database import Locations
+        from ckpttui.journal.feed import Feed
+        from ckpttui.journal.reader import Reader
 
-    def _report_journal(self, problem: str) -> None:
-        self._is_reading_journal = False
-        if problem != self._journal_problem:
-            self._journal_problem = problem
-            self.main.add_message(f"The log lacks the sharer's events. {problem}", Tone.FAILURE)
+        feed, told = Feed(Reader(Locations.on(self._host)), _EVENTS_IN_LOG, KEPT_SECONDS), ""
+        while self._journal_is_due.wait():
+            self._journal_is_due.clear()
+            if not self._follows_journal:
+                return
+            try:
+                if recent := feed.poll():
+                    post(self, self.main.overview.receive_journal, recent)
+            except (CkpttuiError, OSError) as error:
+                if (words := f"The log lacks the sharer's events. {error}") != told:
+                    post(self, self.main.add_message, told := words, Tone.FAILURE)
 
     @on(EventsWaiting)
     def _take_events(self) -> None:

@@ -63,6 +63,7 @@ class Terminal(LinuxDriver):
         super().__init__(app, **options)
         self.exit_event: _SelectableEvent = _SelectableEvent()
         self._is_on_alternate_screen = False
+        self._typed_early = b""
 
     def start_application_mode(self) -> None:
         # Textual draws on stderr, which may be closed or redirected. Stdout is known to be a tty.
@@ -70,6 +71,7 @@ class Terminal(LinuxDriver):
         first_frame: FirstFrame | None = getattr(self._app, "first_frame", None)
         modes = first_frame.hand_over() if first_frame else None
         self._is_on_alternate_screen = modes is not None
+        self._typed_early = first_frame.unanswered if first_frame and modes else b""
         super().start_application_mode()  # type: ignore[no-untyped-call]
         self._is_on_alternate_screen = False
         self.attrs_before = modes or self.attrs_before
@@ -83,7 +85,8 @@ class Terminal(LinuxDriver):
         decoder, data = InputDecoder(), b""
         while not self.exit_event.is_set():
             # Only the pause after it tells a lone Esc from the start of a sequence.
-            data = self._read(timeout=ESCAPE_DELAY if data else None)
+            early, self._typed_early = self._typed_early, b""
+            data = early or self._read(timeout=ESCAPE_DELAY if data else None)
             for message in decoder.feed(data):
                 # Only a terminal that has agreed to report its size this way is believed.
                 if self._in_band_window_resize or not isinstance(message, Resize):

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 from helpers import command, eventually, has_driver, state
+from sharers import write_config
 
 from ckpttui.support import log
 from ckpttui.support.text import GIB
@@ -200,6 +201,64 @@ def test_the_first_list_comes_before_textual_and_no_early_key_is_lost(tmux, rig,
     tmux.press("q", until="ended")
     before, after = (tmp_path / "modes").read_text().split()
     assert before == after and "COMMAND" not in tmux("capture-pane", "-p")
+
+
+def test_help_and_the_cursor_answer_before_textual_which_goes_on_from_there(tmux, rig, tmp_path):
+    def shown():
+        return tmux("capture-pane", "-p")
+
+    def help_box():
+        """Its place and its text, up to where a scroll bar may be."""
+        lines = shown().splitlines()
+        left = max(each.find("╭─  Keys") for each in lines)
+        return left, [(y, x[left : left + 74]) for y, x in enumerate(lines) if x[left:][:2] == "│ "]
+
+    pids = sorted(rig.start().pid for _ in range(3))
+    tmux.run(with_textual_held(tmp_path / "gate"))
+    tmux.wait_for(str(pids[2]))
+    tmux.press("?", until="Freeze: move")
+    tmux("send-keys", "q", "End", "Up")
+    eventually(lambda: re.search(f"▸ +{pids[1]} ", shown()) and "Freeze:" not in shown())
+    tmux.press("F1", until="Esc close")
+    early = help_box()
+    assert len(early[1]) > 15
+    (tmp_path / "gate").write_text("")
+    tmux.wait_for("q quit")
+    eventually(lambda: help_box() == early)
+    tmux("send-keys", "Escape")
+    eventually(lambda: re.search(f"▸ +{pids[1]} ", shown()) and "Freeze:" not in shown())
+
+
+def test_an_early_key_acts_on_the_row_that_was_selected_when_it_was_typed(tmux, rig, tmp_path):
+    pids = sorted(rig.start().pid for _ in range(3))
+    tmux.run(with_textual_held(tmp_path / "gate"))
+    tmux.wait_for(str(pids[2]))
+    tmux("send-keys", "Down", "k", "Down")
+    eventually(lambda: re.search(f"▸ +{pids[1]} ", tmux("capture-pane", "-p")))
+    (tmp_path / "gate").write_text("")
+    tmux.wait_for("send SIGINT")
+    assert f"To {pids[1]} " in tmux("capture-pane", "-p")
+
+
+def test_an_early_key_that_the_config_has_rebound_has_its_new_meaning(tmux, rig, tmp_path):
+    job = rig.start()
+    write_config('[keys]\nsignal = "q"\nquit = "x"\nhelp = "H"\n')
+    tmux.run(with_textual_held(tmp_path / "gate"))
+    tmux.wait_for(str(job.pid))
+    tmux.press("H", until="Freeze: move")
+    tmux("send-keys", "Enter", "q")
+    (tmp_path / "gate").write_text("")
+    tmux.wait_for("send SIGTERM")
+
+
+def test_quit_does_not_wait_for_textual(tmux, rig, tmp_path):
+    job, modes = rig.start(), f"stty -g >>{tmp_path}/modes"
+    line = with_textual_held(tmp_path / "gate")
+    tmux.run(f"{modes}; {line}; code=$?; {modes}; echo exit=$code; read _")
+    tmux.wait_for(str(job.pid))
+    tmux.press("q", until="exit=0")
+    before, after = (tmp_path / "modes").read_text().split()
+    assert before == after
 
 
 @pytest.mark.parametrize("ending", ["1 / 0", "__import__('signal').raise_signal(15)"])

@@ -1,72 +1,27 @@
 """The help: a page of keys, a page of words, and a page of columns and signs."""
 
-import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 
-from ckpttui.settings.keys import NO_KEY, available, function_keys, key_name
-from ckpttui.settings.themes import Palette
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_order, palette_of
-
-_TERM_WIDTH, _ROOM = 12, 73
-_OTHER_KEYS = (
-    ("Esc", "Clear the filter, marks or result; cancel a queued thaw"),
-    ("Ctrl-P", "Find a command by name"),
-)
-_WORDS = (
-    ("freeze", "Move a process's GPU state to host memory, and give the GPU back. The driver's "
-     "steps are lock and checkpoint, and it calls the result checkpointed."),
-    ("park", "Give its large allocations back, and keep its context. That is much faster than a "
-     "freeze, and copies only what has changed since its last host copy."),
-    ("thaw", "Bring it back to the GPU, from a freeze or a park."),
-    ("image", "GPU state outside the GPU. A park's is its host copy."),
-    ("guard", "Holds a frozen or parked process's CUDA calls until its thaw. Without the "
-     "guard, some calls kill it."),
-    ("boost", "Copies the image on many threads, several times as fast as the driver alone."),
-    ("helper", "Our library in a process. It is the guard and boost."),
-    ("shared", "`ckpttui share` parks or freezes it when it is idle or another needs the room, "
-     "and thaws it when it has work."),
-    ("turn", "A shared process's time on the GPU. Others wait for its end."),
-    ("idle", "It gives the GPU no work."),
-    ("asleep", "It is frozen or parked, and wakes when it has work."),
-    ("waiting", "It has work that is held, until a thaw or until there is room."),
-)  # fmt: skip
-_COLUMNS = (
-    ("GPU MEM", "The GPU memory that it holds. The rows add up to the GPUs."),
-    ("GPU%", "Its load on the GPU."),
-    ("IDLE", "How long it has given the GPU no work."),
-    ("RSSANON", "Its own memory in RAM, which Linux calls RssAnon."),
-    ("FDS, VMAS", "The NVIDIA device files that it has open, and its mappings of them. Both are 0 "
-     "once it has let go of the GPU."),
-    ("SERVICE", "The driver's service thread in the process, which takes the steps: ready, or "
-     "busy with one."),
-    ("GUARD", "Whether it has the guard. A freeze adds it."),
-    ("IMAGE", "The image's size, who froze it, how long ago and why."),
-    ("● ◔ ○ ◌", "On the GPU, parked, frozen, waiting."),
-    ("? - ~ ≥", "Unknown, nothing, an estimate, at least."),
-    ("↑ ↓", "From the GPU to the host over PCIe, and back. In the plot, a freeze or a "
-     "park, and a thaw."),
-    ("▇ ▒ ·", "In a shared process's row of the plot: awake, waiting, asleep."),
-    ("THP", "Linux's setting for huge pages, which make boost faster."),
-)  # fmt: skip
+from ckpttui.tui.first_frame import HELP_CLOSERS
+from ckpttui.tui.help_pages import help_page
 
 
 class HelpDialog(ModalScreen[None]):
     BINDINGS = in_order(
         ("tab,right", "turn(1)"),
         ("shift+tab,left", "turn(-1)"),
-        ("escape,enter,q,?,f1,f10", "dismiss"),
+        (",".join(HELP_CLOSERS), "dismiss"),
     )
 
     def __init__(self, keys: Mapping[str, str], readonly: bool) -> None:
         super().__init__()
-        self._pages = {"Keys": _keys(keys, readonly), "Words": _WORDS, "Columns": _COLUMNS}
-        self._page = 0
+        self._keys, self._readonly, self._page = keys, readonly, 0
         self._body, self._hints = Painted(), Painted(classes="keys")
 
     def compose(self) -> ComposeResult:
@@ -77,32 +32,10 @@ class HelpDialog(ModalScreen[None]):
         self.action_turn(0)
 
     def action_turn(self, by: int) -> None:
-        palette, names, box = palette_of(self), list(self._pages), self.query_one(VerticalScroll)
-        self._page = (self._page + by) % len(names)
-        shown = names[self._page]
-        tabs = ((f" {x} ", "bold reverse" if x == shown else palette.muted) for x in names)
-        box.border_title = paint.line(*tabs)
-        self._body.show(paint.block(_entries(self._pages[shown], palette)))
-        following = names[(self._page + 1) % len(names)].lower()
-        hints = [("Tab", f"the {following}"), ("↑↓", "scroll"), ("Esc", "close")]
-        self._hints.show(paint.hints(hints, palette))
+        self._page += by
+        page = help_page(self._page, self._keys, self._readonly, palette_of(self))
+        box = self.query_one(VerticalScroll)
+        box.border_title = page.tabs
+        self._body.show(paint.block(page.body))
+        self._hints.show(page.hints)
         box.scroll_home(animate=False)
-
-
-def _keys(keys: Mapping[str, str], readonly: bool) -> tuple[tuple[str, str], ...]:
-    rows = []
-    for name, command in available(readonly).items():
-        bound = [keys[name], *function_keys(name, keys)]
-        shown = " ".join(key_name(each) for each in bound if each != NO_KEY)
-        rows.append((shown or "-", command.meaning))
-    return (*rows, *_OTHER_KEYS)
-
-
-def _entries(entries: Iterable[tuple[str, str]], palette: Palette) -> list[Text]:
-    return [
-        paint.line(
-            (f"{'' if index else term:>{_TERM_WIDTH - 2}}  ", f"bold {palette.accent}"), part
-        )
-        for term, meaning in entries
-        for index, part in enumerate(textwrap.wrap(meaning, _ROOM - _TERM_WIDTH))
-    ]

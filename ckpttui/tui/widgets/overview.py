@@ -4,13 +4,13 @@ import itertools
 import textwrap
 import time
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.message import Message
 
-from ckpttui.journal.feed import Recent
 from ckpttui.model import Process, Snapshot
 from ckpttui.model.events import Sample
 from ckpttui.settings.columns import COLUMNS
@@ -35,6 +35,9 @@ from ckpttui.tui.widgets.rowlist import RowList
 
 _MOST_WAITERS_TRIED, _MOST_NAMED, _NAME_WIDTH = 8, 3, 16
 _BAR_INTERVAL = 0.1  # during a transfer, between two drawings of the selected process's bar
+if TYPE_CHECKING:
+    from ckpttui.journal.feed import Recent
+
 _NO_PROCESS = "No CUDA process is running. Start one, or try `ckpttui --demo`."
 
 
@@ -90,7 +93,7 @@ class Overview(Vertical):
                 self.table.select(chosen.id)
             self.replot()
 
-    def receive_journal(self, recent: Recent) -> None:
+    def receive_journal(self, recent: "Recent") -> None:
         self._memory.take_journal(recent.events)
         self._trend.journal = recent.by_pid
         self.redraw_log()

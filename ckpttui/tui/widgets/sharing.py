@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
-from ckpttui.journal import wording
 from ckpttui.model import Process, Snapshot, State, Step
 from ckpttui.model.usage import UserUsage
 from ckpttui.room import obstacles
@@ -106,6 +105,8 @@ def _name(process: Process, among: Iterable[Process], width: int) -> str:
 
 
 def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) -> Text:
+    from ckpttui.journal import wording  # the first list seldom needs it
+
     seconds, style = process.waiting_seconds, f"bold {palette.locked}"
     is_returning = process.step in (Step.RESTORE, Step.UNPARK, Step.UNLOCK)
     why = obstacles.why_waiting(process, snapshot) or ""
