@@ -20,7 +20,7 @@ class Wait(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """It may have begun under an earlier sharer."""
+        """It may have begun before its first event: during a move, or under an earlier sharer."""
         counted = self.events[-1].wait_seconds if self.is_over else None
         return max(0.0, self.ended_at - self.began_at) if counted is None else counted
 

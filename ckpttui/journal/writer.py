@@ -13,6 +13,7 @@ from ckpttui.model.journal import Event, Kind, Place, Subject
 from ckpttui.model.usage import GiveWay
 
 MOST_EVENTS = 2_500_000
+_LARGEST_INTEGER = 2**63 - 1  # a program may ask for more bytes than SQLite can count
 _SILENT_END = "nothing was heard from its sharer after this"
 
 
@@ -62,7 +63,8 @@ class Writer:
         oldest = latest - DAYS_IN_DETAIL * DAY
         journal.execute("DELETE FROM events WHERE at < ?", (oldest,))
         journal.execute(
-            "DELETE FROM processes WHERE last_at < max(?, (SELECT min(at) FROM events))", (oldest,)
+            "DELETE FROM processes WHERE last_at < ? OR last_at < (SELECT min(at) FROM events)",
+            (oldest,),
         )
 
 
@@ -114,7 +116,7 @@ def _insert(journal: sqlite3.Connection, event: Event, before: Mark) -> Mark:
             rows.text(event.reason),
             rows.of_others(event.others),
             event.wait_seconds,
-            event.gpu_bytes,
+            event.gpu_bytes and min(event.gpu_bytes, _LARGEST_INTEGER),
             event.parked,
         ),
     )

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from contextlib import closing
 from datetime import datetime
 
 import pytest
@@ -13,6 +14,7 @@ from sharers import claimed, sharing, write_config
 
 from ckpttui.journal import reader, writer
 from ckpttui.journal.database import DAY
+from ckpttui.journal.recorder import Recorder
 from ckpttui.model.journal import Kind, Spent
 from ckpttui.model.usage import GiveWay
 from ckpttui.support.moments import local, parse_moment
@@ -58,6 +60,23 @@ def test_a_refusal_is_there_with_its_cause(rig, journal, helper_built):
         claimed(rig, job)
         assert job.order("allocate", mib=100) != 0
         eventually(lambda: "was refused 100 MiB: its max_memory is 64 MiB" in cli("log").stdout)
+
+
+def test_a_request_for_all_that_a_size_can_hold_is_recorded(journal):
+    now = time.time()
+    journal.writer.add([event(now, Kind.REFUSAL, subject(1), gpu_bytes=2**64 - 1)], now)
+    assert [each["kind"] for each in logged()] == ["refusal"]
+
+
+def test_events_wait_in_memory_while_the_file_cannot_be_written(journal):
+    journal.path.write_text("not a database" * 100)
+    complaints = []
+    with closing(Recorder(journal.locations, complaints.append)) as recorder:
+        recorder.record([event(time.time(), Kind.SLEEP, subject(1))], {})
+        eventually(lambda: complaints)
+        journal.path.unlink()
+        recorder.record([event(time.time(), Kind.WAKE, subject(1))], {})
+        eventually(lambda: [each["kind"] for each in logged()] == ["sleep", "wake"])
 
 
 def test_the_time_after_a_sharer_was_killed_is_unknown(rig, journal, helper_built):

@@ -43,7 +43,7 @@ class FixedMonitor:
 async def showing(snapshot, size=(80, 24), appearance=None, config=None, readonly=False, past=()):
     with tempfile.TemporaryDirectory() as history:
         host = SimpleNamespace(
-            simulated=snapshot.simulated, history_directory=Path(history), nvml=None
+            simulated=snapshot.simulated, history_directory=Path(history, "history"), nvml=None
         )
         app = MonitorApp(
             FixedMonitor(snapshot), host, config or Config(), appearance or Appearance(), readonly

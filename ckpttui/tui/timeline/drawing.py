@@ -116,7 +116,7 @@ def explanation(view: View, width: int, height: int, palette: Palette) -> tuple[
 
 
 def _summary(wait: Wait, now: float, palette: Palette) -> Iterator[Text]:
-    length, since = text.duration(wait.seconds), moments.stamp(wait.began_at, now)
+    length, since = text.duration(wait.seconds), moments.stamp(wait.ended_at - wait.seconds, now)
     verb = "Waited" if wait.is_over else "Has waited"
     yield paint.line((f"{verb} {length}", f"bold {palette.locked}"), f", from {since} on")
     names = [
