@@ -198,13 +198,15 @@ def load(
     wait: bool = False,
     force: bool = False,
     on_progress: OnProgress | None = None,
+    wake: bool = False,
 ) -> Result:
-    """Bring saved processes back under their old pids; with `wait`, when the GPU has room."""
+    """Bring saved processes back: with `wait` when the GPU has room, and with `wake` asleep."""
     request = arguments.request(
         Goal.LOAD,
         pids=(),
         directory=directory,
         wait=wait,
+        wake=wake,
         force=force,
     )
     return _run(request, on_progress)

@@ -214,3 +214,13 @@ def compile_c(tmp_path_factory):
         return output
 
     return build
+
+
+@pytest.fixture
+def place(root, rig, tmp_path, monkeypatch, helper_built):
+    """A name for a save, on a host with the real CRIU whose simulated GPU follows a load."""
+    from real_criu import follow_loads, real_criu
+
+    with real_criu(monkeypatch):
+        follow_loads(rig)
+        yield tmp_path / "saved"

@@ -11,20 +11,31 @@ from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.library import boost_options, helper_variables, preload_environment
 from ckpttui.helper.status import Option
 from ckpttui.monitor.wiring import ledger_directory
+from ckpttui.saved import io_uring
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @common.guard_option
 @common.boost_option
+@click.option(
+    "--allow-io-uring",
+    is_flag=True,
+    help="Leave io_uring, sudo and other setuid programs usable. `save` may then refuse it.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @common.pass_globals
 def run(
-    given: common.Globals, guard: bool | None, boost: bool | None, command: tuple[str, ...]
+    given: common.Globals,
+    guard: bool | None,
+    boost: bool | None,
+    allow_io_uring: bool,
+    command: tuple[str, ...],
 ) -> None:
     """Start a program, and its children, with the helper.
 
-    For hosts that forbid ptrace, and for a start that `ckpttui share` must not miss. ckpttui
-    becomes the program, so its pid, signals and exit status are the program's own.
+    For hosts that forbid ptrace, for a start that `ckpttui share` must not miss, and for a program
+    that is to be saved. ckpttui becomes the program, so its pid, signals and exit status are the
+    program's own.
 
     \b
     Example:
@@ -35,6 +46,11 @@ def run(
         environment = preload_environment(options, ledger_directory()) if options else environment
     except HelperUnavailable as error:
         common.print_err(f"ckpttui: running without the guard and boost: {error}")
+    try:
+        if not allow_io_uring:
+            io_uring.make_unavailable()
+    except OSError as error:
+        common.print_err(f"ckpttui: io_uring stays available, so `save` may refuse it: {error}")
     try:
         replace_process(command, environment)
     except CannotRun as error:

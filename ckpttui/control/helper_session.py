@@ -3,12 +3,15 @@
 import errno
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import IO
 
 from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.control.checks.placement import Placement
+from ckpttui.control.signals import send_signal
 from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, NoAnswer, ProcessGone, StepFailed
 from ckpttui.helper import image_file, library, numa
@@ -194,11 +197,43 @@ class HelperSession:
             raise OSError(errno.EIO, f"the process could not take the file ({reason})")
 
     def _hand_over(self, command: Command, directory: str, start: int, end: int) -> None:
-        pid = self._target.id.pid
-        with image_file.new_file(directory, pid, start, end) as file:
-            self._command(Command.OFFER_SOCKET)
-            sent = image_file.send(file, pid, self.page.read_store().socket_fd)
-            self._command(command, 0 if sent else os.getpid() << 32 | file.fileno())
+        with image_file.new_file(directory, self._target.id.pid, start, end) as file:
+            self._send_file(command, file)
+
+    def _send_file(
+        self, command: Command, file: IO[bytes], timeout: float = _COMMAND_DEADLINE
+    ) -> None:
+        self._command(Command.OFFER_SOCKET)
+        sent = image_file.send(file, self._target.id.pid, self.page.read_store().socket_fd)
+        self._command(command, 0 if sent else os.getpid() << 32 | file.fileno(), timeout)
+
+    def save_image(self, file: IO[bytes]) -> None:
+        """From now on the image is in that file. Raises `OSError`, with nothing changed."""
+        self._send_file(Command.SAVE_IMAGE, file, math.inf)
+        self._raise_disk_error()
+
+    def replace_copy_file(self, file: IO[bytes]) -> None:
+        """The file holds what the host copy's earlier one does, if there is one."""
+        self._send_file(Command.REPLACE_COPY_FILE, file)
+        self._raise_disk_error()
+
+    def write_copy_out(self) -> str | None:
+        """Moves the parked pages to the host copy's file. Returns the problem, if there is one."""
+        self.page.write(disk_limit=self.page.read().copy.disk_bytes + self.parked_bytes)
+        self._command(Command.SHRINK_COPY, 0, math.inf)
+        result, problem = self._park_result()
+        return None if result is ParkResult.DONE else problem
+
+    def _raise_disk_error(self) -> None:
+        if error := self.page.read_store().disk_error:
+            self.page.write(disk_error=0)
+            raise OSError(error, image_file.describe(error))
+
+    def end_if_damaged(self) -> None:
+        """A loaded process whose save is damaged can never run, and would keep its GPU memory."""
+        if self.page.read().save.is_damaged:
+            send_signal(self._target.id, signal.SIGKILL)
+            raise DriverError("its save is damaged, so it was ended. Copy or save it again")
 
     def drop_file(self) -> None:
         """Closes a file that holds nothing, as a freeze that failed or was killed leaves one."""
@@ -238,6 +273,7 @@ class HelperSession:
 
     def check_not_stalled(self) -> None:
         """Ends our wait for a step that the disk holds up. The step itself cannot be ended."""
+        self.end_if_damaged()
         if not self.page.read_store().stalled_threads:
             self._stalled_at = None
         elif time.monotonic() > (self._stalled_at or math.inf) + _DISK_STALL_TIMEOUT:
@@ -270,6 +306,9 @@ class HelperSession:
                 copied_bytes=growth("bytes_to_host") + growth("bytes_to_gpu"),
                 ioctls=histogram(before.traced_calls, after.traced_calls),
                 parked_bytes=max(0, after.park.parked_bytes - before.park.parked_bytes),
+                read_bytes=max(0, after.copy.bytes_from_disk - before.copy.bytes_from_disk)
+                + (before.store.image_disk_bytes if step is Step.RESTORE else 0),
+                read_wait_seconds=growth("disk_waiting_time") * _NANOSECOND,
             )
 
     def _command(

@@ -55,6 +55,7 @@ def unpark(
         if result is ParkResult.DONE:
             break
         if result is not ParkResult.NO_ROOM:
+            helper.end_if_damaged()
             raise DriverError(f"{problem}. It stays parked")
         if room_is_coming or request.respects_reservations or not force:
             stays = f"{member.pid} stays parked: {problem}"

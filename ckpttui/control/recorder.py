@@ -106,9 +106,8 @@ class Recorder:
 
 def _size(timeline: Timeline) -> int | None:
     """Returns the bytes of a save's files, or else of the images. Each image counts once."""
-    for step_record in timeline.step_records:
-        if step_record.file_bytes is not None:
-            return step_record.file_bytes
+    if timeline.file_bytes is not None:
+        return timeline.file_bytes
     sizes = {
         step_record.started.pid: step_record.size_bytes
         for step_record in timeline.step_records[::-1]

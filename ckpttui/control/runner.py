@@ -66,9 +66,12 @@ def run(
             return Runner(part, host, reader, emit, entry, held).run(cancellation)
 
     if request.goal in (Goal.SAVE, Goal.LOAD):
-        from ckpttui.control.saving.transition import SaveOrLoad
+        from ckpttui.control.saving.load import Load
+        from ckpttui.control.saving.save import Save
 
-        return SaveOrLoad(request, host, emit, cancellation, run_steps).run()
+        return (Save if request.goal is Goal.SAVE else Load)(
+            request, host, emit, cancellation, run_steps
+        ).run()
     return run_steps(request, emit, held=None)
 
 

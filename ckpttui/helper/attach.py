@@ -6,7 +6,6 @@ The library travels as a memfd made by the target, so the target need not see ou
 import ctypes
 import errno
 import os
-import re
 import struct
 import time
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from ckpttui.helper import library, seccomp
 from ckpttui.helper.layout import Status
 from ckpttui.helper.ptrace import SIGRETURN_STUB, IdleThread
 from ckpttui.helper.status import StatusPage
-from ckpttui.helper.symbols import LoadedLibrary
+from ckpttui.helper.symbols import find_library
 from ckpttui.host import procfs
 from ckpttui.model import Target
 
@@ -120,22 +119,13 @@ def _load(target: Target) -> None:
             raise HelperUnavailable("the process could not load the library. Is its /proc mounted?")
 
 
-def _loaded(name: str, memory: int, mappings: list[procfs.Mapping]) -> LoadedLibrary | None:
-    pattern = re.compile(rf"/{name}(\.so\.\d|-2\.\d+\.so)( \(deleted\))?$")
-    own = [each for each in mappings if pattern.search(each.path)]
-    # Another link namespace, or a debugger's mmap of the file, would be a second copy.
-    if sum(each.offset == 0 for each in own) != 1:
-        return None
-    return LoadedLibrary(memory, own)
-
-
 def _await_free_loader(memory: int, mappings: list[procfs.Mapping]) -> None:
     """Our `dlopen` has to wait for any other, and that one may be waiting for a thaw.
 
     A library that calls CUDA as it loads into a frozen process is held there with the loader's
     lock. The service thread would then wait for that lock, and could never thaw the process.
     """
-    if not (loader := _loaded("ld(-linux-x86-64)?", memory, mappings)):
+    if not (loader := find_library("ld(-linux-x86-64)?", memory, mappings)):
         return
     until = time.monotonic() + _LOADER_TIMEOUT
     while _holds_a_lock(loader.variable("_rtld_global") or b""):
@@ -154,10 +144,10 @@ def _holds_a_lock(variables: bytes) -> bool:
 
 
 def _find_functions(memory: int, mappings: list[procfs.Mapping]) -> tuple[int, int, int]:
-    if libc := _loaded("libc", memory, mappings):
+    if libc := find_library("libc", memory, mappings):
         syscall, sigreturn = libc.function("syscall"), libc.code(SIGRETURN_STUB)
         dlopen = libc.function("dlopen")
-        if not dlopen and (libdl := _loaded("libdl", memory, mappings)):  # before glibc 2.34
+        if not dlopen and (libdl := find_library("libdl", memory, mappings)):  # before glibc 2.34
             dlopen = libdl.function("dlopen")
         if syscall and dlopen and sigreturn:
             return syscall, dlopen, sigreturn

@@ -42,6 +42,8 @@ class Command(IntEnum):
     DROP_COPY = 10
     SHRINK_COPY = 11
     TAKE_COPY_FILE = 12
+    SAVE_IMAGE = 13
+    REPLACE_COPY_FILE = 14
 
 
 class ParkResult(IntEnum):
@@ -169,6 +171,14 @@ class CopyStatus(ctypes.Structure):
     only_caps: int
 
 
+@_of_words
+class SaveStatus(ctypes.Structure):
+    can_move_data: int
+    holds_image: int
+    was_loaded: int
+    is_damaged: int
+
+
 class GpuTerms(ctypes.Structure):
     _fields_ = (("uuid", _Uuid), *_words("keep_free obtainable"))
 
@@ -202,6 +212,8 @@ class Status(ctypes.Structure):
         ("interrupt", InterruptStatus),
         ("copy", CopyStatus),
         ("spill_directory", ctypes.c_char * PATH_BYTES),
+        ("save", SaveStatus),
+        *_words("disk_waiting_time"),
     )
 
     @property

@@ -1,4 +1,4 @@
-"""Makes an idle service thread call one function, so that it recovers without the tracer.
+"""Makes a thread that waits for events call one function, so that it recovers without the tracer.
 
 The call returns into libc's `rt_sigreturn` stub with a signal frame on top of the stack. The
 kernel then puts every register back, and the thread repeats its `poll`. We detach before the
@@ -20,6 +20,8 @@ from ckpttui.host import procfs
 SIGRETURN_STUB = bytes.fromhex("48c7c00f0000000f05")  # mov $15, %rax; syscall
 _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _POLL, _SELECT, _RESTART_SYSCALL, _PSELECT, _PPOLL = 7, 23, 219, 270, 271
+# A main thread may wait in these too. A stop ends the first three with EINTR.
+_EPOLL_WAITS, _ACCEPTS, _WAITS_FOR_A_CHILD = (232, 281, 441), (43, 288), (61, 247)
 _GETREGS, _SETREGS, _GETFPREGS, _DETACH, _GETREGSET = 12, 13, 14, 17, 0x4204
 _SEIZE, _INTERRUPT, _GETSIGMASK, _SECCOMP_GET_FILTER = 0x4206, 0x4207, 0x420A, 0x420C
 _EVENT_STOP = 128
@@ -50,6 +52,7 @@ _libc.ptrace.restype = ctypes.c_long
 class IdleThread:
     def __init__(self, pid: int, tid: int, memory_fd: int) -> None:
         self._pid, self._tid, self._memory = pid, tid, memory_fd
+        self._name = "main thread" if tid == pid else "service thread"
         self._stack_pointer: int | None = None
 
     def call(self, function: int, sigreturn: int, *arguments: int | bytes, deadline: float) -> None:
@@ -94,17 +97,19 @@ class IdleThread:
         while time.monotonic() < until:
             words = procfs.read(self._pid, f"task/{self._tid}/syscall").split()
             thread = procfs.service_thread(self._pid, self._tid)
-            if len(words) == 9 and not thread.busy and not thread.stopped:
+            is_main = self._tid == self._pid
+            if len(words) == 9 and (is_main or not thread.busy) and not thread.stopped:
                 call = [int(word, 0) for word in words]
                 # A poll that a stop interrupted goes on under another number.
-                if call[0] == _RESTART_SYSCALL and thread.wait_channel:
+                if call[0] == _RESTART_SYSCALL and thread.wait_channel and not thread.busy:
                     call[0] = _POLL
                 polling = call[0] in (_POLL, _PPOLL, _SELECT, _PSELECT)
+                polling |= is_main and call[0] in (*_EPOLL_WAITS, *_ACCEPTS, *_WAITS_FOR_A_CHILD)
                 if polling and self._stack_pointer in (None, call[7]):
                     self._stack_pointer = call[7]
                     return call
             time.sleep(0.0003)
-        raise HelperHindered("its service thread did not come to rest")
+        raise HelperHindered(f"its {self._name} did not come to rest")
 
     def _await_stop(self) -> int:
         """The signal that the thread was about to take, if that is why it stopped."""
@@ -116,12 +121,14 @@ class IdleThread:
             if tid:
                 return 0 if status >> 16 == _EVENT_STOP else os.WSTOPSIG(status)
             time.sleep(0.0001)
-        raise HelperHindered("its service thread did not stop for ptrace")
+        raise HelperHindered(f"its {self._name} did not stop for ptrace")
 
     def _rewind(self, registers: dict[str, int], expected: list[int]) -> bool:
         names = ("rdi", "rsi", "rdx", "r10", "r8", "r9", "rsp", "rip")
         same_call = [registers[name] for name in names] == expected[1:]
-        interrupted = -516 <= registers["rax"] - (1 << 64) <= -512  # the ERESTART* codes
+        error = (1 << 64) - registers["rax"]
+        interrupted = 512 <= error <= 516  # the ERESTART* codes
+        interrupted |= error == errno.EINTR and expected[0] in _EPOLL_WAITS
         instruction = registers["rip"] - len(_SYSCALL_INSTRUCTION)
         if not (same_call and interrupted):
             return False
@@ -141,7 +148,7 @@ class IdleThread:
             nonlocal top
             top = (top - len(data)) // alignment * alignment - offset
             if os.pwrite(self._memory, data, top) != len(data):
-                raise HelperUnavailable("its service thread's stack has no room")
+                raise HelperUnavailable(f"its {self._name}'s stack has no room")
             return top
 
         values = [push(each + b"\0", 8) if isinstance(each, bytes) else each for each in arguments]

@@ -18,6 +18,7 @@ from ckpttui.helper.layout import (
     Option,
     ParkStatus,
     RoomStatus,
+    SaveStatus,
     Status,
     StoreStatus,
 )
@@ -36,6 +37,7 @@ _WRITABLE = (
     (Status.park.offset, ParkStatus),
     (Status.interrupt.offset, InterruptStatus),
     (Status.copy.offset, CopyStatus),
+    (Status.save.offset, SaveStatus),
 )
 
 

@@ -4,6 +4,7 @@ The file on disk will not do: it may lie in another mount namespace, or have bee
 """
 
 import os
+import re
 import struct
 
 from ckpttui.host.procfs import Mapping
@@ -83,3 +84,13 @@ class LoadedLibrary:
 
     def _unpack(self, layout: str, address: int) -> tuple[int, ...]:
         return struct.unpack(layout, os.pread(self._memory, struct.calcsize(layout), address))
+
+
+def find_library(name: str, memory_fd: int, mappings: list[Mapping]) -> LoadedLibrary | None:
+    """`name` is a regular expression for the part of the file's name before any version."""
+    pattern = re.compile(rf"/{name}(\.so(\.\d+)+|-2\.\d+\.so)( \(deleted\))?$")
+    own = [each for each in mappings if pattern.search(each.path)]
+    # Another link namespace, or a debugger's mmap of the file, would be a second copy.
+    if sum(each.offset == 0 for each in own) != 1:
+        return None
+    return LoadedLibrary(memory_fd, own)

@@ -22,13 +22,14 @@ _DOING = {
     Phase.WAIT: "waiting for room on the GPU",
     Phase.COPY: "copying",
     Phase.RELEASE: "giving memory back",
+    Phase.CRIU: "CRIU making the processes again",
 }
 _DOING_ON_DISK = {
     Task.CHECKPOINT: "writing the image to disk",
     Task.RESTORE: "reading the image from disk",
     Task.SPILL: "moving the image to disk",
     Task.DUMP: "writing the save",
-    Task.LOAD: "reading the save",
+    Task.LOAD: "reading and checking the save",
 }
 
 
@@ -88,7 +89,7 @@ def _diagnose(timeline: Timeline) -> _Diagnosis | None:
         idle = _Remedy("freeze it when it is idle", True)
         return went(locking, "waiting for GPU work to end", idle)
     if phase is Phase.DISK:
-        return went(spent[phase], *_on_disk(timeline))
+        return went(spent[phase], *_on_disk(timeline, spent[phase]))
     if any(step_record.step.is_parking for step_record in copies):
         return went(spent[phase], *_while_parking(phase, _Copying(timeline, spent).pace))
     if phase is Phase.COPY:
@@ -98,6 +99,8 @@ def _diagnose(timeline: Timeline) -> _Diagnosis | None:
     if phase is Phase.STAGE:
         with_boost = "boost does that on many threads while it copies, and leaves zeros out"
         remedy = _Remedy(_PREPARE if timeline.boosted else with_boost, True)
+    elif phase is Phase.CRIU:
+        remedy = _Remedy("that grows with their own memory, threads and mappings", False)
     elif phase is Phase.WAIT:
         remedy = _Remedy("free the GPU first, or swap", True)
     return went(spent[phase], _DOING[phase], remedy)
@@ -129,21 +132,21 @@ def _while_parking(phase: Phase, pace: str) -> tuple[str, _Remedy]:
     return doing, _Remedy("that is the driver's own work", False)
 
 
-def _on_disk(timeline: Timeline) -> tuple[str, _Remedy]:
-    step_records = [
-        step_record for step_record in timeline.step_records if Phase.DISK in step_record.phases()
-    ]
-    doing = " and ".join(
-        dict.fromkeys(
-            _DOING_ON_DISK.get(step_record.step, "the disk") for step_record in step_records
-        )
-    )
-    if size := step_records[0].file_bytes:
-        pace = text.rate(size / max(step_records[0].seconds, 1e-6))
-        return f"{doing} at {pace}", _Remedy(
-            "the disk sets that pace, or CRIU if the disk is faster", False
-        )
-    return doing, _Remedy("the disk sets that pace, not the link or the threads", False)
+def _on_disk(timeline: Timeline, seconds: float) -> tuple[str, _Remedy]:
+    steps = dict.fromkeys(x.step for x in timeline.step_records if Phase.DISK in x.phases())
+    doing = " and ".join(_DOING_ON_DISK.get(step, "the disk") for step in steps)
+    remedy = "the disk sets that pace, not the link or the threads"
+    if Task.LOAD in steps:
+        doing, remedy = _DOING_ON_DISK[Task.LOAD], "the disk sets that pace, or the page cache"
+    elif Task.DUMP in steps:
+        remedy = "the disk sets that pace, or CRIU if the disk is faster"
+    waited = sum(each.read_wait_seconds for each in timeline.insides)
+    restoring = sum(x.seconds for x in timeline.step_records if x.step is Task.RESTORE)
+    if 0 < waited < restoring / 3 and restoring > seconds / 2:
+        remedy = "the reading kept up, so the driver's copy set that pace"
+    if size := timeline.file_bytes:
+        doing += f" at {text.rate(size / max(seconds, 1e-6))}"
+    return doing, _Remedy(remedy, False)
 
 
 class _Copying:

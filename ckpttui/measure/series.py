@@ -72,10 +72,10 @@ def unmeasured_moments(timeline: Timeline) -> list[float]:
 
 
 def marks(timeline: Timeline) -> Iterator[Mark]:
-    """Where each step, or each phase of a copying step, begins."""
+    """Where each step, or each phase of a copying step or a load, begins."""
     for step_record, *_ in timeline.batches():
         start = timeline.step_records[0].started.at
-        if not (step_record.copies and step_record.samples):
+        if not ((step_record.copies or step_record.step is Task.LOAD) and step_record.samples):
             yield Mark(step_record.started.at - start, step_record.step)
             continue
         for phase, run in groupby(step_record.samples, lambda sample: sample.phase):

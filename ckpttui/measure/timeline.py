@@ -11,6 +11,7 @@ from ckpttui.model.events import (
     Check,
     Event,
     Finished,
+    Inside,
     Notice,
     Phase,
     Plan,
@@ -118,7 +119,7 @@ class StepRecord:
     def phases(self) -> dict[Phase, float]:
         """Returns the seconds in each phase. Boost's own timings, if any, refine the samples."""
         if self.step in FILE_STEPS:
-            return {Phase.DISK: self.seconds}
+            return self.phase_seconds or {Phase.DISK: self.seconds}
         inside = self.finished.inside if self.finished else None
         if inside and self.step.is_parking:  # its phases alternate, faster than the samples
             phases = {
@@ -152,7 +153,8 @@ class StepRecord:
             recent = self._disk_bytes if phase is Phase.DISK else done
         if not size or not done:
             return StepProgress(phase, None, None, last.lacking_bytes if last else None)
-        left = max(0, size - done) * self.phase_seconds[phase] / (recent or done)
+        spent = self.seconds if self.step in FILE_STEPS else self.phase_seconds[phase]
+        left = max(0, size - done) * spent / (recent or done)
         if phase is Phase.STAGE:
             left += copy_seconds(size, self.started.boosted, self.started.link_bytes_per_second)
         return StepProgress(phase, min(1.0, done / size), left)
@@ -246,6 +248,18 @@ class Timeline:
     @property
     def pids(self) -> list[int]:
         return list(dict.fromkeys(step_record.started.pid for step_record in self.step_records))
+
+    @property
+    def insides(self) -> list[Inside]:
+        return [x.finished.inside for x in self.step_records if x.finished and x.finished.inside]
+
+    @property
+    def file_bytes(self) -> int | None:
+        """What a save wrote, or what a load read, its GPU data included."""
+        own = next((x for x in self.step_records if x.file_bytes is not None), None)
+        if own and own.step is Task.LOAD:
+            return (own.file_bytes or 0) + sum(each.read_bytes for each in self.insides)
+        return own.file_bytes if own else None
 
     @property
     def boosted(self) -> bool:

@@ -62,6 +62,8 @@ class Request(Struct, frozen=True):
     @property
     def sets_wake_rule(self) -> bool:
         """Its own rule replaces any earlier one, also if it has none."""
+        if self.saved_in:  # the freeze within a save leaves a sleeper asleep
+            return self.goal is Goal.LOAD and self.wake
         return self.goal in (Goal.FREEZE, Goal.PARK)
 
     @property
@@ -212,6 +214,7 @@ class Phase(StrEnum):
     COPY = "copy"
     RELEASE = "release"  # GPU memory, or the image, is given back
     DISK = "disk"  # an image's file, or CRIU's files, are written or read
+    CRIU = "criu"  # CRIU makes the processes again
 
 
 class Source(StrEnum):
@@ -254,6 +257,8 @@ class Inside(Struct, frozen=True):
     copied_bytes: int
     ioctls: tuple[Ioctl, ...] = ()
     parked_bytes: int = 0  # the GPU memory that the step gave back
+    read_bytes: int = 0  # from the files of its image and its host copy
+    read_wait_seconds: float = 0  # how long a restore waited for them; 0 if that is unknown
 
 
 class Figures(Struct, frozen=True):

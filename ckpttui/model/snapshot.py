@@ -33,6 +33,7 @@ class Snapshot(Struct, frozen=True):
     machine: str = "x86_64"
     driver_version: str | None = None
     simulated: bool = False
+    device_prefix: str = "/dev/nvidia"  # how the paths of the GPUs' devices begin
     cannot_save: str | None = None  # why this host can neither save nor load a process
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None

@@ -133,6 +133,7 @@ class Monitor:
             machine=machine.machine,
             driver_version=nvml.driver_version(),
             simulated=self._host.simulated,
+            device_prefix=self._host.device_prefix,
             cannot_save=self._host.cannot_save(),
             memory_total_bytes=memory_total,
             memory_available_bytes=memory_available,

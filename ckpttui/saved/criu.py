@@ -7,12 +7,14 @@ import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpttui.errors import Refused, StepFailed
-from ckpttui.saved import connections
+from ckpttui.saved import connections, terminals
 from ckpttui.saved.manifest import Surroundings
+from ckpttui.saved.namespaces import Namespace, own_pid
 from ckpttui.support import log
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -26,11 +28,13 @@ _NEW_KERNEL, _OLDEST_FOR_NEW_KERNEL = (6, 16), (4, 2)
 # CRIU calls it an error when it cannot raise its own limits, and then goes on.
 _ERROR = re.compile(r"Error \([^)]*\): (?!rlimit: )(.*)")
 _LOG_LINES_KEPT = 40
+_PID_TAKEN = re.compile(
+    r"Can't fork for \d+: File exists|do not match expected|create a thread: -17"
+)
 _REMEDIES = {
     r"No space left|quota exceeded": "Make room on that disk",
     r"Address already in use": "Another program has its port. End that one first",
     r"link remap.*File exists": f"If no other save or load runs, remove {_LINKS} beside that file",
-    r"File exists|do not match expected": "One of its pids was taken meanwhile. Try again",
     r"bad (size|build-ID|mode)": "That file has changed since the save. Put it back, or save again",
     r"Can't open file|No such file": "Put that file back as it was at the save, or save again",
     r"External socket|half of stream": "Close its socket to a program outside its tree",
@@ -42,16 +46,22 @@ class Unusable(Refused):
     """There is no CRIU here that can be used. The remedy is `HOW_TO_GET`."""
 
 
+class PidTaken(StepFailed):
+    """Nothing was restored, because a process or thread had a pid that the tree needs."""
+
+
 class Criu(NamedTuple):
     path: str
     version: str
+    namespace: Namespace = Namespace()  # It runs there.
 
     def dump(
         self, pid: int, directory: Path, surroundings: Surroundings, shared_names: Iterable[str]
     ) -> None:
         """Dumps the tree and leaves it running, also on failure. Raises `StepFailed`."""
-        options = ["--tree", str(pid), "--leave-running", "--link-remap", "--skip-in-flight"]
-        options += ["--ghost-limit", "1G", "--action-script", str(_HOOK)]
+        options = ["--tree", str(own_pid(pid)), "--leave-running", "--link-remap"]
+        options += ["--skip-in-flight", "--ghost-limit", "1G", "--action-script", str(_HOOK)]
+        options += ["--shell-job"] if surroundings.has_terminal else []
         for stream in surroundings.streams:
             if stream.key.startswith(b"socket:"):
                 options += ["--external", os.fsdecode(stream.key).replace("socket:", "unix")]
@@ -60,16 +70,18 @@ class Criu(NamedTuple):
             names.flush()
             variables = {
                 "CKPTTUI_SHARED_NAMES": names.name,
-                "CKPTTUI_SHARED_ARCHIVE": str(directory / _SHARED_ARCHIVE),
+                "CKPTTUI_SHARED_ARCHIVE": _SHARED_ARCHIVE,
             }
             self._run("dump", directory, surroundings, options, variables=variables)
         if surroundings.has_internal_tcp:
             connections.close_external(directory)
+        if surroundings.has_terminal:
+            terminals.replace_by_file(directory)
 
     def restore(
         self, directory: Path, surroundings: Surroundings, fds: Mapping[bytes, int]
     ) -> None:
-        """Restores the tree, with `fds` in place of the saved streams. Raises `StepFailed`."""
+        """Restores the tree, with `fds` in place of the files so named. Raises `StepFailed`."""
         options = ["--restore-detached"]
         for key, fd in fds.items():
             options += ["--inherit-fd", f"fd[{fd}]:{os.fsdecode(key)}"]
@@ -94,8 +106,15 @@ class Criu(NamedTuple):
         fds: Sequence[int] = (),
         variables: Mapping[str, str] = {},
     ) -> None:
-        with tempfile.TemporaryDirectory() as work, open(f"{work}/output.log", "wb") as output:
-            command = [self.path, verb, "--images-dir", str(directory), "--work-dir", work]
+        with (
+            tempfile.TemporaryDirectory() as work,
+            open(f"{work}/output.log", "wb") as output,
+            ExitStack() as cleanup,
+        ):
+            images = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+            cleanup.callback(os.close, images)
+            command = [self.path, verb, "--images-dir", f"/proc/self/fd/{images}"]
+            command += ["--work-dir", work]
             # No plugin is loaded, because CRIU's CUDA plugin would freeze and thaw on its own.
             command += ["--no-default-config", "--libdir", work, "--log-file", "criu.log"]
             command += ["--file-locks", "--manage-cgroups=ignore", "--network-lock", "skip"]
@@ -104,18 +123,20 @@ class Criu(NamedTuple):
                 command.append("--shell-job")
             # CRIU gets its own session, because a signal that ends it half-way can end the tree.
             code = subprocess.call(
-                [*command, *options],
+                self.namespace.command([*command, *options]),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=fds,
+                pass_fds=(images, *fds),
                 env={**os.environ, **variables},
                 start_new_session=True,
                 umask=0o077,
             )
             if code:
                 texts = (path.read_text(errors="replace") for path in Path(work).glob("*.log"))
-                raise StepFailed(_explain(verb, code, "".join(texts)))
+                said = "".join(texts)
+                failure = PidTaken if _PID_TAKEN.search(said) else StepFailed
+                raise failure(_explain(verb, code, said))
 
 
 def find() -> Criu:

@@ -14,7 +14,7 @@ import psutil
 from ckpttui.errors import BadFile
 from ckpttui.host.system import user_name
 
-_PAGES = "pages-*.img"
+_PAGES, _GPU_DATA = "pages-*.img", "gpu-*"
 _GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _FLUSH_INTERVAL = 0.1
 
@@ -106,6 +106,10 @@ def _self_or_parent(name: str) -> str:
 
 def page_bytes(directory: Path) -> int:
     return sum(path.stat().st_size for path in directory.glob(_PAGES))
+
+
+def gpu_files(directory: Path) -> list[Path]:
+    return sorted(directory.glob(_GPU_DATA))
 
 
 def sync(*paths: Path) -> None:

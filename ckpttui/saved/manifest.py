@@ -12,7 +12,7 @@ from ckpttui.model import Gpu, Share, Span
 from ckpttui.support import files
 from ckpttui.support.text import MIB
 
-NAME, FORMAT, VERSION = "manifest.json", "ckpttui-saved", 1
+NAME, FORMAT, VERSION = "manifest.json", "ckpttui-saved", 2
 _MAX_BYTES = 16 * MIB
 
 
@@ -26,6 +26,7 @@ class SavedProcess(Struct, frozen=True):
     image_bytes: int | None
     image: Span | None
     guarded: bool | None
+    disk_bytes: int = 0  # This much of its GPU data is in the save's `gpu_files`.
 
 
 class Stream(Struct, frozen=True):
@@ -41,6 +42,7 @@ class Surroundings(Struct, frozen=True):
     leads_session: bool
     has_internal_tcp: bool = msgspec.field(name="talks_to_itself")
     streams: tuple[Stream, ...]
+    has_terminal: bool = False
 
 
 class Manifest(Struct, frozen=True):
@@ -62,10 +64,25 @@ class Manifest(Struct, frozen=True):
     surroundings: Surroundings
     files: dict[str, int]  # This maps each file's name to its size.
     checksums: dict[str, str] | None = None  # Saves made before release 0.2.0 have none.
+    # Version 1 has none of the fields below. Every pid here is the one that its process knows.
+    command: str | None = None  # This is the root's.
+    # These two map a file's name in the save to CRIU's name for it. The helper checks GPU data as
+    # it reads that, so those files have no checksum here.
+    gpu_files: dict[str, bytes] = {}
+    helpers: dict[str, bytes] = {}  # An upgrade of ckpttui replaces the installed library.
+    nvml_openings: dict[int, int] = {}  # This is how often each pid closed NVML for the save.
 
     @property
-    def bytes(self) -> int:
-        return sum(self.files.values())
+    def root_command(self) -> str | None:
+        return self.command or next((x.command for x in self.members if x.pid == self.root), None)
+
+    @property
+    def host_files(self) -> list[str]:
+        return [name for name in self.files if name not in self.gpu_files]
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.files[name] for name in self.host_files)
 
 
 class _Header(Struct):
@@ -95,7 +112,9 @@ def read(directory: Path, shown_as: str) -> Manifest:
         manifest = msgspec.json.decode(data, type=Manifest)
         if not (manifest.members and {manifest.root, *manifest.pids} <= set(manifest.tids)):
             raise ValueError("its lists of pids and threads disagree")
-        if manifest.checksums is not None and manifest.checksums.keys() != manifest.files.keys():
+        if not {*manifest.gpu_files, *manifest.helpers} <= manifest.files.keys():
+            raise ValueError("its lists of files disagree")
+        if manifest.checksums is not None and manifest.checksums.keys() != {*manifest.host_files}:
             raise ValueError("its lists of files and checksums disagree")
     except FileNotFoundError:
         raise BadFile(
@@ -108,7 +127,7 @@ def read(directory: Path, shown_as: str) -> Manifest:
     for name, size in manifest.files.items():
         if sizes.get(name) != size:
             found = f"has {sizes[name]} bytes instead of {size}" if name in sizes else "is missing"
-            raise _damaged(shown_as, f"{name} {found}")
+            raise damaged(shown_as, f"{name} {found}")
     return manifest
 
 
@@ -116,8 +135,8 @@ def verify(manifest: Manifest, found: dict[str, str], shown_as: str) -> None:
     """Raises `BadFile` if a checksum in `found` differs from the one that the save recorded."""
     for name, checksum in (manifest.checksums or {}).items():
         if found[name] != checksum:
-            raise _damaged(shown_as, f"{name} does not match its checksum")
+            raise damaged(shown_as, f"{name} does not match its checksum")
 
 
-def _damaged(shown_as: str, fault: str) -> BadFile:
+def damaged(shown_as: str, fault: str) -> BadFile:
     return BadFile(f"{shown_as} is damaged: {fault}. Copy or save it again")

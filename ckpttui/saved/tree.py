@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,22 +11,31 @@ import psutil
 
 from ckpttui.host import procfs
 from ckpttui.model import ProcessId
+from ckpttui.saved import namespaces
 from ckpttui.saved.criu import SHARED_MEMORY
 from ckpttui.saved.manifest import Stream, Surroundings
 
-_NAMESPACES = ("pid", "mnt", "net", "user")
-_TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
+_TERMINAL = re.compile(r"/dev/(pts/\d+|ptmx|tty\w*|console)")
+_EPOLL = "anon_inode:[eventpoll]"
 
 
 class TreeProcess(NamedTuple):
     id: ProcessId
     paths: frozenset[str]  # These are the files that it has open or mapped.
     shared_names: frozenset[str]  # These are the files in /dev/shm that it maps for writing.
+    streams: frozenset[str]  # These are its standard streams.
+    watched: frozenset[str]  # These are the files that it waits for with epoll.
     in_container: bool
+    forked_from: int | None  # This is its parent, unless it has executed another program since.
+
+    def terminal_in_use(self, root: "TreeProcess") -> str | None:
+        """A terminal that no plain file could replace, as one can the root's standard streams."""
+        used = (self.paths - root.streams) | self.watched
+        return next(filter(_TERMINAL.fullmatch, used), None)
 
     @property
-    def terminal(self) -> str | None:
-        return next(filter(_TERMINAL.fullmatch, self.paths), None)
+    def has_nvml(self) -> bool:
+        return any("/libnvidia-ml.so" in path for path in self.paths)
 
     @property
     def uses_io_uring(self) -> bool:
@@ -37,11 +47,11 @@ class TreeProcess(NamedTuple):
 
 def read(root: int) -> list[TreeProcess]:
     """Lists the tree, root first. Raises `OSError` if the root has gone or one is unreadable."""
-    processes = [_read_process(root)]
+    processes = [read_process(root)]
     with suppress(psutil.NoSuchProcess):
         for child in psutil.Process(root).children(recursive=True):
             with suppress(*procfs.GONE):
-                processes.append(_read_process(child.pid))
+                processes.append(read_process(child.pid))
     return processes
 
 
@@ -67,6 +77,7 @@ def surroundings(processes: list[TreeProcess]) -> Surroundings:
         leads_session=os.getsid(root) == root,
         has_internal_tcp=any((remote, local) in ends for local, remote in ends),
         streams=tuple(filter(None, (_stream(root, fd) for fd in range(3)))),
+        has_terminal=any(map(_TERMINAL.fullmatch, processes[0].streams)),
     )
 
 
@@ -83,6 +94,8 @@ def _stream(pid: int, fd: int) -> Stream | None:
         return None
     if target.startswith((b"pipe:", b"socket:")):
         return Stream(fd, target)
+    if _TERMINAL.fullmatch(os.fsdecode(target)):
+        return Stream(fd, target.removeprefix(b"/"))
     # CRIU refuses a file that has grown since the save, unless it is open only to append.
     flags = int(procfs.Status(procfs.read(pid, f"fdinfo/{fd}")).words("flags")[0], 8)
     appends = flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
@@ -91,19 +104,25 @@ def _stream(pid: int, fd: int) -> Stream | None:
     return None
 
 
-def _read_process(pid: int) -> TreeProcess:
-    mappings = procfs.mappings(pid)
+def read_process(pid: int) -> TreeProcess:
+    mappings, files, found = procfs.mappings(pid), procfs.open_files(pid), procfs.stat(pid)
     shared = {each.path for each in mappings if each.permissions == "rw-s"}
     return TreeProcess(
         procfs.identify(pid),
-        frozenset([*procfs.open_files(pid).values(), *(each.path for each in mappings)]),
+        frozenset([*files.values(), *(each.path for each in mappings)]),
         frozenset(
             os.path.relpath(path, SHARED_MEMORY)
             for path in shared
             if path.startswith(f"{SHARED_MEMORY}/") and not path.endswith(" (deleted)")
         ),
-        any(
-            os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/self/ns/{name}")
-            for name in _NAMESPACES
-        ),
+        frozenset(files[fd] for fd in range(3) if fd in files),
+        frozenset(files[fd] for fd in _watched_fds(pid, files) if fd in files),
+        not namespaces.of(pid).holds(pid),
+        found.parent if found.only_forked else None,
     )
+
+
+def _watched_fds(pid: int, files: dict[int, str]) -> Iterator[int]:
+    for fd in (fd for fd, path in files.items() if path == _EPOLL):
+        with suppress(FileNotFoundError):
+            yield from map(int, re.findall(r"tfd:\s*(\d+)", procfs.read(pid, f"fdinfo/{fd}")))

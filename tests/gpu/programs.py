@@ -134,7 +134,7 @@ def _streamed(reply, on_token):
 
 
 @contextmanager
-def serving(directory, *flags, **popen_options):
+def serving(directory, *flags, launcher=(), **popen_options):
     """Yields the pid of `transformers serve`, and a function that asks it something.
 
     A directory that holds no model yet gets a tiny one. With `on_token`, the answer is streamed.
@@ -165,7 +165,8 @@ def serving(directory, *flags, **popen_options):
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen([program, "serve", directory, *place, *flags], **popen_options) as server:
+    line = [*launcher, program, "serve", directory, *place, *flags]
+    with subprocess.Popen(line, **popen_options) as server:
         try:
             eventually(listening, timeout=120)
             yield server.pid, ask

@@ -75,7 +75,7 @@ class Server:
 
 
 @contextmanager
-def serving(engine, model):
+def serving(engine, model, launcher=(), **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -85,7 +85,7 @@ def serving(engine, model):
     line += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", str(port)]
     line += shlex.split(os.environ.get("CKPTTUI_TEST_ENGINE_FLAGS", ""))
     began = time.monotonic()
-    with subprocess.Popen(line, stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen([*launcher, *line], stdin=subprocess.DEVNULL, **options) as process:
         try:
             eventually((server := Server(process, port)).is_ready, timeout=300)
             report(f"{engine} started in {time.monotonic() - began:.0f} s")
@@ -123,12 +123,17 @@ def take_turns(name, servers, alone, count, link):
     assert away["parked"] and not running["parked"]
 
 
-@pytest.mark.parametrize("engine", SELECTORS)
-def test_two_servers_take_turns_by_parking(empty_card, engine):
+def model_for(engine):
     if not importlib.util.find_spec(engine):
         pytest.skip(f"needs {engine}")
     if not (model := os.environ.get("CKPTTUI_TEST_MODEL")):
         pytest.skip("needs CKPTTUI_TEST_MODEL, the folder of a model")
+    return model
+
+
+@pytest.mark.parametrize("engine", SELECTORS)
+def test_two_servers_take_turns_by_parking(empty_card, engine):
+    model = model_for(engine)
     with workload(1) as probe:
         link = probe.order("link")["pinned_in"]
     switches = int(os.environ.get("CKPTTUI_TEST_SWITCHES", 12))

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from helpers import cli_json, listed
+from helpers import cli_json, command, listed
 from real_criu import end, real_criu
 
 from ckpttui.support import log, text
@@ -35,7 +35,7 @@ def drop_from_page_cache(directory):
 
 def disk_seconds(directory):
     """What the disk alone needs to deliver the pages, with several direct reads in flight."""
-    pages = directory.glob("pages-*.img")
+    pages = [*directory.glob("pages-*.img"), *directory.glob("gpu-*")]
     blocks = [(path, at) for path in pages for at in range(0, path.stat().st_size, BLOCK)]
 
     def read(share):
@@ -56,14 +56,6 @@ def timed(*arguments):
     began = time.monotonic()
     steps = cli_json(*arguments)["steps"]
     return time.monotonic() - began, {step["step"]: round(step["seconds"], 2) for step in steps}
-
-
-def without_io_uring(directory):
-    """uvloop's libuv opens a ring, and not every version heeds the variable. So it is hidden."""
-    directory.mkdir()
-    (directory / "uvloop.py").write_text("raise ImportError")
-    path = os.pathsep.join(filter(None, (str(directory), os.environ.get("PYTHONPATH"))))
-    return os.environ | {"PYTHONPATH": path, "UV_USE_IO_URING": "0"}
 
 
 def show_logs(*paths):
@@ -90,7 +82,7 @@ def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, mo
             stdout=cleanup.enter_context(output.open("ab")),
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            env=without_io_uring(tmp_path / "hidden"),
+            launcher=command("run", "--"),
         )
         with server as (pid, ask):
             first = ask(PROMPTS[0])
@@ -117,8 +109,7 @@ def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, mo
             began = time.monotonic()
             seconds, steps = timed("load", saved)
             first = ask(PROMPTS[0])
-            ratio = (seconds - steps["restore"] - steps["unlock"]) / disk
-            print(f"load: {seconds:.1f} s, {steps}; less the thaw, {ratio:.2f}x the disk's time")
+            print(f"load: {seconds:.1f} s, {steps}; {seconds / disk:.2f}x the disk's time")
             print(f"      to the first answer: {time.monotonic() - began:.1f} s")
             assert [first, *map(ask, PROMPTS[1:])] == answers
             loaded = listed(pid)

@@ -1,5 +1,6 @@
 """`ckpttui run`: libcuda loads the helper, because CUDA_INJECTION64_PATH names it."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -41,6 +42,18 @@ def test_run_keeps_status_signals_and_preloads(monkeypatch):
     assert cli("run", "sh", "-c", script, code=7).stdout == plain.stdout
     cli("run", "--", "sh", "-c", "kill -TERM $$", code=-signal.SIGTERM)
     assert "cannot run" in cli("run", "no-such-program", code=127).stderr
+
+
+def test_run_makes_io_uring_unavailable_to_children_too_unless_it_is_allowed():
+    code = (
+        "import ctypes; libc = ctypes.CDLL(None, use_errno=True); "
+        "print(libc.syscall(425, 1, ctypes.create_string_buffer(120)) >= 0, ctypes.get_errno(), "
+        "libc.prctl(39, 0, 0, 0, 0))"  # whether setuid programs have lost their effect
+    )
+    program = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
+    plain = subprocess.check_output(program, text=True)
+    assert cli("run", "--", *program).stdout.split()[:2] == ["False", str(errno.ENOSYS)]
+    assert cli("run", "--allow-io-uring", "--", *program).stdout == plain
 
 
 def test_a_program_that_never_starts_cuda_holds_nothing_of_the_helper():

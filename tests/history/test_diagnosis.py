@@ -103,7 +103,7 @@ def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
     [
         (
             [by_criu(Task.LOAD, 9, 9), boosted(Task.RESTORE, 8, 1, at=9)],
-            "90% of 10.0 s went to reading the save at 1.0 GiB/s",
+            "90% of 10.0 s went to reading and checking the save at 1.0 GiB/s",
         ),
         ([by_criu(Task.DUMP, 8, 4)], "writing the save at 2.0 GiB/s"),
         ([[StepStarted(1, Task.SPILL, 0), StepFinished(1, Task.SPILL, 3)]], "moving the image"),
@@ -113,6 +113,20 @@ def test_legs_that_overlap_count_their_seconds_once_and_their_bytes_together():
 )
 def test_the_disks_time_is_put_down_to_the_disk(step_records, words):
     assert words in said(*step_records) and "the disk sets that pace" in said(*step_records)
+
+
+def test_a_load_is_put_down_to_criu_or_the_driver_when_the_reading_was_quick():
+    started, read, finished = by_criu(Task.LOAD, 1, 1)
+    made = Sample(1, 5, 4, None, None, 0, Phase.CRIU, Source.NONE)
+    assert "80% of 5.0 s went to CRIU" in said([started, read, made, replace(finished, at=5)])
+
+    def with_restore(waited):
+        *restore, end = boosted(Task.RESTORE, 40, 4, at=1, phase=Phase.DISK)
+        inside = replace(end.inside, read_bytes=9 * GIB, read_wait_seconds=waited)
+        return said([started, read, finished], [*restore, replace(end, inside=inside)])
+
+    assert "the save at 2.0 GiB/s; the disk sets that pace" in with_restore(waited=3)
+    assert "the reading kept up" in with_restore(waited=0.1)
 
 
 def test_time_left_follows_the_disk_once_the_image_has_outgrown_memory():

@@ -63,7 +63,7 @@ def test_version_1_opens_whole():
     for standing in expected["events"][-1]["standings"]:
         standing.update(image_ram_bytes=None, image_disk_bytes=None)  # it did not have these
     for inside in filter(None, (event.get("inside") for event in expected["events"])):
-        inside.update(parked_bytes=0)  # nor this
+        inside.update(parked_bytes=0, read_bytes=0, read_wait_seconds=0)  # nor these
     assert json.loads(recording.encode(recording.load(VERSION_1))) == expected
 
 

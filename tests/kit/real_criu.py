@@ -5,41 +5,22 @@ import json
 import os
 import signal
 import socket
-import sys
 from contextlib import contextmanager, suppress
 
+import psutil
 from helpers import ROOT, customised, lacking
 
-from ckpttui.demo.gpu import FOLLOWS_LOADS
+from ckpttui.demo.gpu import IN_CONTAINERS, Simulation
+from ckpttui.monitor.snapshots import Monitor
 from ckpttui.saved import criu
 
 _PR_SET_CHILD_SUBREAPER = 36
 
-# The simulated GPU knows a process by its start time, which is new after a load. So this runs the
-# real CRIU and then tells the GPU, and the stand-in below keeps what the GPU was told.
-_TELLING_THE_GPU = """#!/bin/sh
-{criu} "$@" || exit
-[ "$1" = restore ] || exit 0
-exec {python} -c '
-from ckpttui.demo.gpu import Path, Simulation, procfs
-simulation = Simulation(Path("{simulation}"))
-for slot in simulation.slots():
-    if procfs.is_process(slot.pid):
-        simulation.write(slot._replace(started=procfs.stat(slot.pid).started))
-'
-"""
 # It takes orders over TCP, since a load cuts its pipes.
 LOADABLE = """
 import json, os, socket
-from ckpttui.demo import gpu, standin
+from ckpttui.demo import standin
 
-write = gpu.Simulation.write
-
-def write_keeping_the_start(simulation, slot):
-    known = next((each for each in simulation.slots() if each.pid == slot.pid), slot)
-    write(simulation, slot._replace(started=known.started))
-
-gpu.Simulation.write = write_keeping_the_start
 listener = socket.create_server(("127.0.0.1", 0))
 obey = standin._carry_out
 
@@ -49,7 +30,7 @@ def serve(*state):
             order = json.loads(client.recv(4096))
             print("ordered to", order["do"], flush=True)
             answer = eval(order["code"]) if order["do"] == "eval" else obey(order, *state)
-            client.sendall(json.dumps(answer).encode())
+            client.sendall(json.dumps(answer).encode() + b"\\n")
 
 def leave_stdin(order, *state):
     print(listener.getsockname()[1], flush=True)
@@ -72,15 +53,24 @@ def real_criu(monkeypatch):
     try:
         yield
     finally:
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child.name() == "ckpttui-init":
+                    end(child.pid)
         prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
-def tell_gpu_of_loads(rig, directory, monkeypatch):
-    values = {"criu": criu.find().path, "simulation": rig.simulation.directory}
-    (directory / "criu").write_text(_TELLING_THE_GPU.format(python=sys.executable, **values))
-    (directory / "criu").chmod(0o755)
-    monkeypatch.setenv("PATH", str(directory), prepend=os.pathsep)
-    (rig.simulation.directory / FOLLOWS_LOADS).touch()
+def follow_loads(rig):
+    """The simulated GPU then knows a stand-in by a lock, which a load brings back."""
+    (rig.simulation.directory / IN_CONTAINERS).touch()
+    rig.simulation = Simulation(rig.simulation.directory)
+    rig.host = rig.simulation.host()
+    rig.monitor = Monitor(rig.host)
+
+
+def flip_a_bit(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
 
 
 def end(pid):
@@ -94,12 +84,12 @@ def end(pid):
 class Loadable:
     """`code` runs in the stand-in before it starts."""
 
-    def __init__(self, rig, code="", **options):
-        child = rig.start(wrapper=customised(LOADABLE + code), **options)
+    def __init__(self, rig, code="", launcher=(), **options):
+        child = rig.start(wrapper=[*launcher, *customised(LOADABLE + code)], **options)
         self.pid, self._port = child.pid, child.order("listen")
         rig.cleanup.callback(end, self.pid)
 
     def order(self, do, **details):
         with socket.create_connection(("127.0.0.1", self._port), timeout=60) as client:
             client.sendall(json.dumps({"do": do, **details}).encode())
-            return json.loads(client.makefile().read())
+            return json.loads(client.makefile().readline())

@@ -1,5 +1,6 @@
 """Processes that earlier releases left frozen or parked, with their own code, helper and files."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -10,6 +11,7 @@ from functools import cache
 
 import pytest
 from helpers import ROOT, cli, cli_json, eventually, listed, state
+from real_criu import Loadable, end
 from sharers import parkable, sharing
 
 from ckpttui.host import procfs
@@ -110,3 +112,23 @@ def test_a_sharer_takes_over_the_rule_of_its_killed_worker(rig, earlier):
     os.kill(rig.seen(job).ledger.wake.owner.pid, signal.SIGKILL)
     with sharing("--all"):
         assert job.order("verify")
+
+
+@pytest.mark.parametrize("commit", ["c6d3d31", "710c9f0"])
+def test_its_save_loads_and_can_be_saved_again(rig, earlier, place, monkeypatch, commit):
+    monkeypatch.setenv("CKPTTUI_SIMULATION_FOLLOWS_LOADS", "1")
+    job = Loadable(rig, mib=48)
+    (slot,) = rig.simulation.slots()
+    # That release's simulated GPU knows a stand-in by its pid and its start.
+    rig.simulation.write(slot._replace(started=procfs.stat(job.pid).started))
+    (rig.simulation.directory / "slots" / f"{job.pid}.lock").touch()
+    assert earlier("save", job.pid, place, "--stop", commit=commit).wait() == 0
+    (rig.simulation.directory / "slots" / str(job.pid)).unlink()
+    end(job.pid)
+    assert json.loads((place / "manifest.json").read_text())["version"] == 1
+    cli("load", place, "--wake")
+    assert state(job.pid) == "checkpointed" and job.order("verify")
+    cli("save", job.pid, place.with_name("again"), "--stop")
+    end(job.pid)
+    cli("load", place.with_name("again"))
+    assert job.order("verify")

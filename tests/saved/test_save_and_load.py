@@ -12,33 +12,23 @@ from pathlib import Path
 
 import pytest
 from helpers import cli, cli_json, state
-from real_criu import Loadable, end, real_criu, tell_gpu_of_loads
+from real_criu import Loadable, end, flip_a_bit
 from sharers import parkable
 
 import ckpttui
 from ckpttui.control import runner
-from ckpttui.demo.gpu import FOLLOWS_LOADS
+from ckpttui.demo.gpu import IN_CONTAINERS
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, State
 from ckpttui.model.events import Notice, Outcome, Phase, Request, StepFinished, StepStarted, Task
 from ckpttui.records.locks import Locks
-from ckpttui.saved.criu import saved_shared_files
+from ckpttui.saved.criu import find, saved_shared_files
 from ckpttui.saved.directory import is_in_memory
 from ckpttui.support.text import MIB
 
-
-@pytest.fixture(autouse=True)
-def criu(root, rig, tmp_path, monkeypatch, helper_built):
-    with real_criu(monkeypatch):
-        tell_gpu_of_loads(rig, tmp_path, monkeypatch)
-        yield
-
-
-@pytest.fixture
-def place(tmp_path):
-    return tmp_path / "saved"
+pytestmark = pytest.mark.usefixtures("place")
 
 
 def run(rig, goal, place, pid=None, watch=lambda event: None, cancelled=None, **options):
@@ -63,13 +53,7 @@ def remove_checksums(place):
     """Leaves the manifest as it was written before saves had checksums."""
     manifest = json.loads((place / "manifest.json").read_text())
     del manifest["checksums"]
-    assert manifest["version"] == 1 and "talks_to_itself" in manifest["surroundings"]
     (place / "manifest.json").write_text(json.dumps(manifest))
-
-
-def flip_a_bit(path, offset):
-    with path.open("r+b") as file:
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
 
 
 def open_to_others(place):
@@ -91,7 +75,7 @@ def test_a_saved_process_runs_on_and_is_loaded_again_and_again(rig, place):
     assert place.stat().st_mode & 0o777 == 0o700
     (member,) = json.loads((place / "manifest.json").read_text())["members"]
     assert (member["user"], member["footprint"][0]["bytes"]) == ("root", 8 * MIB)
-    assert f"needs pid {child.pid}" in refusal(rig, Goal.LOAD, place)
+    assert f"running already, as {child.pid}" in refusal(rig, Goal.LOAD, place)
 
     end(child.pid)
     report = cli_json("load", place)
@@ -110,13 +94,13 @@ def test_a_saved_process_runs_on_and_is_loaded_again_and_again(rig, place):
     assert max(each.fraction or 0 for each in progress if each.step == "load") > 0.9
 
 
-def test_a_parked_process_is_saved_whole_and_without_its_host_copy(rig, place):
+def test_a_parked_process_is_saved_without_coming_back(rig, place):
     child = parkable(Loadable(rig, mib=66))
     own = procfs.status(child.pid).number("RssAnon")
     cli("park", child.pid)
     steps = [each["step"] for each in cli_json("save", child.pid, place)["steps"]]
     assert steps == ["lock", "checkpoint", "dump"]
-    assert sum(each.stat().st_size for each in place.glob("pages-*.img")) - own < 100 * MIB
+    assert sum(each.stat().st_size for each in place.glob("pages-*.img")) - own < 8 * MIB
     end(child.pid)
     cli("load", place)
     assert child.order("verify") and cli_json("park", child.pid)["processes"][0]["parked"]
@@ -131,8 +115,9 @@ def test_zeros_are_not_written_even_after_they_were_read(rig, place):
     def assert_a_quarter(directory):
         report = cli_json("save", child.pid, directory)
         pages = sum(each.stat().st_size for each in directory.glob("pages-*.img"))
-        assert pages - own == pytest.approx(32 * MIB, abs=4 * MIB)
-        assert History(rig.host).load(report["history_id"]).bytes == pages
+        image = (directory / f"gpu-{child.pid}-image").stat().st_size
+        assert image == 32 * MIB and pages < own + 4 * MIB
+        assert History(rig.host).load(report["history_id"]).bytes == pages + image
 
     assert_a_quarter(place.with_name("of-the-running"))
     cli("freeze", child.pid)
@@ -150,27 +135,27 @@ def test_zeros_are_not_written_even_after_they_were_read(rig, place):
     assert finished.outcome is Outcome.DONE, finished.error
     ((restore, image, status),) = loaded
     assert (restore.image_bytes, restore.estimated) == (128 * MIB, False)
-    assert (image.span, image.ram_bytes) == (before.image.span, before.image.ram_bytes)
-    assert 32 * MIB <= image.ram_bytes <= 34 * MIB and status.number("RssAnon") < own + 36 * MIB
+    assert (image.span, image.ram_bytes, image.disk_bytes) == (before.image.span, 0, 32 * MIB)
+    assert status.number("RssAnon") < own + 4 * MIB
     assert child.order("verify")
-    assert {each.phase for each in Timeline.of(events).step_records[0].samples} == {Phase.DISK}
+    assert list(Timeline.of(events).step_records[0].phases()) == [Phase.DISK, Phase.CRIU]
 
 
-def test_an_image_on_disk_is_refused_and_the_remedy_works(rig, place, tmp_path):
+def test_an_image_on_disk_is_saved_as_it_is(rig, place, tmp_path):
     child = Loadable(rig)
     if is_in_memory(str(tmp_path)):
         pytest.skip("needs a temporary directory on a disk")
     frozen = cli_json("freeze", child.pid, "--disk", tmp_path)
-    assert "Thaw it first" in refusal(rig, Goal.SAVE, place, child.pid, force=True)
-    assert not place.exists()
+    cli("save", child.pid, place)
     for report in (frozen, cli_json("thaw", child.pid)):
         assert any("disk" in step["phases"] for step in report["steps"])
-    cli("save", child.pid, place)
+    end(child.pid)
+    cli("load", place)
     assert child.order("verify")
 
 
 def test_the_demo_says_that_it_can_neither_save_nor_load(rig, place):
-    (rig.simulation.directory / FOLLOWS_LOADS).unlink()
+    (rig.simulation.directory / IN_CONTAINERS).unlink()
     for goal, pid in ((Goal.SAVE, os.getpid()), (Goal.LOAD, None)):
         assert "The demo cannot save or load" in refusal(rig, goal, place, pid, force=True)
 
@@ -203,7 +188,6 @@ sleeper = subprocess.Popen(["sleep", "600"])
     assert ckpttui.save(child.pid, place, stop=True).states == {}
     assert not procfs.is_process(child.pid) and not procfs.is_process(sleeper)
     assert rig.monitor.deaths() == ()
-    assert "must still collect it" in refusal(rig, Goal.LOAD, place)
 
     # As after a reboot, but for the log, which has grown.
     end(child.pid), end(sleeper), shared.unlink(), semaphore.unlink()
@@ -226,12 +210,16 @@ sleeper = subprocess.Popen(["sleep", "600"])
     assert links and not any(each.exists() for each in links)
 
 
-def test_a_save_whose_contents_have_changed_is_refused_before_criu_runs(rig, place, tmp_path):
+def test_a_save_whose_contents_have_changed_is_refused_before_criu_runs(
+    rig, place, tmp_path, monkeypatch
+):
     child = Loadable(rig, mib=48)
     cli("save", child.pid, place, "--stop")
     end(child.pid)
     program = tmp_path / "criu"
-    program.write_text(program.read_text().replace("\n", f'\necho "$1" >>{tmp_path}/verbs\n', 1))
+    program.write_text(f'#!/bin/sh\necho "$1" >>{tmp_path}/verbs\nexec {find().path} "$@"')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     pages, files = place / "pages-1.img", place / "files.img"
     for path, offset in ((pages, 0), (pages, pages.stat().st_size - 1), (files, 20)):
         flip_a_bit(path, offset)
@@ -414,7 +402,7 @@ def test_what_criu_cannot_save_is_refused_untouched(rig, place):
     place.mkdir()
     (place / "precious").touch()
     words = refusal(rig, Goal.SAVE, place, child.pid)
-    assert "has the terminal /dev/pts/" in words and "is not empty" in words
+    assert "uses the terminal /dev/pt" in words and "is not empty" in words
     assert ("uses io_uring" in words) == has_ring
     assert "No such file" in refusal(rig, Goal.SAVE, place / "no" / "parent", child.pid)
     assert child.order("report")["steps"] == [] and (place / "precious").exists()
@@ -437,7 +425,7 @@ def test_a_load_checks_the_directory_and_the_host(rig, place):
         return words
 
     assert "driver 575.1" in refused_with("580.178.04", "575.1")
-    assert "Upgrade ckpttui" in refused_with('"version": 1', '"version": 2')
+    assert "Upgrade ckpttui" in refused_with('"version": 2', '"version": 3')
     assert "is damaged" in refused_with('"members"', "")
     assert "files and checksums disagree" in refused_with('"pstree.img": "', '"other.img": "')
     assert "gone.img is missing" in refused_with("pstree.img", "gone.img")
@@ -477,12 +465,14 @@ def test_a_load_checks_the_directory_and_the_host(rig, place):
     assert child.order("verify")
 
 
-def test_doctor_tells_of_a_criu_that_is_too_old(tmp_path):
+def test_doctor_tells_of_a_criu_that_is_too_old(tmp_path, monkeypatch):
     def finding():
         return next(x for x in cli_json("doctor")["findings"] if x["topic"] == "CRIU")
 
     assert finding()["level"] == "ok"
     (tmp_path / "criu").write_text("#!/bin/sh\necho Version: 3.17.1")
+    (tmp_path / "criu").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     old = finding()
     assert old["level"] == "warn" and "3.17.1 is too old" in old["message"] and "4.2" in old["fix"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import customised
 from pictures import screen_text, settle, until
-from real_criu import LOADABLE, end, real_criu, tell_gpu_of_loads
+from real_criu import LOADABLE, end, follow_loads, real_criu
 from screens import headless
 
 from ckpttui.demo.gpu import Simulation
@@ -110,7 +110,9 @@ def test_a_counter_is_saved_ended_and_loaded(stage, rig, tmp_path, monkeypatch, 
 
     with real_criu(monkeypatch):
         rig.simulation = Simulation(Path(os.environ[SIMULATION_VARIABLE]))  # the tour's own
-        tell_gpu_of_loads(rig, tmp_path, monkeypatch)
+        (rig.simulation.directory / "slots" / str(stage.counter.pid)).unlink()
+        follow_loads(rig)
+        stage.host, stage.monitor, stage.counter = rig.host, rig.monitor, rig.start(counter=True)
         monkeypatch.setattr(stage, "start_counter_to_save", start_counter_to_save)
         first, saved, loaded = results_of("Save and load", stage)
     assert first.endswith("answers 101.") and "has ended" in saved and loaded.endswith(" 102.")

@@ -105,6 +105,6 @@ def request_from(given: common.Globals, goal: Goal, **chosen: Any) -> Request:
         chosen["wait"] = True
     if chosen.get("keep_image"):
         chosen["boost"] = True
-    if goal not in (Goal.SAVE, Goal.LOAD):
+    if goal is not Goal.LOAD:
         chosen["spill"] = config.spill_directory
     return Request(goal, route=given.route, **chosen)

@@ -35,7 +35,8 @@ def watch(
     for parting in partings if ctrl_c_cancels else partings[1:]:
         try:
             for event in worker.events():
-                repeated = event == timeline.plan  # which is how a save or load ends a wait
+                # A save or a load sends its plan again, to end a wait or to name what was loaded.
+                repeated = request.saved_in and isinstance(event, Plan) and timeline.plan
                 timeline.apply(event)
                 queued = isinstance(event, Notice) and event.queued
                 stepping = isinstance(event, Plan) or (stepping and not queued)

@@ -49,22 +49,24 @@ def report(request: Request, timeline: Timeline, finished: Finished) -> None:
 
 
 def report_json(request: Request, timeline: Timeline, finished: Finished) -> None:
-    plan = timeline.plan
     print_reasons(timeline, finished)
-    common.print_json(
-        {
-            "schema": schema.SCHEMA,
-            "goal": request.goal,
-            "outcome": finished.outcome,
-            "error": ". ".join(timeline.reasons()) or None,
-            "dry_run": request.dry_run,
-            "simulated": bool(plan and plan.simulated),
-            "checks": [*(plan.checks if plan else ()), *timeline.late_checks],
-            "plan": plan.moves if plan else [],
-            "steps": schema.result(timeline, finished).steps,
-            "processes": list(map(schema.standing_json, finished.standings)),
-            "seconds": timeline.seconds,
-            "diagnosis": diagnose(timeline),
-            "history_id": finished.history_id,
-        }
-    )
+    common.print_json(as_json(request, timeline, finished))
+
+
+def as_json(request: Request, timeline: Timeline, finished: Finished) -> dict[str, object]:
+    plan = timeline.plan
+    return {
+        "schema": schema.SCHEMA,
+        "goal": request.goal,
+        "outcome": finished.outcome,
+        "error": ". ".join(timeline.reasons()) or None,
+        "dry_run": request.dry_run,
+        "simulated": bool(plan and plan.simulated),
+        "checks": [*(plan.checks if plan else ()), *timeline.late_checks],
+        "plan": plan.moves if plan else [],
+        "steps": schema.result(timeline, finished).steps,
+        "processes": list(map(schema.standing_json, finished.standings)),
+        "seconds": timeline.seconds,
+        "diagnosis": diagnose(timeline),
+        "history_id": finished.history_id,
+    }

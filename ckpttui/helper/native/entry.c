@@ -52,7 +52,7 @@ static void start(const struct libcuda *libcuda, uint64_t options, uint64_t cpu_
         expect_sharer();
     status->room.is_supported = find_driver_functions(libcuda);
     status->park.is_supported = find_parking_functions(libcuda);
-    status->copy.has_slices = true;
+    status->copy.has_slices = status->save.can_move_data = true;
     const struct step_hooks hooks = {park_before_lock, park_before_checkpoint};
     bool with_guard =
         hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, hooks);

@@ -199,6 +199,10 @@ static void run_command(enum command command, uint64_t argument)
         store_verify();
     else if (command == COMMAND_TAKE_COPY_FILE)
         take_file(argument, spill_open);
+    else if (command == COMMAND_SAVE_IMAGE)
+        take_file(argument, status->image_bytes ? store_save : NULL);
+    else if (command == COMMAND_REPLACE_COPY_FILE)
+        take_file(argument, spill_replace);
     else if (command >= COMMAND_PARK && command <= COMMAND_SHRINK_COPY)
         park_run(command, argument);
 }
@@ -211,6 +215,8 @@ static void between_messages(void)
     restore_comes_next = status->image_bytes != 0;
 
     park_between_messages();
+    if (!status->image_bytes && !status->park.parked_bytes)
+        status->save.was_loaded = false;
 
     /* No CUDA call can be made while the process is locked. A park waits for the unlock. */
     enum command command = (enum command)status->command;

@@ -49,6 +49,8 @@ enum command {
     COMMAND_DROP_COPY,
     COMMAND_SHRINK_COPY, /* to this many bytes of host memory. Parked pages go to its file */
     COMMAND_TAKE_COPY_FILE,
+    COMMAND_SAVE_IMAGE,        /* moves the images into the file that comes with it */
+    COMMAND_REPLACE_COPY_FILE, /* by one that holds the same bytes */
 };
 
 enum guard_state {
@@ -210,6 +212,15 @@ struct status {
         word only_caps;      /* the sharer makes no room, and only keeps it to its max_memory */
     } copy;
     char spill_directory[PATH_BYTES]; /* the sharer writes this; it is empty if there is none */
+
+    /* GPU data that is in the files of a save. */
+    struct {
+        word can_move_data;
+        word holds_image;
+        word was_loaded; /* ckpttui writes this. It lasts until the data is back on the GPU */
+        word is_damaged; /* some of that data came back changed */
+    } save;
+    word disk_waiting_time; /* of the copies that needed a chunk from a file; it only ever grows */
 };
 
 /* It points to private memory until the page is created, and again in a forked child. */

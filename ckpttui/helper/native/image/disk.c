@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <semaphore.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -61,18 +62,10 @@ static uint64_t checksum(const struct store *store, size_t index)
 /* Returns 0, or an errno. */
 static int transfer(long call, const struct store *store, size_t index)
 {
-    size_t bytes = chunk_bytes(store, index), offset = store->file_offset + index * CHUNK;
-    /* The kernel would answer this write with SIGXFSZ, which kills the process. */
-    if (call == SYS_pwrite64 && offset + bytes > soft_limit(RLIMIT_FSIZE))
-        return EFBIG;
-    for (size_t done = 0; done < bytes;) {
-        long moved =
-            syscall(call, file, chunk_start(store, index) + done, bytes - done, offset + done);
-        if (moved <= 0)
-            return moved ? errno : EBADMSG;
-        done += (size_t)moved;
-    }
-    return 0;
+    char *start = chunk_start(store, index);
+    return store->packings ? transfer_packed(call, file, start, &store->packings[index])
+                           : transfer_bytes(call, file, start, chunk_bytes(store, index),
+                                            store->file_offset + index * CHUNK);
 }
 
 static int read_and_check(const struct store *store, size_t index)
@@ -84,6 +77,7 @@ static int read_and_check(const struct store *store, size_t index)
 static void wait_before_retry(int error)
 {
     status->store.disk_error = (uint64_t)error;
+    status->save.is_damaged |= error == EBADMSG && status->save.was_loaded;
     status->store.stalled_threads++;
     pause_for(RETRY_INTERVAL);
     status->store.stalled_threads--;
@@ -200,7 +194,8 @@ static void evict(struct store *store, size_t index)
         drop_memory(store, index);
         chunk->place = ON_DISK;
     } else if (chunk->place == UNDECIDED && has_memory(chunk)) {
-        if (keep_within(chunk_bytes(store, index), status->store.ram_budget))
+        if (status->save.holds_image ||
+            keep_within(chunk_bytes(store, index), status->store.ram_budget))
             chunk->place = IN_MEMORY;
         else
             start_job(store, index, WRITING);
@@ -232,7 +227,8 @@ static void discard_file_copy(struct store *store, size_t index, enum place plac
 {
     if (store->chunks[index].place >= ON_DISK) {
         store->chunks[index].place = place;
-        status->store.image_disk_bytes -= chunk_bytes(store, index);
+        status->store.image_disk_bytes -=
+            store->packings ? store->packings[index].bytes : chunk_bytes(store, index);
     }
 }
 
@@ -276,8 +272,10 @@ void disk_before_read(struct store *store, const char *start, size_t bytes)
         }
     }
     store->read_ahead_end = index;
+    uint64_t began = now();
     for (index = store->first_in_use; index < store->end_in_use; index++)
         load(store, index);
+    status->disk_waiting_time += now() - began;
 }
 
 void disk_remove(struct store *store, const char *discarded, size_t bytes)
@@ -365,7 +363,7 @@ void disk_finish(struct store *stores, size_t count, bool place_all)
     FOR_EACH_CHUNK(store, index, stores, count)
         evict(store, index);
     stop_workers();
-    if (!place_all)
+    if (!place_all || status->save.holds_image)
         return;
     free_unused_space(stores, count);
     sync_file(stores, count);
@@ -379,7 +377,8 @@ void disk_verify(struct store *stores, size_t count)
 {
     struct timespec modified = file_status().st_mtim;
     status->store.disk_error = 0;
-    if (modified.tv_sec == synced_at.tv_sec && modified.tv_nsec == synced_at.tv_nsec)
+    if (status->save.holds_image ||
+        (modified.tv_sec == synced_at.tv_sec && modified.tv_nsec == synced_at.tv_nsec))
         return;
     is_verifying = true;
     FOR_EACH_CHUNK(store, index, stores, count)
@@ -387,6 +386,89 @@ void disk_verify(struct store *stores, size_t count)
             start_job(store, index, READING);
     stop_workers();
     is_verifying = false;
+}
+
+struct saving {
+    int fd;
+    struct store *store;
+    _Atomic size_t next;
+    _Atomic uint64_t file_end;
+    _Atomic int error;
+};
+
+static int save_chunk(struct saving *saving, size_t index)
+{
+    struct store *store = saving->store;
+    struct packing *packing = &store->next_packings[index];
+    bool is_on_disk = store->chunks[index].place == ON_DISK;
+    int error = is_on_disk ? read_and_check(store, index) : 0;
+    if (!error) {
+        store->chunks[index].checksum = checksum(store, index);
+        pack(chunk_start(store, index), chunk_bytes(store, index), &saving->file_end, packing);
+        error = transfer_packed(SYS_pwrite64, saving->fd, chunk_start(store, index), packing);
+        status->store.bytes_to_disk += packing->bytes;
+    }
+    if (is_on_disk)
+        drop_memory(store, index);
+    return error;
+}
+
+static void save_chunks(void *argument)
+{
+    struct saving *saving = argument;
+    for (size_t index; !saving->error && (index = saving->next++) < saving->store->chunk_count;) {
+        const struct chunk *chunk = &saving->store->chunks[index];
+        int error = has_memory(chunk) || chunk->place == ON_DISK ? save_chunk(saving, index) : 0;
+        if (error)
+            saving->error = error;
+    }
+}
+
+static void use_next_packings(struct store *store)
+{
+    free(store->packings);
+    store->packings = store->next_packings;
+    store->next_packings = NULL;
+    store->is_sparse = true;
+    for (size_t index = 0; index < store->chunk_count; index++) {
+        struct chunk *chunk = &store->chunks[index];
+        if (has_memory(chunk))
+            drop_memory(store, index);
+        chunk->place = store->packings[index].bytes ? ON_DISK : UNDECIDED;
+        chunk->marks = chunk->place == ON_DISK ? MARK_DATA : 0;
+        status->store.image_disk_bytes += store->packings[index].bytes;
+    }
+}
+
+void disk_save(int fd, struct store *stores, size_t count)
+{
+    struct saving saving = {.fd = fd};
+    for (struct store *store = stores; store < stores + count && !saving.error; store++) {
+        saving.store = store;
+        saving.next = 0;
+        if ((store->next_packings = calloc(store->chunk_count + 1, sizeof *store->packings)))
+            on_every_cpu(save_chunks, &saving);
+        else
+            saving.error = ENOMEM;
+    }
+    if (!saving.error && syscall(SYS_fdatasync, fd) != 0)
+        saving.error = errno;
+    status->store.disk_error = (uint64_t)saving.error;
+    if (saving.error) {
+        close(fd);
+    } else {
+        if (disk_is_open()) /* at once, since CRIU must not find it */
+            close(file);
+        disk_open(fd);
+        status->store.image_disk_bytes = status->sync_failed = 0;
+        status->save.holds_image = true;
+    }
+    for (struct store *store = stores; store < stores + count; store++) {
+        if (!saving.error && store->chunks)
+            use_next_packings(store);
+        free(store->next_packings);
+        store->next_packings = NULL;
+    }
 }
 
 bool disk_is_open(void)
@@ -425,6 +507,7 @@ void disk_close(void)
     }
     file = -1;
     status->store.file_fd = status->store.image_disk_bytes = status->sync_failed = 0;
+    status->save.holds_image = false;
 }
 
 /* The child's copy of the fd would keep the file after the process has ended. */

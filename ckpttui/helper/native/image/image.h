@@ -27,12 +27,20 @@ struct chunk {
     uint64_t checksum;
 };
 
+/* Where a chunk is in a save's file. */
+struct packing {
+    uint64_t offset, bytes;
+    uint64_t pages[CHUNK / SMALL_PAGE / 64]; /* a bit for each page that is stored */
+};
+
 /* Where the bytes of one image are. A store that is not in use has no chunks. */
 struct store {
     char *base;
     size_t bytes; /* in whole pages */
     size_t file_offset;
     struct chunk *chunks;
+    struct packing *packings; /* one for each chunk, if the file is a save's */
+    struct packing *next_packings; /* those of a save that is being written */
     size_t chunk_count;
     size_t staged_bytes; /* those that had memory before the copy began */
     bool is_sparse;
@@ -93,6 +101,14 @@ void plan_staging(struct store *store, size_t last_chunk, size_t piece_bytes);
 /* Gives back whatever holds only zeros, and returns the bytes that are still in memory. */
 size_t release_zeros(struct store *store);
 
+/* packing.c. Any thread may call these. */
+
+/* `call` is SYS_pread64 or SYS_pwrite64. Each returns 0, or an errno. */
+int transfer_bytes(long call, int fd, char *start, size_t bytes, uint64_t offset);
+int transfer_packed(long call, int fd, char *start, const struct packing *packing);
+/* Finds the pages that are not zero, and takes room for them at the end of the file. */
+void pack(const char *start, size_t bytes, _Atomic uint64_t *file_end, struct packing *packing);
+
 /* disk.c */
 
 bool disk_is_open(void);
@@ -109,6 +125,8 @@ void disk_remove(struct store *store, const char *discarded, size_t bytes);
 /* Ends the I/O of a step. With `place_all`, every chunk beyond the budget goes to the file. */
 void disk_finish(struct store *stores, size_t count, bool place_all);
 void disk_verify(struct store *stores, size_t count);
+/* Moves every chunk to this file, which is then only read. On a failure nothing has changed. */
+void disk_save(int fd, struct store *stores, size_t count);
 
 /* handover.c */
 
@@ -140,6 +158,7 @@ void store_read(struct store *store, char *to, const char *from, size_t bytes);
 void store_finish_step(void);
 void store_spill(void);
 void store_verify(void);
+void store_save(int fd);
 void store_reset_in_child(void);
 
 /* mapping.c */

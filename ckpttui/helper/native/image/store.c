@@ -1,6 +1,7 @@
 /* Keeps a store for each image that the driver has mapped, and takes copies to the right one. */
 #include "image.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -70,6 +71,7 @@ void store_close_range(const char *address, size_t bytes)
         disk_remove(store, address, bytes);
         ranges[store - stores].end = 0;
         munmap(store->chunks, store->chunk_count * sizeof *store->chunks);
+        free(store->packings);
         *store = (struct store){0};
         was_closed = true;
     }
@@ -135,6 +137,13 @@ void store_spill(void)
     }
     was_written = store_count > 0;
     store_finish_step();
+}
+
+void store_save(int fd)
+{
+    disk_save(fd, stores, store_count);
+    if (status->save.holds_image)
+        status->store.image_ram_bytes = 0;
 }
 
 void store_verify(void)

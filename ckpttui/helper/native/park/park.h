@@ -226,6 +226,8 @@ struct page_io {
 };
 
 void spill_open(int fd);
+/* The new file holds the same bytes as the old one, if there is one. */
+void spill_replace(int fd);
 bool spill_is_open(void);
 void spill_close_if_empty(void);
 bool spill_write(const struct page_io *pages, size_t count);

@@ -25,6 +25,13 @@ void spill_open(int fd)
         status->copy.copy_fd = (uint64_t)(file = fd);
 }
 
+void spill_replace(int fd)
+{
+    if (spill_is_open())
+        close(file);
+    status->copy.copy_fd = (uint64_t)(file = fd);
+}
+
 bool spill_is_open(void)
 {
     return file >= 0;

@@ -372,6 +372,7 @@ static bool verify_filled(struct arrival *in)
     }
     if (has_too_much_copy())
         host_copy_shrink(status->copy.keep_bytes, false);
+    status->save.is_damaged |= !all_whole && status->save.was_loaded;
     return all_whole || fail(PARK_NOT_NOW, "its data came back with another digest");
 }
 
