@@ -74,6 +74,7 @@ class SharingCampaign:
             self._copied_ahead,
             self._sharer_suspended,
             self._swapped_with_a_wait,
+            *([self._card_filled_by_an_outsider] if hasattr(card, "outsider") else []),
             *([self._ram_short, self._ram_short_and_disk_full] if shorten else []),
         ]
         self._shorten, self._set_room = shorten, None
@@ -188,6 +189,12 @@ class SharingCampaign:
         self._give_work({leaving, *self._some_jobs(chance)})
         if swapped:
             require(self._run("thaw", "--wait", leaving.pid), "a thaw that waits was refused")
+
+    def _card_filled_by_an_outsider(self, chance):
+        """No checkpoint has room, so work may have to wait. It must go on once the room is back."""
+        with self._card.outsider(leave=14 << 20):
+            self._give_work(self._jobs)
+            time.sleep(chance.uniform(1, 2))
 
     def _ram_short(self, chance, disk_mib=None):
         """Even a freeze to disk needs some RAM, so work may have to wait. Nothing may be lost."""

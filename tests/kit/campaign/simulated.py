@@ -1,7 +1,9 @@
 """The campaign's card and jobs, on stand-ins."""
 
+import os
 import random
 import shutil
+from contextlib import contextmanager
 
 from campaign import orders
 from campaign.jobs import Job, Loss
@@ -75,3 +77,15 @@ class SimulatedCard:
 
     def fill(self, leave):
         fill(self._simulation, leave)
+
+    @contextmanager
+    def outsider(self, leave):
+        """Beside the hog, an unshared program takes all of the free memory but `leave` bytes."""
+        slot = Slot(os.getpid(), procfs.identify(os.getpid()).started, gpu_index=0)
+        with self._simulation.exclusively():
+            held = max(0, self._simulation.free_bytes(0) - leave)
+            self._simulation.write(slot._replace(held_bytes=held))
+        try:
+            yield
+        finally:
+            (self._simulation.directory / "slots" / str(slot.pid)).unlink()
