@@ -40,12 +40,12 @@ report = partial(print, flush=True)
 
 class Server:
     def __init__(self, process, port):
-        self.process, self.pid, self._port = process, process.pid, port
+        self.process, self.pid, self.port = process, process.pid, port
 
     def ask(self, prompt, tokens=8):
         body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         url, headers = (
-            f"http://127.0.0.1:{self._port}/v1/completions",
+            f"http://127.0.0.1:{self.port}/v1/completions",
             {"content-type": "application/json"},
         )
         with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=120) as reply:
@@ -162,3 +162,19 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
             assert "warning" not in done.stderr
         assert servers[1].ask(PROMPTS[0]) in alone[servers[1]][0]
         assert not re.search("warning|Froze|failed|cannot", said)
+
+
+def test_the_benchmark_of_vllms_own_sleep(empty_card, monkeypatch):
+    """Its first sleep takes host memory, so only the later ones compare with a switch."""
+    model, flags = model_for("vllm"), os.environ.get("CKPTTUI_TEST_ENGINE_FLAGS", "")
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    monkeypatch.setenv("CKPTTUI_TEST_ENGINE_FLAGS", f"{flags} --enable-sleep-mode")
+    with serving("vllm", model) as server:
+        answers = server.answers()
+        for _ in range(4):
+            began = time.monotonic()
+            for path in ("sleep?level=1", "wake_up"):
+                urlopen(f"http://127.0.0.1:{server.port}/{path}", b"", timeout=120).close()
+            server.ask(PROMPTS[0], tokens=1)
+            report(f"its own sleep and wake, to the first token: {time.monotonic() - began:.2f} s")
+        assert server.ask(PROMPTS[1]) in answers[1]

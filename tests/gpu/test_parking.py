@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 import threading
 import time
 from collections import Counter
@@ -25,9 +26,12 @@ from sharers import sharing
 
 from ckpttui.bench.switches import Case, measure_switches
 from ckpttui.helper.status import StatusPage
+from ckpttui.monitor.wiring import open_host
 from ckpttui.support.text import GIB, MIB
+from ckpttui.workloads.child import Child
 
 from .programs import (
+    HERE,
     OURS,
     assert_same_as_untouched,
     assert_same_steps_as_untouched,
@@ -200,3 +204,15 @@ def test_switches_on_a_card_of_8_gib_and_with_half_of_the_data_on_disk(nvml, emp
         with with_free_ram(psutil.virtual_memory().total // 32 + 12 * GIB):
             four = measure(Case("four servers", 0.76, GIB, processes=4, rounds=1))
         assert four.disk_bytes > 4 * GIB
+
+
+def test_the_benchmark_of_a_sliced_programs_own_speed(pytorch, empty_card):
+    program = [sys.executable, HERE / "timed_steps.py"]
+    with Child(program, None) as whole, sharing("--match", "timed_steps.py shared"):
+        eventually(lambda: any(open_host().ledger.directory.glob("ckpttui-sharer-*")))
+        with Child([*command("run", "--"), *program, "shared"], None) as sliced:
+            with StatusPage.find(sliced.pid) as page:
+                assert page.read().copy.sliced_bytes >= 4 * GIB
+            for step in ("train", "decode"):
+                speeds = [whole.order(step) / sliced.order(step) for _ in range(3)]
+                print(f"{step}, against whole allocations:", *(f"{x:.1%}" for x in speeds))
