@@ -26,10 +26,9 @@ from ckpttui.support.py310 import Self
 _SLOT = struct.Struct("=9Q")
 _UTILIZATION_WINDOW = 0.5  # the seconds that the whole GPU's figure covers
 _THROUGHPUT_WINDOW = 0.02
-# A simulation has this file if its stand-ins take their slots again after a load.
-FOLLOWS_LOADS = "follows-loads"
 # A simulation has this file if its stand-ins run in containers, where they cannot know their pids.
 # Each then holds a lock, and the kernel tells every reader the holder's pid as that reader sees it.
+# A load brings that lock back, so only such a simulation can save and load.
 IN_CONTAINERS = "in-containers"
 _FLOCK = struct.Struct("hhqqi4x")
 _CANNOT_SAVE = (
@@ -94,7 +93,7 @@ class Simulation:
             pids=lambda: [slot.pid for slot in self.live_slots() if slot.pid],
             simulated=True,
             history_directory=self.directory / "history",
-            cannot_save=lambda: None if (self.directory / FOLLOWS_LOADS).exists() else _CANNOT_SAVE,
+            cannot_save=lambda: None if (self.directory / IN_CONTAINERS).exists() else _CANNOT_SAVE,
         )
 
     @contextmanager
