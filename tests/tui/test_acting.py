@@ -118,11 +118,13 @@ async def test_save_and_load_ask_for_a_directory(monkeypatch):
     async with asking() as (pilot, started):
         await pilot.press("W", "slash", "a", "enter", "s")
         await accept(pilot, "Afterwards the processes are ended")
-        await pilot.press("O", "slash", "a", "enter")
+        await pilot.press("O", "slash", "a", "enter", "l", "a")
+        await until(pilot, "asleep until it has work: ON")
         await accept(pilot, "From /a")
     save, load = started
     assert (save.goal, save.pids, save.saved_in, save.stop) == (Goal.SAVE, (4121,), "/a", True)
     assert (load.goal, load.pids, load.seen, load.saved_in) == (Goal.LOAD, (), (), "/a")
+    assert load.wake and not load.thaw_after
 
 
 @headless

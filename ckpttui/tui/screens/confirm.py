@@ -41,6 +41,7 @@ class ActionDialog(ModalScreen[Request | None]):
         ("t", "switch('tree')"),
         ("s", "switch('stop')"),
         ("w", "wait_or_wake"),
+        ("l", "load_asleep"),
         ("a", "thaw_after"),
         ("!", "switch('force')"),
         ("g", "next_gpu"),
@@ -95,7 +96,15 @@ class ActionDialog(ModalScreen[Request | None]):
             self.dismiss(replace(self.request, seen=(*self.request.seen, *members)))
 
     def action_wait_or_wake(self) -> None:
-        self.action_switch("wake" if self.request.sets_wake_rule else "wait")
+        self.action_switch("wake" if self._is_a_freeze_or_park else "wait")
+
+    def action_load_asleep(self) -> None:
+        if self.request.goal is Goal.LOAD:
+            self.action_switch("wake")
+
+    @property
+    def _is_a_freeze_or_park(self) -> bool:
+        return self.request.sets_wake_rule and self.request.goal is not Goal.LOAD
 
     def action_switch(self, option: str) -> None:
         if option in self._switches():
@@ -127,7 +136,7 @@ class ActionDialog(ModalScreen[Request | None]):
             self._ask("note", "Why? Other operators will see this.", self.request.note)
 
     def action_thaw_after(self) -> None:
-        if self.request.sets_wake_rule:
+        if self._is_a_freeze_or_park:
             self._ask("thaw_after", "Thaw it after how long? Such as 30m; empty for never", None)
 
     def action_disk(self, ask: bool) -> None:
@@ -224,7 +233,9 @@ class ActionDialog(ModalScreen[Request | None]):
                 "wait for room",
                 fills and request.goal is not Goal.SAVE,
             ),
-            "wake": ("w", "wake on work", request.sets_wake_rule),
+            "wake": ("l", "asleep until it has work", True)
+            if request.goal is Goal.LOAD
+            else ("w", "wake on work", request.sets_wake_rule),
             "force": ("!", "force", request.force or any(each.forceable for each in refusals)),
         }
         return {name: (key, label) for name, (key, label, applies) in offered.items() if applies}
@@ -267,7 +278,7 @@ class ActionDialog(ModalScreen[Request | None]):
             (key, f"{label}: {'ON' if getattr(request, name) else 'off'}")
             for name, (key, label) in self._switches().items()
         ]
-        if request.sets_wake_rule:
+        if self._is_a_freeze_or_park:
             after = text.age(request.thaw_after) if request.thaw_after else "off"
             options.append(("a", f"thaw after: {after}"))
         if self._may_go_to_disk():
