@@ -20,7 +20,7 @@ from ckpttui.model.usage import UserUsage
 from ckpttui.model.wake import WakeRule
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import NO_KEY, rebound
-from ckpttui.settings.themes import load_palettes
+from ckpttui.settings.themes import load_palette
 from ckpttui.support.moments import local
 from ckpttui.tui.memory import ScreenMemory
 from ckpttui.tui.plots import turns
@@ -115,7 +115,7 @@ async def test_one_that_waits_for_room_is_shown_with_its_size_and_its_rival(rig,
     busy.order("work", percent=90)
     with sharing("--all", "--turn", "1h", "--quiet", "1s"):
         claimed(rig, busy, growing)
-        async with watching(rig, busy, growing, size=(80, 24)) as pilot:
+        async with watching(rig, busy, growing, size=(100, 24)) as pilot:
             await until(pilot, "Last work: cuLaunchKernel")
             result = in_background(growing.order, "allocate", mib=100)
             await until(pilot, "needs 100 MiB more. It waits for the turn of busy.py")
@@ -152,8 +152,19 @@ def test_a_row_has_the_journals_word_and_then_what_the_screen_saw():
 
 def test_processes_of_one_name_are_told_apart_by_their_pids():
     host = samples.snapshot(*(shared(pid, title="model llm") for pid in (1, 2)), shared(3))
-    line = sharing_lines.lines(host, 100, 1, load_palettes()[0]["dark"])[0].plain
+    line = sharing_lines.lines(host, 100, 1, load_palette("dark"))[0].plain
     assert "on the GPU: llm [1], llm [2], llm-3" in line
+
+
+def test_a_narrow_line_gives_up_the_size_before_the_name_of_the_one_in_the_way():
+    holder, waiter = shared(11), shared(12, State.CHECKPOINTED, waiting=True, waiting_seconds=4)
+    why = f"It waits for the turn of {holder.labels[-1]} to end"
+    host = samples.snapshot(holder, replace(waiter, sharing=replace(waiter.sharing, waits_for=why)))
+    wide, narrow = (sharing_lines.lines(host, x, 1, load_palette("dark"))[1] for x in (77, 65))
+    assert (
+        wide.plain == "Waiting llm-12 (4 s) needs 10.0 GiB. It waits for the turn of llm-11 to end"
+    )
+    assert narrow.plain == "Waiting llm-12 (4 s). It waits for the turn of llm-11 to end"
 
 
 def test_a_short_pane_keeps_the_selected_the_waiting_and_the_holder():

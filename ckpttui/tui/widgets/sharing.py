@@ -23,9 +23,10 @@ def lines(snapshot: Snapshot, width: int, most_waiters: int, palette: Palette) -
         return []
     room = width - _LABEL_WIDTH
     waiters = sorted((x for x in shared if x.waiting), key=lambda x: -(x.waiting_seconds or 0))
-    told = [_waiter(each, snapshot, room, palette) for each in waiters[:most_waiters]]
-    if more := len(waiters) - len(told):
-        rest = f" +{more} more"
+    more = len(waiters) - most_waiters
+    rest = f" +{more} more" if more > 0 else ""
+    told = [_waiter(each, snapshot, room - len(rest), palette) for each in waiters[:most_waiters]]
+    if rest:
         told[-1].truncate(max(1, room - len(rest)), overflow="ellipsis")
         told[-1] = paint.line(told[-1], (rest, f"bold {palette.locked}"))
     told = told or [paint.line(("nobody", palette.muted))]
@@ -113,14 +114,16 @@ def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) 
     others = [x for x in snapshot.processes if x is not process and str(x.pid) in why]
     why = wording.without_labels(why, (label for each in others for label in each.labels))
 
-    def line(name_width: int) -> Text:
+    def line(name_width: int, need: str) -> Text:
         who = _name(process, snapshot.processes, name_width)
         who += "" if seconds is None else f" ({text.age(seconds)})"
         if is_returning and not process.helper.waiting_bytes:
             return paint.line((f"{who} is being thawed", style))
         names = {each.pid: _name(each, snapshot.processes, name_width) for each in others}
         reason = wording.with_names(why, names)
-        return paint.line((f"{who} needs {wanted(process)}", style), f". {reason}" * bool(why))
+        return paint.line((who + need, style), f". {reason}" * bool(why))
 
-    tries = map(line, _NAME_WIDTHS)
-    return next((each for each in tries if each.cell_len <= width), None) or line(_NAME_WIDTHS[-1])
+    # The cause says more than the size does.
+    needs = (f" needs {wanted(process)}", "") if why else (f" needs {wanted(process)}",)
+    tries = [line(name_width, need) for need in needs for name_width in _NAME_WIDTHS]
+    return next((each for each in tries if each.cell_len <= width), tries[len(_NAME_WIDTHS) - 1])
