@@ -84,7 +84,7 @@ def test_the_time_after_a_sharer_was_killed_is_unknown(rig, journal, helper_buil
     for starts in (1, 2):
         with sharing("--all"):
             eventually(lambda: len(journal.of(job.pid, Kind.SHARED)) == starts)  # noqa: B023
-    first, silence, second = journal.reader.events()
+    first, silence, second = (x for x in journal.reader.events() if x.kind is not Kind.LEFT_ALONE)
     assert silence.kind is Kind.UNSHARED and "nothing was heard" in silence.reason
     assert first.at <= silence.at < second.at
     key, gap = first.subject.key, second.at - silence.at

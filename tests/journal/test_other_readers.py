@@ -60,7 +60,7 @@ def test_a_user_reads_their_own_wait_and_no_command_line_of_the_one_in_the_way(
         sharer.await_status("asleep", own.pid)
         hog = rig.start(252, "hog --token secret", zeros=1)
         own.order("work", percent=50)
-        eventually(lambda: journal.of(own.pid, Kind.WAIT))
+        eventually(lambda: any(each.others for each in journal.of(own.pid, Kind.WAIT)))
         hog.close()
         eventually(lambda: journal.of(own.pid, Kind.WAKE))
         eventually(lambda: f" {OWNER} " in f" {run_as(OWNER, 'usage')[1]}".replace("\n", " "))
