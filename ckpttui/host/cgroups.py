@@ -17,6 +17,9 @@ _V2 = ""  # the unified hierarchy names no controller
 _NO_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
 _NO_SUCH_SETTING = (errno.ENOENT, errno.ENODEV, errno.EACCES, errno.EPERM, errno.EOPNOTSUPP)
 
+# The way down to our cgroup namespace never changes, and finding it reads many files.
+_own_ancestors: dict[tuple[Path, int], tuple[str, ...]] = {}
+
 
 def container_id(groups: str) -> str | None:
     """Docker, containerd, Podman and CRI-O all put its 64 hex digits in /proc/PID/cgroup."""
@@ -115,11 +118,13 @@ def _place_in_mount(pid: int, path: Path, root: Path, mount_point: Path) -> Path
     climbs, root_climbs = path.parts.count(".."), root.parts.count("..")
     if climbs >= root_climbs or len(root.parts) > 1 + root_climbs:
         return None
-    rest = map(glob.escape, path.parts[1 + climbs :])
-    for each in mount_point.glob("/".join([*"*" * (root_climbs - climbs), *rest, "cgroup.procs"])):
-        if str(pid) in _text(each).split():
-            return each.parent.relative_to(mount_point)
-    return None
+    depth, rest = root_climbs - climbs, path.parts[1 + climbs :]
+    if (mount_point, depth) not in _own_ancestors:
+        files = mount_point.glob("/".join([*"*" * depth, *map(glob.escape, rest), "cgroup.procs"]))
+        if not (found := next((x for x in files if str(pid) in _text(x).split()), None)):
+            return None
+        _own_ancestors[mount_point, depth] = found.relative_to(mount_point).parts[:depth]
+    return Path(*_own_ancestors[mount_point, depth], *rest)
 
 
 def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
