@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,6 @@ from ckpttui.deploy import cdi, units
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.helper import library
 from ckpttui.helper.status import Option
-from ckpttui.records import rosters
-from ckpttui.records.store import Store
 from ckpttui.settings.config import system_path
 from ckpttui.support import files
 
@@ -27,7 +24,8 @@ _CONFIG_HEADER = """\
 # The policy of this host, for the sharer, the screen and every command.
 # A running sharer reads it again when it changes. See docs/sharing.md in ckpttui's manual.
 """
-_LONGEST_START = 60.0
+_PURPOSES = {units.SHARER: "the sharer's unit", units.LOADER: "loads saved processes at each boot"}
+_SHOW_LOG = "journalctl -u ckpttui-share"
 
 Say = Callable[[str], None]
 
@@ -70,7 +68,9 @@ def choose_config(asked_for: bytes | None) -> bytes | None:
     return asked_for
 
 
-def install(config: bytes | None, unit: str, options: Option, store: Store, say: Say) -> None:
+def install(
+    config: bytes | None, unit_texts: Mapping[str, str], options: Option, ledger: Path, say: Say
+) -> None:
     """It can be repeated. A sharer that runs already is restarted, which wakes nobody."""
 
     def report(has_changed: bool, path: Path, purpose: str) -> None:
@@ -85,35 +85,39 @@ def install(config: bytes | None, unit: str, options: Option, store: Store, say:
     report(config is not None, system_path(), "which processes are shared, and how")
     helper = _HELPER_DIRECTORY / library.PATH.name
     report(library.copy_to(_HELPER_DIRECTORY), helper, "the helper, for containers and units")
-    variables = library.helper_variables(options, store.directory, helper)
+    variables = library.helper_variables(options, ledger, helper)
     lines = "".join(f"{name}={value}\n" for name, value in variables.items())
     put(_VARIABLES, os.fsencode(lines), "an EnvironmentFile for your servers' units")
     spec = json.dumps(cdi.spec(_HELPER_DIRECTORY, options), indent=2) + "\n"
     put(_CDI_SPEC, spec.encode(), f"containers can take --device {cdi.KIND}={cdi.DEVICE}")
-    put(_UNITS / units.SHARER, unit.encode(), "the sharer's unit")
+    for name, text in unit_texts.items():
+        put(_UNITS / name, text.encode(), _PURPOSES[name])
     _systemctl("daemon-reload")
-    _systemctl("enable", units.SHARER)
-    was_running = bool(_main_pid())
-    _systemctl("restart", units.SHARER)
-    _await_sharer(store)
+    _systemctl("enable", *unit_texts)
+    was_running = _systemctl("show", "--property=MainPID", "--value", units.SHARER) != "0"
+    try:
+        _systemctl("restart", units.SHARER)
+    except CkpttuiError:
+        raise CkpttuiError(
+            f"The service is installed, but its sharer has not started. See why with: {_SHOW_LOG}"
+        ) from None
     started = "Restarted" if was_running else "Started"
-    say(
-        f"{started} {units.SHARER}, which also starts at boot. Its log: journalctl -u ckpttui-share"
-    )
+    say(f"{started} {units.SHARER}, which also starts at boot. Its log: {_SHOW_LOG}")
 
 
 def stop(say: Say) -> None:
     """The sharer wakes those of its sleepers that fit, and leaves a worker for the others."""
-    if (_UNITS / units.SHARER).exists():
+    for name in (each for each in _PURPOSES if (_UNITS / each).exists()):
         _systemctl("daemon-reload")
-        _systemctl("disable", "--now", units.SHARER)
-        say(f"Stopped {units.SHARER}")
+        _systemctl("disable", "--now", name)
+        say(f"Stopped {name}")
 
 
 def remove_files(say: Say) -> None:
     config, helper = system_path(), _HELPER_DIRECTORY / library.PATH.name
     is_edited = _content(config) not in (None, _content(_CONFIG_AS_WRITTEN))
-    ours = [_UNITS / units.SHARER, _CDI_SPEC, _VARIABLES, helper, *([] if is_edited else [config])]
+    ours = [*(_UNITS / name for name in _PURPOSES), _CDI_SPEC, _VARIABLES, helper]
+    ours += [] if is_edited else [config]
     present = [path for path in ours if os.path.lexists(path)]
     for path in present:
         path.unlink()
@@ -129,22 +133,6 @@ def remove_files(say: Say) -> None:
         say(f"Take {cdi.KIND}={cdi.DEVICE} out of your containers before they next start")
     if not present:
         say("The service is not installed")
-
-
-def _await_sharer(store: Store) -> None:
-    deadline = time.monotonic() + _LONGEST_START
-    while _main_pid() not in (each.content.sharer.pid for each in rosters.live(store)):
-        is_failing = _systemctl("show", "--property=SubState", "--value", units.SHARER) != "running"
-        if is_failing or time.monotonic() > deadline:
-            raise CkpttuiError(
-                "The service is installed, but its sharer has not started. "
-                "See why with: journalctl -u ckpttui-share"
-            )
-        time.sleep(0.1)
-
-
-def _main_pid() -> int:
-    return int(_systemctl("show", "--property=MainPID", "--value", units.SHARER))
 
 
 def _systemctl(*arguments: str) -> str:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from ckpttui.errors import CkpttuiError
 from ckpttui.records.locks import try_lock
 from ckpttui.support import paths
 from ckpttui.support.spawn import python_module
@@ -47,11 +48,15 @@ class Node:
             if os.waitpid(_start_sharer("--dry-run"), 0)[1]:
                 sys.exit(1)
         ready_file.touch()
-        while not (self._is_ending or try_lock(self._on_duty)):
+        while not try_lock(self._on_duty):
             self._pause(_POLL_SECONDS)
+            if self._is_ending:
+                return
         fcntl.flock(self._standing_by, fcntl.LOCK_UN)
         while not self._is_ending:
             self._run_sharer()
+        if not self._has_successor():
+            _wake_stranded()
         self._await_workers()
 
     def _run_sharer(self) -> None:
@@ -91,6 +96,18 @@ def _is_moving_a_process(worker: psutil.Process) -> bool:
                 if "FLOCK  ADVISORY  WRITE" in fd.read_text():
                     return True
     return False
+
+
+def _wake_stranded() -> None:
+    """A sharer that was starting, or had crashed, has woken nobody."""
+    from ckpttui.model import Route
+    from ckpttui.monitor.wiring import open_host
+    from ckpttui.share.activation import wake_stranded
+
+    try:
+        wake_stranded(open_host(), Route.AUTO)
+    except (CkpttuiError, OSError) as error:
+        _say(str(error))
 
 
 def _start_sharer(*arguments: str) -> int:

@@ -1,9 +1,12 @@
-"""The text of systemd's units."""
+"""The text of systemd's units, and the one message that a sharer sends systemd."""
 
 import os
+import re
+import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-SHARER = "ckpttui-share.service"
+SHARER, LOADER = "ckpttui-share.service", "ckpttui-load.service"
 
 _SHARER = """\
 # Made by `ckpttui service`, for /etc/systemd/system/ckpttui-share.service.
@@ -13,6 +16,8 @@ After=nvidia-persistenced.service
 StartLimitIntervalSec=0
 
 [Service]
+# Until a sharer says that it runs, a stop would end it before it could wake anybody.
+Type=notify
 {command}
 SyslogIdentifier=ckpttui
 # A stop wakes the sleepers. With this signal, a restart leaves them to the next sharer.
@@ -29,10 +34,39 @@ RestartSec=2
 [Install]
 WantedBy=multi-user.target
 """
+_LOADER = """\
+# Made by `ckpttui service --install --load`.
+[Unit]
+Description=Load saved CUDA processes, asleep
+After=ckpttui-share.service network.target remote-fs.target
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+{command}
+SyslogIdentifier=ckpttui
+# The processes that it has loaded live on, even if another load fails.
+KillMode=process
+OOMPolicy=continue
+
+[Install]
+WantedBy=multi-user.target
+"""
 
 
 def sharer(command: Sequence[str], environment: Mapping[str, str]) -> str:
     return _SHARER.format(command=_command_lines(command, environment))
+
+
+def loader(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    return _LOADER.format(command=_command_lines(command, environment))
+
+
+def report_ready() -> None:
+    """Does nothing unless systemd waits for it."""
+    if address := os.environ.pop("NOTIFY_SOCKET", None):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
 def _command_lines(command: Sequence[str], environment: Mapping[str, str]) -> str:

@@ -30,23 +30,24 @@ def make_active(process: Process, route: Route = Route.AUTO) -> Finished:
     return event
 
 
-def wake_stranded(host: Host, route: Route) -> list[Process]:
-    """Has a worker thaw the sleepers whose sharer has ended, each as soon as it fits.
-
-    Returns those that no sharer has, and that are still away a little later.
-    """
-    monitor, deadline = Monitor(host, route), time.monotonic() + _LONGEST_WAKE
-
-    def left_behind() -> list[Process]:
-        away = (x for x in monitor.snapshot().processes if x.state in AWAY and not x.sharing)
-        return [x for x in away if (rule := x.ledger.recorded_wake) and rule.shared]
-
-    if stranded := [each.id for each in left_behind() if not each.ledger.wake]:
+def wake_stranded(host: Host, route: Route) -> None:
+    """Has a worker thaw the sleepers whose sharer has ended, each as soon as it fits."""
+    if stranded := [x.id for x in _left_by_a_sharer(Monitor(host, route)) if not x.ledger.wake]:
         own_id = procfs.identify(os.getpid())
         request = Request(Goal.THAW, (), wait=True, route=route, sharer=own_id, automatic=True)
         *_, event = WorkerClient(request.for_exactly(stranded)).events()
         if isinstance(event, Finished) and event.error:
             raise CkpttuiError(f"The sleepers could not be woken: {event.error}")
-    while (away := left_behind()) and time.monotonic() < deadline:
+
+
+def still_asleep(host: Host, route: Route) -> list[Process]:
+    """The sleepers that no sharer has, once those that fit have had a while to wake."""
+    monitor, deadline = Monitor(host, route), time.monotonic() + _LONGEST_WAKE
+    while (away := _left_by_a_sharer(monitor)) and time.monotonic() < deadline:
         time.sleep(0.1)
     return away
+
+
+def _left_by_a_sharer(monitor: Monitor) -> list[Process]:
+    away = (x for x in monitor.snapshot().processes if x.state in AWAY and not x.sharing)
+    return [x for x in away if (rule := x.ledger.recorded_wake) and rule.shared]

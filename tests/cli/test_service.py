@@ -124,12 +124,12 @@ def test_a_restart_an_upgrade_and_a_kill_wake_nobody_and_lose_nobody(systemd, tm
     assert job.order("verify")
 
 
-def test_a_stop_wakes_the_sleepers(systemd):
+def test_a_stop_wakes_the_sleepers_even_straight_after_a_restart(systemd):
     systemd.install(cli("service", "--all", "--idle", "0.5s").stdout)
     job = systemd.start_stand_in("kernel")
     systemd("start", UNIT)
     eventually(lambda: systemd.listed(job)["sharing"] == "asleep")
-    systemd("stop", UNIT)
+    systemd.inside.run(["sh", "-c", f"systemctl restart {UNIT}; systemctl stop {UNIT}"])
     assert systemd.main_pid == 0 and systemd.listed(job)["state"] == "running"
     assert job.order("verify")
 
@@ -186,6 +186,7 @@ def test_the_users_own_config_is_named_and_a_warning_says_if_it_is_not_roots(rig
         ([], "Say which processes to share"),
         (["4121"], "takes no pids"),
         (["--all", "--keep-asleep"], "restart the service"),
+        (["--all", "--load", "."], "needs --install"),
         (["--all", "--turn", "soon"], "not a duration"),
         (["--all", "--no-such-option"], "No such option"),
         (["--all", "--no-guard"], "cannot run with"),

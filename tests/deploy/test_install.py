@@ -1,18 +1,22 @@
 """`service --install` and `--uninstall`, on a throw-away host with a real systemd."""
 
 import json
+import os
 import sys
 
 import pytest
 from helpers import eventually
+from real_criu import real_criu
 from sandbox import SERVER, sandbox
+
+from ckpttui.saved import criu
 
 UNIT, CONFIG = "ckpttui-share.service", "/etc/ckpttui.toml"
 
 
 @pytest.fixture
-def host(namespaces, helper_built):
-    with sandbox(gpu_mib=128, systemd=True) as made:
+def host(request, namespaces, helper_built):
+    with sandbox(gpu_mib=128, systemd=True, **getattr(request, "param", {})) as made:
         yield made
 
 
@@ -125,3 +129,26 @@ def test_a_config_of_ones_own_becomes_the_hosts_and_everybody_can_read_it(host):
     host.run(*as_nobody, "cksum", CONFIG, f"{helper}/libckpttui-helper.so")
     done = host.attempt("unshare", "--user", *install)
     assert done.returncode == 3 and "sudo" in done.stderr
+
+
+@pytest.mark.parametrize("host", [{"for_criu": True}], indirect=True)
+def test_a_saved_server_is_loaded_asleep_at_boot_and_wakes_on_work(host, monkeypatch):
+    with real_criu(monkeypatch):
+        host.environment["PATH"] += f":{os.path.dirname(criu.find().path)}"
+    host.run("sh", "-c", 'setsid "$@" </dev/null >/dev/null 2>&1 &', "sh", *SERVER, "llm", "16")
+    server, saved = host.server("llm"), "/var/tmp/saved llm"
+    host.ckpttui("save", str(host.listed("llm")["pid"]), saved, "--stop")
+    assert "/usr" in host.ckpttui("service", "--install", "--load", "/usr", code=1).stderr
+    host.ckpttui("service", "--install", "--load", saved)
+    host.ckpttui("service", "--install")
+    assert not host.listed("llm")
+
+    log, path = host.directory / "load.log", host.environment["PATH"]
+    changes = f"[Service]\nEnvironment=PATH={path}\nStandardOutput=append:{log}\n"
+    host.write("/run/units/ckpttui-load.service.d/test.conf", changes)
+    host.run("systemctl", "daemon-reload")
+    host.run("systemctl", "start", "multi-user.target")
+    eventually(lambda: host.listed("llm").get("sharing") == "asleep")
+    assert server.order("verify")
+    host.ckpttui("service", "--uninstall")
+    assert server.order("verify") and not list(host.path("/etc/systemd").rglob("ckpttui*"))

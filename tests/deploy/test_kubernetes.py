@@ -34,7 +34,8 @@ def sharer_pid(node):
 
 def fetch(node, pod, port, *namespace):
     address = node.kubectl(*namespace, "get", pod, "--output=jsonpath={.status.podIP}")
-    return node.host.run("busybox", "wget", "-qO-", f"http://{address}:{port}/metrics")
+    request = ["busybox", "wget", "-qO-", f"http://{address}:{port}/metrics"]
+    return eventually(lambda: node.host.attempt(*request).stdout)
 
 
 def metrics(node):
@@ -145,9 +146,11 @@ def test_updates_and_crashes_wake_nobody_and_a_removal_wakes_everybody(node):
     assert "ckpttui_sleepers_without_sharer 0" in metrics(node)
     host.run("busybox", "kill", "-STOP", str(sharer := sharer_pid(node)))
     eventually(lambda: "ckpttui_sleepers_without_sharer 1" in metrics(node))
-    host.run("busybox", "kill", "-CONT", str(sharer))
 
+    # That sharer cannot wake anybody as its pod ends.
     host.run("helm", "uninstall", "ckpttui", "--namespace=ckpttui")
+    eventually(lambda: "Terminating" in node.of_chart("get", "pods"))
+    host.run("busybox", "kill", "-KILL", str(sharer))
     eventually(lambda: not node.sharer_pods(), PATIENCE)
     assert sleeper.order("verify")
 

@@ -60,10 +60,8 @@ def serve():
     if port:
         health = socketserver.TCPServer(("", int(port[0])), Health)
         threading.Thread(target=health.serve_forever, daemon=True).start()
-    draft = card / "slots" / f"{title}.starting"
-    server = socketserver.ThreadingUnixStreamServer(str(draft), Orders)
-    draft.rename(draft.with_suffix(".socket"))
-    server.serve_forever()
+    (path := card / "slots" / f"{title}.socket").unlink(missing_ok=True)
+    socketserver.ThreadingUnixStreamServer(str(path), Orders).serve_forever()
 
 
 def clean_up():

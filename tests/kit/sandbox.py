@@ -29,8 +29,9 @@ RUNTIMES = ROOT / ".runtimes"
 BUSYBOX = RUNTIMES / "debian/usr/bin/busybox"
 SYSTEMD = Path("/lib/systemd/systemd")
 SERVER = [sys.executable, "-B", str(Path(__file__).with_name("container_server.py"))]
-# Stand-ins and ckpttui run from these, also in containers.
-PROGRAMS = list(dict.fromkeys(["/usr", sys.base_prefix, str(ROOT), sys.prefix]))
+# Containers run stand-ins and ckpttui from these. The checkout itself may be closed to their users.
+_OF_CHECKOUT = [f"{ROOT}/{each}" for each in ("ckpttui", "themes", "tests")]
+PROGRAMS = sorted({"/usr", sys.base_prefix, sys.prefix, *_OF_CHECKOUT})
 _CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids")
 # The kubelet leaves these alone if they read like this, so it is shown plain files.
 _KERNEL_SETTINGS = {
@@ -222,20 +223,19 @@ class Server:
         self._path = path
         eventually(path.exists, timeout=120)
 
-    def forget(self):
-        """Call this before another takes its title."""
-        self._path.unlink()
-
     def order(self, do, **details):
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(str(self._path))
+            eventually(lambda: connection.connect_ex(str(self._path)) == 0)
             connection.sendall(json.dumps({"do": do, **details}).encode() + b"\n")
             return json.loads(connection.makefile().readline())
 
 
 @contextmanager
-def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB):
-    """For container runtimes or, with `systemd`, with that as its first process."""
+def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB, for_criu=False):
+    """For container runtimes or, with `systemd`, with that as its first process.
+
+    `for_criu` leaves systemd's units the capability to give a loaded process its own clocks.
+    """
     if not (SYSTEMD.exists() and shutil.which("ip", path="/usr/sbin:/usr/bin")):
         lacking("needs systemd and iproute2")
     if not (systemd or (RUNTIMES / "contents").exists()):
@@ -253,11 +253,14 @@ def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB):
         setup = _SETUP.format(
             top=shlex.quote(top),
             directory=directory,
-            programs=shlex.join(PROGRAMS),
+            programs=shlex.join(
+                [str(ROOT), *PROGRAMS, *(str(x.resolve()) for x in ROOT.glob(".criu"))]
+            ),
             settings=" ".join(f"{name}={value}" for name, value in _KERNEL_SETTINGS.items()),
             cgroups=_CGROUPS_FOR_SYSTEMD if systemd else _CGROUPS_FOR_RUNTIMES,
         )
-        inside = cleanup.enter_context(Namespaces(setup, cgroups, *[_BOOT] * systemd))
+        boot = _BOOT.replace("-sys_time,", "") if for_criu else _BOOT
+        inside = cleanup.enter_context(Namespaces(setup, cgroups, *[boot] * systemd))
         assert not inside.path("/etc").samefile("/etc")
         made = Sandbox(directory, inside, simulation)
         eventually(lambda: not systemd or made.succeeds("systemctl", "is-system-running"))

@@ -18,9 +18,10 @@ from ckpttui.errors import BadSettings, CkpttuiError, Refused
 from ckpttui.helper import library
 from ckpttui.model import Route
 from ckpttui.model.selection import REPEATABLE
-from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.monitor.wiring import SIMULATION_VARIABLE, ledger_directory
+from ckpttui.saved import directory, manifest
 from ckpttui.settings import config
-from ckpttui.share.activation import wake_stranded
+from ckpttui.share.activation import still_asleep, wake_stranded
 from ckpttui.support import paths
 
 _SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -32,10 +33,22 @@ _PACKAGE = Path(ckpttui.__file__).parent
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.option("--install", is_flag=True, help="Set sharing up on this host, and start it.")
 @click.option("--uninstall", is_flag=True, help="Wake the sleepers, and take it all away.")
+@click.option(
+    "--load",
+    "loads",
+    metavar="DIR",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="With --install: load this saved process at each boot, asleep. Repeatable.",
+)
 @click.argument("arguments", metavar="[OPTIONS OF SHARE]", nargs=-1, type=click.UNPROCESSED)
 @common.pass_globals
 def service(
-    options: common.Globals, install: bool, uninstall: bool, arguments: tuple[str, ...]
+    options: common.Globals,
+    install: bool,
+    uninstall: bool,
+    loads: tuple[Path, ...],
+    arguments: tuple[str, ...],
 ) -> None:
     """Keep `ckpttui share` running, as a systemd service.
 
@@ -50,6 +63,8 @@ def service(
     """
     if options.demo or options.readonly or options.guard is False:
         raise click.UsageError("A service cannot run with --demo, --readonly or --no-guard")
+    if loads and not install:
+        raise click.UsageError("--load takes a unit of its own, so it needs --install")
     if uninstall:
         if install or arguments:
             raise click.UsageError("--uninstall takes no other options")
@@ -65,7 +80,7 @@ def service(
             f"systemd cannot run {sys.executable}. Install ckpttui under a path without quotes, "
             "backslashes or $"
         )
-    return _install(options, parsed.params) if install else _print_unit(options, arguments)
+    return _install(options, parsed.params, loads) if install else _print_unit(options, arguments)
 
 
 def _print_unit(options: common.Globals, arguments: tuple[str, ...]) -> None:
@@ -73,27 +88,33 @@ def _print_unit(options: common.Globals, arguments: tuple[str, ...]) -> None:
     default = config.default_path()
     file = options.config_path or (default if os.path.exists(default) else None)
     words = [f"--{'' if x else 'no-'}{name}" for name, x in _switches(options).items()]
-    command, environment = [*_sharer(options, file, *words), *arguments], _environment()
+    command, environment = _command(options, file, *words, "share", *arguments), _environment()
     _try_out([*command, "--dry-run"], environment)
     _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(None, [file])])
     for line in units.sharer(command, environment).splitlines():
         common.print_out(line)
 
 
-def _install(options: common.Globals, given: dict[str, Any]) -> None:
+def _install(options: common.Globals, given: dict[str, Any], loads: tuple[Path, ...]) -> None:
     installation.require_root_and_systemd()
     library.require()
+    for name in map(str, loads):
+        with directory.trusted(name) as opened:
+            manifest.read(opened, name)
     path, environment = config.system_path(), _environment()
     text = installation.choose_config(_config_asked_for(options, given))
     with tempfile.NamedTemporaryFile(suffix=".toml") as draft:
         draft.write(text or b"")
         draft.flush()
         options.config_path = options.config_path or (path if text is None else Path(draft.name))
-        _try_out([*_sharer(options, options.config_path), "--dry-run"], environment)
+        _try_out(_command(options, options.config_path, "share", "--dry-run"), environment)
         helper = helper_options(options, None, None)
     _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(Path.exists, [path])])
-    unit = units.sharer(_sharer(options, path), environment)
-    installation.install(text, unit, helper, options.host.ledger.store, common.print_out)
+    unit_texts = {units.SHARER: units.sharer(_command(options, path, "share"), environment)}
+    if loads:
+        words = ["load", *(str(each.absolute()) for each in loads), "--wake"]
+        unit_texts[units.LOADER] = units.loader(_command(options, path, *words), environment)
+    installation.install(text, unit_texts, helper, ledger_directory(), common.print_out)
     if (own := config.default_path()) != path:
         common.print_err(
             f"warning: Root's own commands follow the [share] in {own}, and the service does not. "
@@ -105,7 +126,8 @@ def _uninstall(options: common.Globals) -> None:
     installation.require_root_and_systemd()
     options.require_writable()
     installation.stop(common.print_out)
-    waiting = wake_stranded(options.host, options.route)
+    wake_stranded(options.host, options.route)
+    waiting = still_asleep(options.host, options.route)
     installation.remove_files(common.print_out)
     for process in waiting:
         common.print_out(f"{process.label} is not awake yet. It is thawed as soon as it fits")
@@ -135,10 +157,10 @@ def _switches(options: common.Globals) -> dict[str, bool]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _sharer(options: common.Globals, file: Path | None, *switches: str) -> list[str]:
+def _command(options: common.Globals, file: Path | None, *rest: str) -> list[str]:
     words = ["--config", str(file.absolute())] if file else []
     route = [] if options.route is Route.AUTO else ["--driver", options.route.value]
-    return [sys.executable, "-m", "ckpttui", *words, *switches, *route, "share"]
+    return [sys.executable, "-m", "ckpttui", *words, *route, *rest]
 
 
 def _environment() -> dict[str, str]:

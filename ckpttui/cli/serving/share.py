@@ -15,6 +15,7 @@ import click
 from msgspec.structs import replace
 
 from ckpttui.cli import common, selecting
+from ckpttui.deploy.units import report_ready
 from ckpttui.errors import BadSelection, BadSettings
 from ckpttui.model import Selection
 from ckpttui.settings.config import Config, command_words, default_path, positive_seconds
@@ -126,7 +127,7 @@ def share(
             signal.signal(number, lambda *_: sharer.stop())
     signal.signal(signal.SIGUSR1, lambda *_: sharer.stop(for_restart=True))
     with closing(printer):
-        all_well = sharer.run(partial(_detach, sharer, pids) if launched else lambda: None)
+        all_well = sharer.run(partial(_detach, sharer, pids) if launched else report_ready)
     raise click.exceptions.Exit(common.DONE if all_well else common.FAILED)
 
 
