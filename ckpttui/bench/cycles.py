@@ -21,8 +21,8 @@ from ckpttui.helper.attach import attach
 from ckpttui.helper.library import SPEEDUPS_VARIABLE
 from ckpttui.helper.status import Option
 from ckpttui.host.discovery import target_of
-from ckpttui.host.system import Host
 from ckpttui.model import Gpu, Snapshot
+from ckpttui.records.host import Host
 from ckpttui.support.spawn import python_module
 from ckpttui.support.text import GIB, MIB, size
 from ckpttui.workloads.child import Child

@@ -15,8 +15,8 @@ from ckpttui.model import Route
 from ckpttui.support.text import parse_device_map, printable
 
 if TYPE_CHECKING:
-    from ckpttui.host.system import Host
     from ckpttui.monitor.snapshots import Monitor
+    from ckpttui.records.host import Host
     from ckpttui.settings.config import Config
 
 DONE, FAILED, USAGE, REFUSED = 0, 1, 2, 3

@@ -31,7 +31,6 @@ from ckpttui.errors import (
     StepFailed,
 )
 from ckpttui.helper.status import Option
-from ckpttui.host.system import Host
 from ckpttui.model import AWAY, LADDER, Process, Selection, Snapshot, State, Step, Target
 from ckpttui.model.events import (
     Check,
@@ -48,6 +47,7 @@ from ckpttui.model.events import (
 )
 from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.support import log
 

@@ -16,10 +16,11 @@ from ckpttui.control.checks import unreadable
 from ckpttui.control.signals import send_signal
 from ckpttui.errors import CkpttuiError, ProcessGone, Refused
 from ckpttui.host import procfs
-from ckpttui.host.system import Host, operator_name
+from ckpttui.host.system import operator_name
 from ckpttui.model import Goal, Pending, Process, ProcessId, Selection, WakeRule
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.ledger import Ledger
 from ckpttui.records.locks import Locks, join_queue, queued_for
 from ckpttui.support.py310 import Self

@@ -27,6 +27,7 @@ from ckpttui.model.events import (
     StepStarted,
 )
 from ckpttui.records import tally
+from ckpttui.records.host import Host
 
 _MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
 
@@ -34,7 +35,7 @@ _MAX_SAMPLES = 100_000  # keeps a file under `recording.MAX_BYTES`
 class Recorder:
     """Passes a transition's events on, and saves them if any step was taken."""
 
-    def __init__(self, request: Request, host: system.Host, forward: Callable[[Event], None]):
+    def __init__(self, request: Request, host: Host, forward: Callable[[Event], None]):
         self._request, self._host, self._forward = request, host, forward
         self._events: list[Event] = []
 

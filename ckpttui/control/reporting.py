@@ -13,10 +13,10 @@ from ckpttui.helper.status import Option
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.holdings import Holdings, largest_addition, read_holdings
-from ckpttui.host.system import Host
 from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Snapshot, Span
 from ckpttui.model.events import Event, Figures, StepFinished, StepStarted, Task
+from ckpttui.records.host import Host
 
 _READ_DEADLINE = 0.5
 

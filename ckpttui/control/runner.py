@@ -13,7 +13,6 @@ from ckpttui.control.execution import Execution
 from ckpttui.control.plan import make_plan, override
 from ckpttui.control.queueing import QueueEntry
 from ckpttui.errors import Refused
-from ckpttui.host.system import Host
 from ckpttui.model import Goal, Snapshot, State
 from ckpttui.model.events import (
     Check,
@@ -27,6 +26,7 @@ from ckpttui.model.events import (
     Standing,
 )
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.support import log, text
 

@@ -10,7 +10,6 @@ from ckpttui.control.reporting import Reporter
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, DriverError, HelperUnavailable
 from ckpttui.helper.status import Option
-from ckpttui.host.system import Host
 from ckpttui.model import AWAY, Goal, Process, Snapshot
 from ckpttui.model.events import (
     Check,
@@ -24,6 +23,7 @@ from ckpttui.model.events import (
     Task,
     Verdict,
 )
+from ckpttui.records.host import Host
 
 
 def check(request: Request, members: list[Process], snapshot: Snapshot) -> Iterator[Check]:

@@ -17,9 +17,9 @@ import pynvml
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import procfs
 from ckpttui.host.nvml import Nvml
-from ckpttui.host.system import Host
 from ckpttui.model import Gpu, ProcessId
 from ckpttui.model.gpu import ComputeMode
+from ckpttui.records.host import Host
 from ckpttui.records.ledger import Ledger
 from ckpttui.support.py310 import Self
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from ckpttui.errors import BadFile
 from ckpttui.history.recording import Summary
 from ckpttui.history.store import History
-from ckpttui.host.system import Host, user_name
+from ckpttui.host.system import user_name
+from ckpttui.records.host import Host
 
 _UNDER_HOME = ".local/state/ckpttui/history"
 

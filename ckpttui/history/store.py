@@ -8,7 +8,7 @@ from typing import TextIO
 from ckpttui.errors import BadFile
 from ckpttui.history import recording
 from ckpttui.history.recording import Recording, Summary
-from ckpttui.host import system
+from ckpttui.records.host import Host
 from ckpttui.support import files, paths
 
 KEPT = 500
@@ -17,7 +17,7 @@ _ORDER_FILE, _MAX_ORDER_BYTES = "order", 1 << 20
 
 
 class History:
-    def __init__(self, host: system.Host, directory: Path | None = None) -> None:
+    def __init__(self, host: Host, directory: Path | None = None) -> None:
         """Opens the caller's own history, or the one in `directory`."""
         self.directory = directory or host.history_directory or paths.state_directory() / "history"
         self._simulated = host.simulated

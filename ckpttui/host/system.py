@@ -1,40 +1,20 @@
-"""The host that ckpttui looks at, and its facts that belong to no process."""
+"""The host's facts that belong to no process."""
 
 import ctypes
 import functools
 import os
 import pwd
 import re
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ckpttui.host import procfs
-from ckpttui.host.nvml import Nvml
-
-if TYPE_CHECKING:
-    from ckpttui.records.ledger import Ledger
 
 OWN_PROCESS_NAME = "ckpttui"
 STAND_IN_THREAD_NAME = "ckpttui-standin"
 THP_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MEMINFO = Path("/proc/meminfo")
 _PR_SET_NAME = 15
-
-
-@dataclass(frozen=True)
-class Host:
-    """The demo replaces these and nothing else."""
-
-    nvml: Nvml
-    ledger: "Ledger"
-    device_prefix: str = "/dev/nvidia"
-    pids: Callable[[], Iterable[int]] = procfs.pids
-    simulated: bool = False
-    history_directory: Path | None = None  # if not the user's own
-    cannot_save: Callable[[], str | None] = lambda: None  # why nothing can be saved or loaded
 
 
 def memory() -> tuple[int | None, int | None]:

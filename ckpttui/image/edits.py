@@ -11,10 +11,11 @@ from msgspec import Struct
 
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.history.store import History
-from ckpttui.host.system import Host, operator_name
+from ckpttui.host.system import operator_name
 from ckpttui.image.locate import Image, open_image
 from ckpttui.model import ProcessId, Work
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.support import files
 

@@ -14,9 +14,9 @@ from ckpttui.errors import CkpttuiError, Refused, how_to_get_permission
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.holdings import read_holdings
-from ckpttui.host.system import Host
 from ckpttui.model import Process, Selection, Span, State, Work
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.support.text import MIB, size
 
 PAGE = 4096

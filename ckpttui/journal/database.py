@@ -14,8 +14,8 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from ckpttui.errors import BadFile
-from ckpttui.host.system import Host
 from ckpttui.model import ProcessId
+from ckpttui.records.host import Host
 from ckpttui.support import paths
 
 VERSION = 2

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ckpttui.host import procfs
-from ckpttui.host.system import Host
 from ckpttui.model import Activity, Process, ProcessId, Snapshot, State
 from ckpttui.records import sightings
+from ckpttui.records.host import Host
 from ckpttui.records.sightings import Sighting
 
 # How far back NVML's samples are relied on. It keeps about 70, and takes up to six a second.

@@ -9,9 +9,9 @@ from ckpttui.errors import CkpttuiError, NoPermission, ProcessGone
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines, Overdue
-from ckpttui.host.system import Host
 from ckpttui.measure.timeline import StepRecord, Timeline
 from ckpttui.model import Process, ServiceThread
+from ckpttui.records.host import Host
 
 _DEADLINE = 5.0
 _TRANSITIONS_SHOWN = 2

@@ -25,6 +25,7 @@ from ckpttui.model import (
     Step,
     Usage,
 )
+from ckpttui.records.host import Host
 
 _HOLDINGS_MAX_AGE = 30.0
 _BY_DRIVER = (Step.CHECKPOINT, Step.RESTORE)
@@ -33,7 +34,7 @@ _BUSY_MOMENT, _BUSY_MOMENT_IF_SELECTED = 0.02, 0.5
 
 
 class ProcessReader:
-    def __init__(self, process: ProcessId, host: system.Host) -> None:
+    def __init__(self, process: ProcessId, host: Host) -> None:
         self._id, self._host = process, host
         self.last: Process | None = None
         self.holdings = Holdings()

@@ -36,6 +36,7 @@ from ckpttui.monitor.idleness import IdleTracker
 from ckpttui.monitor.other_processes import read_other_process
 from ckpttui.monitor.tracking import READ_DEADLINE, Tracker
 from ckpttui.records import overrides, rosters
+from ckpttui.records.host import Host
 from ckpttui.support.text import UNKNOWN
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ _ORPHANS_MAX_AGE = 5.0
 class Monitor:
     """It changes no process. Not for use from two threads at once."""
 
-    def __init__(self, host: system.Host, route: Route = Route.AUTO, patient: bool = True) -> None:
+    def __init__(self, host: Host, route: Route = Route.AUTO, patient: bool = True) -> None:
         """A screen is not `patient`: it shows what is slow as slow, and polls again."""
         self._host, self._driver, self._patient = host, Driver(route), patient
         # Otherwise a process keeps its last state meanwhile, and no question waits behind a step.

@@ -14,10 +14,10 @@ from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.held_calls import driver_holds_a_call
 from ckpttui.host.holdings import shows_failed_restore
-from ckpttui.host.system import Host
 from ckpttui.host.visibility import visible_gpus
 from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State, driver_branch
 from ckpttui.monitor.reading import ProcessReader
+from ckpttui.records.host import Host
 
 T = TypeVar("T")
 

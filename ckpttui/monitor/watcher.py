@@ -9,7 +9,6 @@ from ckpttui.errors import CkpttuiError, HelperUnavailable
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
-from ckpttui.host.system import Host
 from ckpttui.measure.sampler import Sampler
 from ckpttui.model import Process, Selection, Snapshot, State
 from ckpttui.model.events import (
@@ -26,6 +25,7 @@ from ckpttui.monitor.activity import ActivityTracker
 from ckpttui.monitor.busy_threads import BusyThreads
 from ckpttui.monitor.listener import Listener
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 
 _GLANCE_INTERVAL = 0.3
 _LISTEN_INTERVAL = 0.05

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ckpttui.host.nvml import Nvml
-from ckpttui.host.system import Host
+from ckpttui.records.host import Host
 from ckpttui.records.ledger import Ledger
 from ckpttui.records.store import default_directories
 

@@ -12,10 +12,10 @@ from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.plan import make_plan
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
-from ckpttui.host.system import Host
 from ckpttui.model import Goal, Process, ProcessId, Route, Step
 from ckpttui.model.events import Event, Finished, Outcome, Plan, Request, StepFinished
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.settings.config import Config
 from ckpttui.share.hooks import run_hook

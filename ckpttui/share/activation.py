@@ -5,10 +5,10 @@ import time
 
 from ckpttui.errors import CkpttuiError, Refused
 from ckpttui.host import procfs
-from ckpttui.host.system import Host
 from ckpttui.model import AWAY, Goal, Process, Route
 from ckpttui.model.events import Finished, Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.worker.client import WorkerClient
 
 _LONGEST_WAKE = 10.0

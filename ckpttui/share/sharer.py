@@ -15,10 +15,11 @@ from ckpttui.arbiter.states import Arbiter, Running
 from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
-from ckpttui.host.system import Host, operator_name
+from ckpttui.host.system import operator_name
 from ckpttui.journal.database import Locations
 from ckpttui.journal.recorder import Recorder
 from ckpttui.model import Process, Route, Snapshot, State, WakeRule
+from ckpttui.records.host import Host
 from ckpttui.room import spill
 from ckpttui.share import summary
 from ckpttui.share.actions import Actions

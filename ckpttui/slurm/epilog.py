@@ -15,12 +15,13 @@ from msgspec.structs import replace
 
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import procfs
-from ckpttui.host.system import OWN_PROCESS_NAME, Host, name_this_thread
+from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread
 from ckpttui.journal.database import Locations
 from ckpttui.model import ProcessId
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
+from ckpttui.records.host import Host
 from ckpttui.records.store import Store
 from ckpttui.slurm import commands, give_ways, node_state, plan, transitions
 from ckpttui.slurm.node_state import Displaced, LockedState

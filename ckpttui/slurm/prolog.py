@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
-from ckpttui.host.system import Host
 from ckpttui.journal.database import Locations
 from ckpttui.model import Snapshot
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.slurm import commands, epilog, give_ways, node_state, plan, site, transitions
 from ckpttui.slurm.commands import CommandFailed
 from ckpttui.slurm.jobs import Job, JobState, Queue

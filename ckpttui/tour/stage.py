@@ -13,13 +13,13 @@ from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
 from ckpttui.driver import Driver
 from ckpttui.errors import Failed
-from ckpttui.host.system import Host
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, Process, Route, Selection, Target
 from ckpttui.model.events import Outcome, Request
 from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
+from ckpttui.records.host import Host
 from ckpttui.settings.config import Config, ShareConfig
 from ckpttui.share.settings import Settings, SettingsSource
 from ckpttui.share.sharer import Sharer

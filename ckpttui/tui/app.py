@@ -14,11 +14,12 @@ from textual.screen import Screen
 
 from ckpttui.control import queueing
 from ckpttui.errors import CkpttuiError
-from ckpttui.host.system import Host, operator_name
+from ckpttui.host.system import operator_name
 from ckpttui.model import ProcessId, Route, Selection, Snapshot
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Request, Sample
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.watcher import Watcher
+from ckpttui.records.host import Host
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import available
 from ckpttui.settings.preferences import PreferenceFile, Preferences

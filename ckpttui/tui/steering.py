@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ckpttui.host.system import Host
 from ckpttui.model import Process, Selection, Snapshot, parse_filter, resolve
 from ckpttui.model.selection import REPEATABLE
 from ckpttui.model.sharers import SharerInfo
+from ckpttui.records.host import Host
 from ckpttui.settings.config import ShareConfig
 from ckpttui.share import launching, overriding
 from ckpttui.share.launching import Launcher, Start

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from ckpttui.control.parallel import MOST_AT_ONCE
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock, procfs
-from ckpttui.host.system import Host
 from ckpttui.model import Process, ProcessId, Snapshot, WakeRule, waits
 from ckpttui.model.events import Emit, Finished, Notice, Outcome, Request
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.room.account import Account, Room, needed
 from ckpttui.room.obstacles import Obstacle, in_the_way

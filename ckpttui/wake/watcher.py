@@ -16,7 +16,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ckpttui.host import clock, procfs
-from ckpttui.host.system import Host
 from ckpttui.model import (
     AWAY,
     Death,
@@ -32,6 +31,7 @@ from ckpttui.model import (
     waits,
 )
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.wake.notifier import Notifier
 

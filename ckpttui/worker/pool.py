@@ -14,10 +14,10 @@ from contextlib import suppress
 import msgspec
 
 from ckpttui.errors import Refused
-from ckpttui.host.system import Host
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
+from ckpttui.records.host import Host
 from ckpttui.support import log
 from ckpttui.support.spawn import python_module
 from ckpttui.worker.client import decode_event

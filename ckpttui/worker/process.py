@@ -20,12 +20,13 @@ from ckpttui.control.runner import run
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.host.nvml import warm_up
-from ckpttui.host.system import OWN_PROCESS_NAME, Host, name_this_thread, operator_name
+from ckpttui.host.system import OWN_PROCESS_NAME, name_this_thread, operator_name
 from ckpttui.model import Goal, LedgerEntry, Process, WakeRule
 from ckpttui.model.events import Emit, Event, Finished, Notice, Outcome, Plan, Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records.broadcast import Broadcaster
+from ckpttui.records.host import Host
 from ckpttui.support import log, text
 from ckpttui.worker import DISMISS
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ckpttui.control import checks
 from ckpttui.control.saving.plan import plan_save_or_load
 from ckpttui.errors import CkpttuiError
-from ckpttui.host.system import Host
 from ckpttui.model import Goal
 from ckpttui.model.events import Emit, Event, Finished, Notice, Outcome, Plan, Request, Standing
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
 from ckpttui.support import log
 

@@ -7,8 +7,8 @@ from textual.app import ComposeResult
 from ckpttui.history import describe
 from ckpttui.history.recording import Recording, Summary
 from ckpttui.history.store import History
-from ckpttui.host.system import Host
 from ckpttui.measure.timeline import Timeline
+from ckpttui.records.host import Host
 from ckpttui.support.text import printable
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of

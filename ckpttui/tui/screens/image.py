@@ -7,10 +7,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from ckpttui.errors import CkpttuiError
-from ckpttui.host.system import Host
 from ckpttui.image import edits, scan, summary, values
 from ckpttui.image.locate import PAGE, Image, open_image
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.support import text
 from ckpttui.tui import paint
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of, post

@@ -10,12 +10,12 @@ from textual.containers import VerticalScroll
 
 from ckpttui.driver.pipes import PipeDriver
 from ckpttui.history import describe
-from ckpttui.host.system import Host
 from ckpttui.measure import ioctls
 from ckpttui.measure.timeline import StepRecord
 from ckpttui.model import Goal, Process
 from ckpttui.model.messages import HOW_TO_READ, PipeMessage
 from ckpttui.monitor.inspection import Inspection, inspect
+from ckpttui.records.host import Host
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
 from ckpttui.support.command_line import one_line

@@ -14,10 +14,10 @@ from textual.message import Message
 from textual.screen import Screen
 
 from ckpttui.control.signals import send_signal
-from ckpttui.host.system import Host
 from ckpttui.model import Goal, Process, Route, State
 from ckpttui.model.events import Request
 from ckpttui.monitor.snapshots import Monitor
+from ckpttui.records.host import Host
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import COMMANDS
 from ckpttui.settings.preferences import Grouping, Preferences

@@ -7,9 +7,9 @@ from operator import methodcaller
 from textual import events
 from textual.app import ComposeResult
 
-from ckpttui.host.system import Host
 from ckpttui.journal.database import Locations
 from ckpttui.journal.reader import Reader
+from ckpttui.records.host import Host
 from ckpttui.support.moments import EXAMPLES, parse_moment
 from ckpttui.tui import paint
 from ckpttui.tui.base import in_background, in_order, palette_of
