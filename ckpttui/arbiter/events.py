@@ -66,6 +66,7 @@ class LongWait(Struct, frozen=True):
     process: Process
     seconds: float
     reason: str
+    for_owner: str  # the same, without the names of other users' processes
 
 
 class Log(Struct, frozen=True):

@@ -1,15 +1,18 @@
 """Says what keeps a process from coming back to the GPU. Pure."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckpttui.model import Gpu, Process, Reservation, Share, Snapshot, State
 from ckpttui.model.waits import occasion
 from ckpttui.room.account import Account, needed
+from ckpttui.support import labels
 from ckpttui.support.command_line import shorten
 from ckpttui.support.text import size
 
 _HOLDERS_NAMED = 3
+_LABELLED_PID = re.compile(r"([0-9]{1,10}) \(")
 
 
 class Obstacle(NamedTuple):
@@ -81,13 +84,31 @@ def holder_label(pid: int, snapshot: Snapshot) -> str:
     return f"{pid} ({shorten(name, 30)})" if name else str(pid)
 
 
+def with_pids_only(reason: str, snapshot: Snapshot, but_of: int | None = None) -> str:
+    """For what other users can read. The processes of the uid `but_of` keep their names."""
+    found = []
+    for pid in {int(each) for each in _LABELLED_PID.findall(reason)}:
+        process = snapshot.process(pid)
+        if not process or but_of is None or process.uid != but_of:
+            found += [holder_label(pid, snapshot), *(process.labels if process else ())]
+    return (labels.without_names if but_of is None else labels.without_labels)(reason, found)
+
+
+def _with_labels(reason: str, snapshot: Snapshot) -> str:
+    """Each reader adds the names that it may see."""
+    reason = with_pids_only(reason, snapshot)
+    known = {pid: snapshot.process(pid) for pid in labels.bare_pids(reason)}
+    names = {pid: x.labels[-1] if x else holder_label(pid, snapshot) for pid, x in known.items()}
+    return labels.with_names(reason, names)
+
+
 def why_waiting(process: Process, snapshot: Snapshot) -> str | None:
     """For whoever looks at a process that has work, or is due: why it does not run yet."""
     entry, sharing = process.ledger, process.sharing
     if sharing and sharing.sharer_is_stopped and process.waiting and not entry.in_transition:
         return f"Its sharer is stopped. Continue it: kill -CONT {sharing.sharer.pid}"
     if sharing and sharing.waits_for:
-        return sharing.waits_for
+        return _with_labels(sharing.waits_for, snapshot)
     if process.state is State.RUNNING and process.room_request:
         return "It has asked its sharer for room"
     if process.state is State.RUNNING or entry.in_transition:

@@ -15,7 +15,6 @@ from ckpttui.arbiter import reports
 from ckpttui.arbiter.events import Answer, Done, Effect, Evict, FailHeldCalls, Thaw
 from ckpttui.arbiter.states import Leaving, Member, Returning, Running, Wait
 from ckpttui.journal.database import key_of
-from ckpttui.journal.wording import without_names
 from ckpttui.model import Process, ProcessId, Snapshot
 from ckpttui.model.journal import Event, Kind, Place, Subject
 from ckpttui.room import obstacles
@@ -213,20 +212,10 @@ class Journaler:
     ) -> None:
         """An event may be dated back, but never to before the member's last one."""
         told.at = max(told.at, self._now if at is None else min(at, self._now))
-        if "(" in reason:
-            reason = without_names(reason, self._labels())
+        reason = obstacles.with_pids_only(reason, self._snapshot)
         wall_time = told.at + self._snapshot.taken_at - (self._snapshot.uptime or 0)
         facts = {"place": told.place} | facts
         self._events.append(Event(wall_time, kind, told.subject, reason=reason, **facts))
-
-    def _labels(self) -> list[str]:
-        """Every way in which a reason may name a process."""
-        snapshot = self._snapshot
-        pids = {*snapshot.holder_names, *(each.pid for each in snapshot.processes)}
-        return [
-            *(obstacles.holder_label(pid, snapshot) for pid in pids),
-            *(x for each in snapshot.processes for x in each.labels),
-        ]
 
     def _subjects(self, pids: Iterable[int]) -> tuple[Subject, ...]:
         def subject(pid: int) -> Subject:

@@ -18,9 +18,9 @@ from ckpttui.host import clock
 from ckpttui.host.system import operator_name
 from ckpttui.journal.database import Locations
 from ckpttui.journal.recorder import Recorder
-from ckpttui.model import Process, Route, Snapshot, State, WakeRule
+from ckpttui.model import Process, Route, Sharing, Snapshot, State, WakeRule
 from ckpttui.records.host import Host
-from ckpttui.room import spill
+from ckpttui.room import obstacles, spill
 from ckpttui.share import summary
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
@@ -134,7 +134,7 @@ class Sharer:
             is_stopping=self._stopping,
         )
         self._arbiter, effects = step(self._arbiter, seen)
-        self._publish_roster()
+        self._publish_roster(snapshot)
         if self._unrecordable and not seen.unrecordable:
             effects = [self._unless_eviction(each, self._unrecordable) for each in effects]
         if not self._stopping:
@@ -177,10 +177,10 @@ class Sharer:
                     self._offers.fail_held_calls(process)
                 case events.Resumed(process, was_asleep):
                     self._actions.after_thaw(process, was_asleep)
-                case events.LongWait(process, seconds, reason):
+                case events.LongWait(process, seconds, reason, for_owner):
                     if config.notice:
                         waited = f"this process has waited {age(seconds)} for the GPU"
-                        self._offers.send_notice(process, f"ckpttui: {waited}. {reason}.")
+                        self._offers.send_notice(process, f"ckpttui: {waited}. {for_owner}.")
                     self._actions.on_wait(process, reason)
                 case events.Log(line):
                     self._log(line)
@@ -216,8 +216,8 @@ class Sharer:
             return
         self._watcher.notify()
 
-    def _publish_roster(self) -> None:
-        sharings = [(identity, each.sharing) for identity, each in self._arbiter.members.items()]
+    def _publish_roster(self, snapshot: Snapshot) -> None:
+        sharings = [(key, _public(x.sharing, snapshot)) for key, x in self._arbiter.members.items()]
         try:
             self._membership.publish(sharings, self._arbiter.reservations, self._recorder.recent)
             self._unrecordable = None
@@ -279,3 +279,13 @@ class Sharer:
     def _log(self, line: str) -> None:
         log.write(f"share: {line}")
         self._print(line)
+
+
+def _public(sharing: Sharing, snapshot: Snapshot) -> Sharing:
+    """Every user can read a roster, also where /proc hides the others' command lines."""
+    reason = sharing.waits_for
+    return (
+        replace(sharing, waits_for=obstacles.with_pids_only(reason, snapshot))
+        if reason
+        else sharing
+    )

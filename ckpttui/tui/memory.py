@@ -25,6 +25,7 @@ from ckpttui.model import (
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Plan, Task
 from ckpttui.model.journal import Kind
 from ckpttui.support.command_line import short_name
+from ckpttui.support.labels import bare_pids
 from ckpttui.support.py310 import StrEnum
 
 _KEPT_LINES, _KEPT_TIMELINES = 200, 16
@@ -75,6 +76,7 @@ class ScreenMemory:
         self._rules: dict[ProcessId, WakeRule] = {}
         self._queued: dict[ProcessId, Pending] = {}
         self._shared: set[int] = set()
+        self._lost_rule: set[ProcessId] = set()
         self._names: dict[int, str] = {}
 
     @property
@@ -88,7 +90,7 @@ class ScreenMemory:
             or self.entries[-1].words != words
             or time.time() > self.entries[-1].at + 5
         ):
-            names = (self._names.get(pid) for pid in wording.bare_pids(words))
+            names = (self._names.get(pid) for pid in bare_pids(words))
             self.entries.append(Entry(time.time(), words, tone, next(filter(None, names), "")))
 
     def take_journal(self, events: list[journal.Event]) -> None:
@@ -117,8 +119,9 @@ class ScreenMemory:
 
     def _is_turn(self, source: Hashable, timeline: Timeline) -> bool:
         """A sharer may switch every few seconds, and must not take over the plot and the log."""
-        pids = timeline.pids
-        return source not in self.own and bool(pids) and self._shared.issuperset(pids)
+        pids, members = timeline.pids, timeline.plan.members if timeline.plan else ()
+        shared = self._shared | {each.pid for each in members if each.sharing}  # also newcomers
+        return source not in self.own and bool(pids) and shared.issuperset(pids)
 
     def timeline_for(self, pid: int | None) -> Timeline | None:
         """The process's latest transition."""
@@ -214,9 +217,12 @@ class ScreenMemory:
                 self.add_message(
                     f"{key.pid} {rule.outlook(uptime)}, for {rule.operator}", Tone.QUIET
                 )
-        for key in (earlier.keys() & now.keys()) - self._rules.keys():
-            if now[key].state in AWAY and not now[key].ledger.in_transition:
-                self.add_message(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
+        # A thaw may end between the reading of a process and that of its record, so this waits
+        # for a second snapshot that says the same.
+        resting = {key for key, x in now.items() if x.state in AWAY and not x.ledger.in_transition}
+        for key in (self._lost_rule & resting) - self._rules.keys():
+            self.add_message(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
+        self._lost_rule = (earlier.keys() & resting) - self._rules.keys()
 
     def _note_change(self, earlier: Process, process: Process) -> None:
         if earlier.state in AWAY or process.state in AWAY:

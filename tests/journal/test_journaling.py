@@ -10,6 +10,7 @@ from ckpttui.journal import wording
 from ckpttui.model import Freezer, Goal, Record, State
 from ckpttui.model.journal import Kind, Place
 from ckpttui.share.journaling import Journaler
+from ckpttui.support import labels
 from ckpttui.support.text import GIB
 
 
@@ -134,11 +135,11 @@ def test_what_somebody_else_does_leaves_no_gap():
     ],
 )
 def test_no_part_of_a_label_is_left_in_a_reason(reason, left):
-    assert wording.without_names(reason, ["12 (a)", "112 (a) --token x)"]) == left
+    assert labels.without_names(reason, ["12 (a)", "112 (a) --token x)"]) == left
 
 
 def test_only_pids_become_names():
     reason = "GPU 7 has 7 MiB, 7.7 GiB and 7 more: 7 needs 17, held by 7."
-    assert wording.with_names(reason, {7: "x"}) == (
+    assert labels.with_names(reason, {7: "x"}) == (
         "GPU 7 has 7 MiB, 7.7 GiB and 7 more: x needs 17, held by x."
     )

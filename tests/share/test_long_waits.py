@@ -7,7 +7,10 @@ import signal
 
 import pytest
 from helpers import cli_json, customised, eventually, in_background, listed
+from msgspec.structs import replace
 from sharers import asleep, claimed, sharing, write_config
+
+from ckpttui.room.obstacles import with_pids_only
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -44,10 +47,21 @@ def test_one_line_names_who_is_in_the_way(rig, tmp_path, waits_for):
         order = {"do": "allocate", "mib": 50} if waits_for == "room" else {"do": "verify"}
         done = in_background(job.order, **order)
         eventually((tmp_path / "stderr").read_text)
+        eventually(lambda: f"{holder.pid} (trainer)" in (listed(job.pid)["waiting_for"] or ""))
+        (roster,) = rig.host.ledger.directory.glob("ckpttui-share-*")
+        assert "trainer" not in roster.read_text()  # every user can read it
         holder.close()
         assert done.result() == (0 if waits_for == "room" else True)
     (line,) = (tmp_path / "stderr").read_text().splitlines()
     assert line.startswith("ckpttui: this process has waited") and f"{holder.pid} (trainer)" in line
+
+
+def test_the_line_has_only_the_pid_of_another_users_process(rig):
+    own, other = (rig.seen(rig.start(title=x)) for x in ("mine", "train.py --token secret"))
+    snapshot = replace(rig.monitor.snapshot(), processes=(own, replace(other, uid=own.uid + 1)))
+    reason = f"It waits for the turn of {own.label}, {other.label} to end"
+    said = with_pids_only(reason, snapshot, but_of=own.uid)
+    assert said == f"It waits for the turn of {own.pid} (mine), {other.pid} to end"
 
 
 @pytest.mark.parametrize("stderr", ["a closed pipe", "a full pipe", "switched off"])

@@ -43,11 +43,20 @@ def test_the_table_says_how_a_freeze_ends(rule, expected):
 def test_the_log_warns_when_a_frozen_process_loses_its_thaw():
     memory = ScreenMemory()
     memory.compare(frozen_host(WakeRule(on_work=True)))
-    memory.compare(samples.snapshot(samples.process(1, State.CHECKPOINTED)))
+    for _ in range(3):
+        memory.compare(samples.snapshot(samples.process(1, State.CHECKPOINTED)))
     assert [each.words for each in memory.entries] == [
         "1 thaws when it has work, for bob",
         "1 will no longer thaw by itself",
     ]
+
+
+def test_a_thaw_that_ends_during_a_snapshot_brings_no_such_warning():
+    memory = ScreenMemory()
+    memory.compare(frozen_host(WakeRule(on_work=True)))
+    for state in (State.CHECKPOINTED, State.RUNNING):
+        memory.compare(samples.snapshot(samples.process(1, state)))
+    assert not any("no longer" in each.words for each in memory.entries)
 
 
 @headless

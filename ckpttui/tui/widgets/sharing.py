@@ -8,7 +8,7 @@ from ckpttui.model import Process, Snapshot, State, Step
 from ckpttui.model.usage import UserUsage
 from ckpttui.room import obstacles
 from ckpttui.settings.themes import Palette
-from ckpttui.support import text
+from ckpttui.support import labels, text
 from ckpttui.support.command_line import short_name
 from ckpttui.tui import paint
 
@@ -106,13 +106,11 @@ def _name(process: Process, among: Iterable[Process], width: int) -> str:
 
 
 def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) -> Text:
-    from ckpttui.journal import wording  # the first list seldom needs it
-
     seconds, style = process.waiting_seconds, f"bold {palette.locked}"
     is_returning = process.step in (Step.RESTORE, Step.UNPARK, Step.UNLOCK)
     why = obstacles.why_waiting(process, snapshot) or ""
     others = [x for x in snapshot.processes if x is not process and str(x.pid) in why]
-    why = wording.without_labels(why, (label for each in others for label in each.labels))
+    why = labels.without_labels(why, (label for each in others for label in each.labels))
 
     def line(name_width: int, need: str) -> Text:
         who = _name(process, snapshot.processes, name_width)
@@ -120,7 +118,7 @@ def _waiter(process: Process, snapshot: Snapshot, width: int, palette: Palette) 
         if is_returning and not process.helper.waiting_bytes:
             return paint.line((f"{who} is being thawed", style))
         names = {each.pid: _name(each, snapshot.processes, name_width) for each in others}
-        reason = wording.with_names(why, names)
+        reason = labels.with_names(why, names)
         return paint.line((who + need, style), f". {reason}" * bool(why))
 
     # The cause says more than the size does.
