@@ -1,6 +1,5 @@
 """Events as sentences. Pure."""
 
-
 from ckpttui.model.journal import Event, Kind, Subject
 from ckpttui.support import text
 from ckpttui.support.command_line import short_name

@@ -54,8 +54,8 @@ def test_the_log_warns_when_a_frozen_process_loses_its_thaw():
 def test_a_thaw_that_ends_during_a_snapshot_brings_no_such_warning():
     memory = ScreenMemory()
     memory.compare(frozen_host(WakeRule(on_work=True)))
-    for state in (State.CHECKPOINTED, State.RUNNING):
-        memory.compare(samples.snapshot(samples.process(1, state)))
+    for seen in (State.CHECKPOINTED, State.RUNNING):
+        memory.compare(samples.snapshot(samples.process(1, seen)))
     assert not any("no longer" in each.words for each in memory.entries)
 
 
