@@ -237,6 +237,10 @@ def system_path() -> Path:
     return Path(os.environ.get(SYSTEM_CONFIG_VARIABLE) or "/etc/ckpttui.toml")
 
 
+def default_paths() -> tuple[Path, Path]:
+    return system_path(), _own_path()
+
+
 def default_path() -> Path:
     """Of the two files that are read by default, the one whose [share] counts."""
     own = _own_path()
@@ -251,7 +255,7 @@ def default_path() -> Path:
 def load_config(path: Path | None = None) -> Config:
     """By default, a key or a table in the user's own file takes the place of the host's."""
     settings: dict[str, Any] = {}
-    for each in [path] if path else filter(os.path.exists, (system_path(), _own_path())):
+    for each in [path] if path else filter(os.path.exists, default_paths()):
         settings |= tomlfile.read(each, Config)
     return Config(**settings)
 

@@ -6,7 +6,7 @@ restarted meanwhile, whose sleepers would otherwise have nobody to wake them.
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,12 @@ from ckpttui.support import files, log, paths
 def path_of_copy(config: Path) -> Path:
     name = hashlib.sha256(os.fsencode(config.absolute())).hexdigest()[:16]
     return paths.state_directory() / f"last-config-{name}.toml"
+
+
+def latest_copy(configs: Iterable[Path]) -> Path | None:
+    """The file that has gone bad need not be the one that was last used."""
+    copies = filter(os.path.exists, map(path_of_copy, configs))
+    return max(copies, key=os.path.getmtime, default=None)
 
 
 @contextmanager

@@ -4,12 +4,13 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpttui.errors import CkpttuiError
+from ckpttui.errors import BadSettings, CkpttuiError
 from ckpttui.model import Selection
-from ckpttui.settings.config import Config
+from ckpttui.settings.config import Config, default_path, default_paths
 
 # An editor may empty the file before it writes it, and an empty config has no exemptions.
 _SETTLING_SECONDS = 0.5
@@ -22,10 +23,22 @@ class Settings(NamedTuple):
     rejection: str | None = None  # why these are older than the config
 
 
+class ConfigFiles(NamedTuple):
+    named: Path | None  # with none, the default files are read
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.named,) if self.named else default_paths()
+
+    def find_main(self) -> Path:
+        """The one whose [share] counts now."""
+        return self.named or default_path()
+
+
 class SettingsSource:
     def __init__(
         self,
-        path: Path | None,
+        files: ConfigFiles | None,
         load: Callable[[], Settings],
         load_first: Callable[[], Settings] | None = None,
     ) -> None:
@@ -33,35 +46,38 @@ class SettingsSource:
 
         `load_first` takes the place of `load` at the start, when there are no old settings to keep.
         """
-        self._path, self._load = path, load
-        self._stamp = self._read_stamp()
+        self._files, self._load = files, load
+        self._stamps = self._read_stamps()
+        self.path = self._find_main()  # the config file that is in force, if there is one
         self.current = (load_first or load)()
 
-    @property
-    def path(self) -> Path | None:
-        """The config file, if there is one."""
-        return self._path if self._stamp else None
-
     def reload(self) -> str | None:
-        """Returns a line for the log if the file has changed. A bad one changes nothing."""
-        stamp = self._read_stamp()
-        if stamp == self._stamp or (stamp and abs(time.time() - stamp[1]) < _SETTLING_SECONDS):
+        """Returns a line for the log if a file has changed. A bad one changes nothing."""
+        stamps = self._read_stamps()
+        written = [path for path, stamp in stamps.items() if stamp != self._stamps.get(path)]
+        is_settling = any(abs(time.time() - stamps[x][1]) < _SETTLING_SECONDS for x in written)
+        if stamps == self._stamps or is_settling:
             return None
-        self._stamp = stamp
-        if not stamp:
-            self.current = self.current._replace(rejection=f"{self._path} has gone")
-            return f"Keeping the old settings: {self._path} has gone"
+        self._stamps = stamps
         try:
+            if self.path and self.path not in stamps and not written:
+                raise BadSettings(f"{self.path} has gone")
             self.current = self._load()
         except CkpttuiError as error:
             self.current = self.current._replace(rejection=str(error))
             return f"Keeping the old settings. {error}"
-        return f"Read {self._path} again"
+        self.path = self._find_main()
+        return f"Read {' and '.join(map(str, stamps)) or 'the default settings'} again"
 
-    def _read_stamp(self) -> tuple[int, float] | None:
-        """A pipe can be read only once, so it never has one."""
-        try:
-            found = os.stat(self._path or "")
-        except OSError:
-            return None
-        return (found.st_ino, found.st_ctime) if stat.S_ISREG(found.st_mode) else None
+    def _find_main(self) -> Path | None:
+        main = self._files.find_main() if self._files else None
+        return main if main in self._stamps else None
+
+    def _read_stamps(self) -> dict[Path, tuple[int, float]]:
+        """Of the files that exist. A pipe can be read only once, so it never has one."""
+        stamps = {}
+        for path in self._files.paths if self._files else ():
+            with suppress(OSError):
+                if stat.S_ISREG((found := os.stat(path)).st_mode):
+                    stamps[path] = found.st_ino, found.st_ctime
+        return stamps

@@ -18,9 +18,9 @@ from ckpttui.cli import common, selecting
 from ckpttui.deploy.units import report_ready
 from ckpttui.errors import BadSelection, BadSettings
 from ckpttui.model import Selection
-from ckpttui.settings.config import Config, command_words, default_path, positive_seconds
+from ckpttui.settings.config import Config, command_words, positive_seconds
 from ckpttui.share import host_checks, last_config, report
-from ckpttui.share.settings import Settings, SettingsSource
+from ckpttui.share.settings import ConfigFiles, Settings, SettingsSource
 
 if TYPE_CHECKING:
     from ckpttui.share.sharer import Sharer
@@ -110,7 +110,7 @@ def share(
     if dry_run:
         return _forecast(options, loader.read())
     options.require_writable()
-    settings = SettingsSource(loader.path, loader.load, loader.load_first)
+    settings = SettingsSource(loader.files, loader.load, loader.load_first)
     from ckpttui.share.sharer import Sharer
 
     if options.demo:
@@ -135,7 +135,7 @@ class _SettingsLoader:
     """Reads the config, and puts the command line's selectors and options over it."""
 
     def __init__(self, options: common.Globals, named: Selection, given: dict[str, Any]) -> None:
-        self.path = options.config_path or default_path()
+        self.files = ConfigFiles(options.config_path)
         self._options, self._named, self._given = options, named, given
 
     def read(self) -> Settings:
@@ -143,7 +143,8 @@ class _SettingsLoader:
 
     def load(self, tolerant: bool = False) -> Settings:
         """Also keeps a copy of the config, for a restart."""
-        with nullcontext() if self._options.demo else last_config.kept_if_usable(self.path):
+        main = self.files.find_main()
+        with nullcontext() if self._options.demo else last_config.kept_if_usable(main):
             return self._checked(self._options.read_config(), tolerant)
 
     def load_first(self) -> Settings:
@@ -154,8 +155,7 @@ class _SettingsLoader:
         try:
             return self.load(tolerant=True)
         except (BadSettings, BadSelection) as error:
-            copy = last_config.path_of_copy(self.path)
-            if not os.path.exists(copy):
+            if not (copy := last_config.latest_copy(self.files.paths)):
                 raise
             settings = self._checked(self._options.read_config(copy), tolerant=True)
             return settings._replace(rejection=str(error))
