@@ -65,6 +65,8 @@ def request(goal: Goal, **given: object) -> Request:
 
 def directory(name: str, value: object) -> str:
     """As an absolute path, since the worker has another working directory."""
+    if value == "":
+        raise _wrong(name, _DIRECTORY, value)
     path: str = os.path.abspath(_checked("directory", value))
     if not path.isprintable():
         raise _wrong(name, _DIRECTORY, value)

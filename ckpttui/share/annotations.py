@@ -6,12 +6,13 @@ from typing import Any
 
 from ckpttui.model import Override, Process, Terms
 from ckpttui.model.terms import Key
-from ckpttui.settings.config import AnnotationBounds, memory_cap, positive_seconds, whole_number
+from ckpttui.settings.config import AnnotationBounds, memory_cap, whole_number
+from ckpttui.support.text import parse_duration
 
 _PARSERS: dict[Key, Callable[[str], float | None]] = {
     "priority": whole_number,
-    "idle": positive_seconds,
-    "max_memory": lambda size: memory_cap(size.removesuffix("i")),  # Kubernetes writes 20Gi
+    "idle": lambda time: parse_duration(time) or None,  # however long, it is held to its bound
+    "max_memory": memory_cap,
 }
 
 

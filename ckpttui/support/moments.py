@@ -9,10 +9,14 @@ from ckpttui.support.text import parse_duration
 
 EXAMPLES = "7d, 15:00, 'yesterday 15:00', 2026-12-31 or '2026-12-31 15:00'"
 _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
+# As durations, these bare numbers would be most of a year, or decades.
+_COMPACT_DATE = re.compile(r"\A(20\d\d)(\d\d)(\d\d)\Z", re.ASCII)
+_SINCE_EPOCH = re.compile(r"(?:@|(?=\d{10}))(\d{1,10}(?:\.\d+)?)", re.ASCII)
+_TOO_LONG_A_NUMBER = re.compile(r"[0-9]{11}[0-9.]*")  # such as milliseconds since the epoch
 _MOMENT = re.compile(
     r"(?P<day>today|yesterday|\d{4}-\d\d-\d\d|)[ t]?"
     r"(?:(?P<hour>\d\d?)(?P<minutes>:\d\d(?::\d\d)?)(?P<fraction>\.\d+)?"
-    r" ?(?P<zone>z|[+-]\d\d:\d\d)?)?",
+    r" ?(?:(?P<utc>z|utc)|(?P<zone>[+-]\d\d)(?::?(?P<zone_minutes>\d\d))?)?)?",
     re.ASCII,
 )
 
@@ -22,11 +26,16 @@ def parse_moment(text: str, now: float | None = None) -> float:
     now, words = now or time.time(), " ".join(text.lower().split())
     if words == "now":
         return now
-    with suppress(ValueError):
-        return max(0.0, now - parse_duration(words.removesuffix(" ago")))
+    if found := _SINCE_EPOCH.fullmatch(words):
+        return float(found[1])
+    words = _COMPACT_DATE.sub(r"\1-\2-\3", words)
+    if not _TOO_LONG_A_NUMBER.fullmatch(words):
+        with suppress(ValueError):
+            return max(0.0, now - parse_duration(words.removesuffix(" ago")))
     if not (words and (found := _MOMENT.fullmatch(words))):
         raise ValueError(f"{text!r} is not a time; write it like {EXAMPLES}")
-    day, zone = found["day"], (found["zone"] or "").replace("z", "+00:00")
+    day, offset = found["day"], "+00" if found["utc"] else found["zone"]
+    zone = f"{offset}:{found['zone_minutes'] or '00'}" if offset else ""
     if day in _DAYS_AGO:
         day = str(date.fromtimestamp(now) - timedelta(_DAYS_AGO[day]))
     try:

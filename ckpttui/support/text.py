@@ -119,8 +119,8 @@ def parse_device_map(text: str) -> tuple[tuple[str, str], ...]:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `8`, `8GiB` or `512M`. A bare number is GiB."""
-    match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*(?:([mg])(?:i?b)?)?\s*", text.lower())
+    """Bytes in `8`, `8GiB`, `8Gi` or `512M`. A bare number is GiB."""
+    match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*(?:([mg])i?b?)?\s*", text.lower())
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 8GiB or 512MiB")
     return int(float(match[1]) * (MIB if match[2] == "m" else GIB))

@@ -37,6 +37,7 @@ def in_pod(name, **annotations):
         ("ml/a", {}, (0, 600, None)),
         ("ml/a", {"priority": "5", "idle": "30m", "max_memory": "20Gi"}, (5, 1800, 20 * GIB)),
         ("ml/a", {"priority": "99", "idle": "9d", "max_memory": "1024MiB"}, (10, 7200, GIB)),
+        ("ml/a", {"idle": "999999d"}, (0, 7200, None)),
         ("ml/a", {"priority": "-99", "idle": "1s"}, (-99, 60, None)),
         ("ml/a", {"priority": "high", "idle": "0", "max_memory": "1Mx"}, (0, 600, None)),
         ("students/a", {"priority": "5", "idle": "1h", "max_memory": "9Gi"}, (-1, 300, 8 * GIB)),

@@ -60,7 +60,7 @@ def test_a_cap_can_be_lowered_and_lifted(rig):
     job = rig.start(20, zeros=1)
     with sharing("--all"):
         claimed(rig, job)
-        cli("set", job.pid, "--max-memory", "200MiB")
+        cli("set", job.pid, "--max-memory", "200Mi")
         assert job.order("allocate", mib=10) == 0
         assert "memory cap 64 MiB" in cli("set", job.pid, "--max-memory", "64MiB").stdout
         eventually(lambda: job.order("total memory") == 64 * MIB)
