@@ -206,7 +206,7 @@ def examine_sharing(snapshot: Snapshot) -> Iterator[Finding]:
             yield Finding(
                 "sharing", Level.WARN, kept, "Correct the file, which it then reads again"
             )
-        for warning in settings.warnings if settings else ():
+        for warning in settings.all_warnings if settings else ():
             yield Finding("sharing", Level.WARN, f"Sharer {pid}: {warning}")
     yield from (Finding("sharing", Level.WARN, *each) for each in report.troubles(snapshot))
 

@@ -224,7 +224,7 @@ def sharer_json(sharer: SharerInfo, members: list[Process]) -> dict[str, object]
         "rules": rules,
         "config": settings.config_path,
         "rejected_config": settings.rejection,
-        "warnings": settings.warnings,
+        "warnings": settings.all_warnings,
     }
 
 

@@ -61,6 +61,7 @@ class Bookkeeper:
             unlisted_before=tuple((gpu.uuid, gpu.unlisted_bytes) for gpu in gpus),
             work=_work_of(member),
             guarded=member.helper.guarded,
+            cause=self._request.cause,
             # Another operator's request stays queued through this transition.
             pending=entry.pending
             if entry.pending and entry.pending.runner != self._runner

@@ -9,8 +9,9 @@ from ckpttui.errors import BadFile
 from ckpttui.journal import account, database, extracts
 from ckpttui.journal.database import DAY, RENEWAL_SECONDS, Locations
 from ckpttui.journal.writer import Writer
-from ckpttui.model.journal import Event, Subject
+from ckpttui.model.journal import Event, Place, Subject
 from ckpttui.model.usage import UserUsage
+from ckpttui.support.text import printable
 
 RECENT_DAYS = 7
 _SHORTEST_INTERVAL = 0.5
@@ -21,11 +22,13 @@ _REST_PER_READ = 500  # `recent` is read again after this many times what that l
 class Recorder:
     def __init__(self, locations: Locations, complain: Callable[[str], None]) -> None:
         self.recent: tuple[UserUsage, ...] = ()  # the totals of the last `RECENT_DAYS`
+        self.problem: str | None = None  # with the latest write
         self._locations, self._writer, self._complain = locations, Writer(locations), complain
         self._lock = threading.Lock()
         self._has_news, self._closed = threading.Event(), threading.Event()
         self._events: deque[Event] = deque(maxlen=_MOST_UNWRITTEN_EVENTS)
         self._shared: Mapping[Subject, int] = {}
+        self._places: dict[int, Place] = {}  # of the shared processes, by their keys
         self._freed: dict[str, float] = defaultdict(float)
         self._outdated_extracts: set[str] = set()
         self._counted_at = self._next_read_at = self._renewed_at = 0.0
@@ -38,7 +41,11 @@ class Recorder:
         with self._lock:
             self._count_freed_memory()
             self._shared = shared
-            self._events += events
+            for event in events:
+                self._events.append(event)
+                self._places[event.subject.key] = event.place
+                if event.place is Place.UNWATCHED:
+                    del self._places[event.subject.key]
             if self._events:
                 self._has_news.set()
 
@@ -62,6 +69,12 @@ class Recorder:
         self._write()
 
     def _write(self) -> None:
+        problem = self._try_to_write()
+        self.problem = problem and printable(problem)
+        if problem:
+            self._complain(problem)
+
+    def _try_to_write(self) -> str | None:
         try:
             self._write_journal()
             if (began := time.monotonic()) >= self._next_read_at and self._writer.path.exists():
@@ -70,11 +83,12 @@ class Recorder:
                     self.recent = tuple(account.users([journal], since, database.LATEST_TIME))
                 self._next_read_at = began + _REST_PER_READ * (time.monotonic() - began)
         except BadFile as error:
-            return self._complain(f"The journal is not being written. {error}")
+            return f"The journal is not being written. {error}"
         try:
-            return self._write_extracts()
+            self._write_extracts()
         except BadFile as error:
-            return self._complain(f"A user's part of the journal is out of date. {error}")
+            return f"A user's part of the journal is out of date. {error}"
+        return None
 
     def _write_journal(self) -> None:
         """Between two renewals, only the users who have an event are written."""
@@ -89,10 +103,11 @@ class Recorder:
                 self._renewed_at = self._counted_at
                 users |= {each.user for each in self._shared} | self._freed.keys()
             shared = [each for each in self._shared if each.user in users]
+            places = self._places.copy()
             freed = {user: self._freed.pop(user) for user in users & self._freed.keys()}
         try:
             if users:
-                self._writer.add(events, now, shared, freed)
+                self._writer.add(events, now, shared, freed, places)
                 self._outdated_extracts |= users
         except BadFile:
             with self._lock:

@@ -15,6 +15,7 @@ from ckpttui.model.usage import GiveWay
 MOST_EVENTS = 2_500_000
 _LARGEST_INTEGER = 2**63 - 1  # a program may ask for more bytes than SQLite can count
 _SILENT_END = "nothing was heard from its sharer after this"
+_BEGUN_ANEW = "it already was when this journal was begun"
 
 
 class Writer:
@@ -30,12 +31,19 @@ class Writer:
         now: float,
         shared: Iterable[Subject] = (),
         freed: Mapping[str, float] | None = None,
+        places: Mapping[int, Place] | None = None,
     ) -> None:
-        """`shared` are still shared `now`. `freed` has each user's byte-seconds for the account."""
+        """`shared` are still shared `now`. `freed` has each user's byte-seconds for the account.
+
+        `places` has where each is, by its key, for a journal that has been moved away meanwhile.
+        """
         with database.writing(self.path) as journal:
             for event in events:
                 _append(journal, event)
             for subject in shared:
+                place = (places or {}).get(subject.key)
+                if place is not None and not _has_events(journal, subject):
+                    _append(journal, Event(now, Kind.SHARED, subject, place, _BEGUN_ANEW))
                 _name(journal, subject, now)
             account.add(journal, events, freed or {}, now)
             journal.execute(
@@ -98,11 +106,13 @@ def _append(journal: sqlite3.Connection, event: Event) -> None:
     )
     for other in event.others:
         # One that is not shared is kept for its name alone, for as long as the event is.
-        is_shared = journal.execute(
-            "SELECT 1 FROM processes WHERE key = ? AND first_at IS NOT NULL", (other.key,)
-        ).fetchone()
-        if not is_shared:
+        if not _has_events(journal, other):
             _name(journal, other, event.at)
+
+
+def _has_events(journal: sqlite3.Connection, subject: Subject) -> bool:
+    query = "SELECT 1 FROM processes WHERE key = ? AND first_at IS NOT NULL"
+    return bool(journal.execute(query, (subject.key,)).fetchone())
 
 
 def _insert(journal: sqlite3.Connection, event: Event, before: Mark) -> Mark:

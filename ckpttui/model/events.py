@@ -92,6 +92,12 @@ class Request(Struct, frozen=True):
     def as_freeze(self) -> "Request":
         return replace(self, goal=Goal.FREEZE if self.goal is Goal.PARK else self.goal, park=False)
 
+    @property
+    def cause(self) -> str | None:
+        """Of a thaw that no person asked for just now."""
+        is_automatic = self.automatic and self.goal is Goal.THAW
+        return self.note[:MAX_NOTE_LENGTH] if is_automatic and self.note else None
+
     def thaw_of(self, members: Iterable[ProcessId], reason: str | None) -> "Request":
         """The thaw that ends this freeze. It waits for room, and never forces."""
         thaw = Request(

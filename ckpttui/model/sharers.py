@@ -26,7 +26,12 @@ class SharerSettings(Struct, frozen=True):
     config_path: str | None = None  # if it has read one
     rejection: str | None = None  # why it does not follow the config as that is now
     warnings: tuple[str, ...] = ()
+    journal_problem: str | None = None  # why its events are not being recorded
     is_service: bool = False  # systemd runs it
+
+    @property
+    def all_warnings(self) -> tuple[str, ...]:
+        return (*self.warnings, *filter(None, [self.journal_problem]))
 
 
 class SharerInfo(Struct, frozen=True):

@@ -144,8 +144,8 @@ class Journaler:
             who = process.freezer.operator if process.freezer else "another tool"
             return self._add(told, Kind.FREEZE, f"{who} asked for it", **moved)
         is_ours = (record and record != before.process.ledger.record) or before.process.step
-        who = record.operator if record and is_ours else "another tool"
-        reason = order.reason if isinstance(order, Thaw) else f"{who} asked for it"
+        who, cause = (record.operator, record.cause) if record and is_ours else ("another tool", "")
+        reason = order.reason if isinstance(order, Thaw) else cause or f"{who} asked for it"
         kind = Kind.WAKE if member.sharing.wakes > before.sharing.wakes else Kind.THAW
         if told.wait and not told.reason:
             told.is_away = True

@@ -90,7 +90,7 @@ def details(sharer: SharerInfo, room: Budget | None) -> Iterator[tuple[str, str]
         yield "REJECTED", f"It keeps its old settings. {settings.rejection}"
     elif settings.config_path:
         yield "config", settings.config_path
-    yield from (("warning", each) for each in settings.warnings)
+    yield from (("warning", each) for each in settings.all_warnings)
 
 
 def warnings(snapshot: Snapshot) -> Iterator[str]:
@@ -98,6 +98,8 @@ def warnings(snapshot: Snapshot) -> Iterator[str]:
     for sharer in snapshot.sharers:
         if sharer.settings and sharer.settings.rejection:
             yield f"Sharer {sharer.id.pid} rejected its config: {sharer.settings.rejection}"
+        if sharer.settings and sharer.settings.journal_problem:
+            yield f"Sharer {sharer.id.pid}: {sharer.settings.journal_problem}"
     if found := list(troubles(snapshot)):
         more = f", nor {len(found) - 1} more" if len(found) > 1 else ""
         yield f"{found[0][0]}{more}. {found[0][1]}"

@@ -50,7 +50,6 @@ class Sharer:
         host.nvml.is_for_switches = True
         self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
-        self._membership.summary = summary.published(settings.current, settings.path)
         config, log_once = settings.current.config, self._membership.log_once
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
         self._copier = Copier(self._actions, self._log)
@@ -195,9 +194,10 @@ class Sharer:
             self._log(news)
             self._actions.config = self._settings.current.config
             self._membership.change_settings(self._settings.current, snapshot)
-            self._membership.summary = summary.published(
-                self._settings.current, self._settings.path
-            )
+        shown, problem = self._membership.summary, self._recorder.problem
+        if news or not shown or problem != shown.journal_problem:
+            settings = self._settings
+            self._membership.summary = summary.published(settings.current, settings.path, problem)
         known = self._arbiter.members.items()
         self._membership.review(snapshot, {k for k, x in known if not isinstance(x.place, Running)})
         for member in self._membership.members.values():

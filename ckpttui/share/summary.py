@@ -12,7 +12,7 @@ from ckpttui.share.terms import override_of
 from ckpttui.support import text
 
 
-def published(settings: Settings, path: Path | None) -> SharerSettings:
+def published(settings: Settings, path: Path | None, journal_problem: str | None) -> SharerSettings:
     """Every user can read this. So it leaves out the commands, which may hold a token."""
     share = settings.config.share
     hooks = ("before_freeze", "after_thaw", "on_wait")
@@ -33,6 +33,7 @@ def published(settings: Settings, path: Path | None) -> SharerSettings:
         config_path=text.printable(os.path.abspath(path)) if path else None,
         rejection=settings.rejection and text.printable(settings.rejection),
         warnings=tuple(map(text.printable, settings.warnings)),
+        journal_problem=journal_problem,
         is_service=os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()),
     )
 

@@ -113,7 +113,14 @@ def test_a_damaged_account_is_named_and_sharing_goes_on(rig, journal, helper_bui
         sharer.await_status("asleep", job.pid)
         assert job.order("verify")
         eventually(lambda: "is not being written" in sharer.said())
-    assert journal.path.read_bytes() == b"not a database" * 100
+        (warning,) = eventually(lambda: cli_json("status")["sharers"][0]["warnings"])
+        assert "is not being written" in warning and "Move it away" in warning
+        assert warning in cli("status").stdout and warning in cli("log", code=1).stderr
+        assert any(warning in each["message"] for each in cli_json("doctor")["findings"])
+        assert journal.path.read_bytes() == b"not a database" * 100
+        journal.path.unlink()
+        assert job.order("verify")
+        eventually(lambda: not cli_json("status")["sharers"][0]["warnings"])
 
 
 DAMAGE = ["NULL", "'words'", "x'ff'", "CAST(x'ff' AS TEXT)", "9e999", "-1", "9223372036854775807"]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from journals import event, subject
 from sharers import claimed, sharing, write_config
 
-from ckpttui.journal import reader, writer
+from ckpttui.journal import reader, wording, writer
 from ckpttui.journal.database import DAY
 from ckpttui.journal.recorder import Recorder
-from ckpttui.model.journal import Kind, Spent
+from ckpttui.model.journal import Kind, Place, Spent
 from ckpttui.model.usage import GiveWay
 from ckpttui.support.moments import local, parse_moment
 from ckpttui.support.text import GIB, MIB
@@ -112,6 +112,7 @@ def test_it_is_narrowed_by_time_user_and_pid(journal):
     [
         (["--since", "teatime"], "write it like 7d"),
         (["--since", "2026-02-30"], "is not a time"),
+        (["--since", "1767323045000"], "is not a time"),
         (["--until", "25:00"], "is not a time"),
         (["--since", "1h", "--until", "2h"], "must be earlier"),
         (["--user", "no such one"], "There is no user"),
@@ -130,6 +131,13 @@ def test_a_mistake_is_named(journal, options, words):
         ("Yesterday 15:00", "2026-03-09 15:00"),
         ("2026-01-02", "2026-01-02 00:00"),
         ("2026-01-02T03:04:05.500Z", "2026-01-02 03:04:05.500+00:00"),
+        ("20260102", "2026-01-02 00:00"),
+        ("1767323045.5", "2026-01-02 03:04:05.500+00:00"),  # as `log --json` gives it
+        ("@1767323045", "2026-01-02 03:04:05+00:00"),
+        ("3600", "2026-03-10 11:00"),
+        ("2026-01-02T03:04:05-0330", "2026-01-02 03:04:05-03:30"),
+        ("2026-01-02 03:04:05+02", "2026-01-02 03:04:05+02:00"),
+        ("2026-01-02 03:04 UTC", "2026-01-02 03:04+00:00"),
         ("2026-01-02 03:04 +05:30", "2026-01-02 03:04+05:30"),
     ],
 )
@@ -170,3 +178,25 @@ def test_a_pager_that_reads_nothing_does_not_hold_the_sharer_up(journal):
         assert log.stdout.readline()
         journal.writer.add([event(now, Kind.WAKE, subject(1))], now)
         assert b"woke" in log.stdout.read()
+
+
+def test_a_journal_that_is_begun_anew_has_those_that_were_shared_already(journal):
+    recorder, sleeper = Recorder(journal.locations, print), subject(7)
+    recorder.record([event(time.time(), Kind.SLEEP, sleeper)], {sleeper: 1})
+    eventually(lambda: recorder.recent)
+    journal.path.unlink()
+    recorder.close()
+    assert [each.subject for each in journal.reader.lives(0, time.time())] == [sleeper]
+    assert [(x.kind, x.place) for x in journal.reader.events()] == [(Kind.SHARED, Place.AWAY)]
+
+
+def test_a_wake_by_a_rule_that_is_not_the_sharers_has_its_true_cause(rig, journal, helper_built):
+    job = rig.start()
+    cli("freeze", job.pid, "--wake")
+    with sharing("--all") as sharer:
+        sharer.await_status("asleep", job.pid)
+        assert job.order("verify")
+        (back,) = eventually(
+            lambda: journal.of(job.pid, Kind.WAKE) + journal.of(job.pid, Kind.THAW)
+        )
+    assert wording.reason(back) == "it had work"

@@ -37,6 +37,10 @@ def period(since: float | None, until: float | None) -> tuple[float, float]:
 def open_journal(options: common.Globals) -> Reader:
     if options.host.simulated:
         common.print_err(common.SIMULATED)
-    if os.geteuid() and any(x.author == 0 for x in rosters.live(options.host.ledger.store)):
+    live = [x for x in rosters.live(options.host.ledger.store) if x.author in (0, os.geteuid())]
+    if os.geteuid() and any(each.author == 0 for each in live):
         common.print_err("This is your own part. With sudo, it shows every user's.")
+    for roster in (each.content for each in live):
+        if roster.settings and roster.settings.journal_problem:
+            common.print_err(f"Sharer {roster.sharer.pid}: {roster.settings.journal_problem}.")
     return Reader(Locations.on(options.host))

@@ -43,7 +43,8 @@ class Save(SaveOrLoad):
         if pids := tuple(x.pid for x in frozen.standings if x.before not in AWAY):
             # Another job may have taken the GPU during the dump, so the thaw waits for room.
             self._cancelled.clear()
-            thawed = self._freeze_or_thaw(Request(Goal.THAW, pids, seen, wait=True, automatic=True))
+            thaw = Request(Goal.THAW, pids, seen, wait=True, automatic=True)
+            thawed = self._freeze_or_thaw(replace(thaw, note="its save was over"))
             for each in thawed.standings:
                 standings[each.pid] = replace(each, before=standings[each.pid].before)
             if thawed.outcome is not Outcome.DONE:
