@@ -160,6 +160,7 @@ def root(context: click.Context, /, demo: bool, **given: object) -> None:
       ckpttui --demo                       try it, with no GPU
       ckpttui freeze 4121 --note "lent"    move a process's GPU state to host memory
       ckpttui thaw 4121 --wait             bring it back once there is room
+      ckpttui share --all --idle 10m       do both by itself, for every process
       ckpttui freeze --idle 1h --wake      free the GPU of the idle, until they have work
       ckpttui lend 4121 -- python eval.py  borrow a process's GPU for one command
       ckpttui swap 4121 5310               trade one process for another

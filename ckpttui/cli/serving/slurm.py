@@ -35,7 +35,7 @@ def prolog(options: common.Globals) -> None:
 
     \b
     Example:
-      ckpttui --config /etc/ckpttui/config.toml slurm prolog
+      ckpttui slurm prolog
     """
     job, node = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURMD_NODENAME")
     if not (job and node):
@@ -59,7 +59,7 @@ def epilog(options: common.Globals) -> None:
 
     \b
     Example:
-      ckpttui --config /etc/ckpttui/config.toml slurm epilog
+      sudo ckpttui slurm epilog
     """
     from ckpttui.slurm.epilog import start_returner
 

@@ -97,9 +97,10 @@ def _named(pid: int, snapshot: Snapshot) -> Process:
 @common.json_option
 @common.pass_globals
 def status(options: common.Globals, as_json: bool) -> None:
-    """Say whether a sharer runs, with its settings, rules and budget.
+    """Say whether a sharer runs, and with which settings.
 
-    Exits 1 if a sleeper has nobody to wake it.
+    It also shows the rules, the budget, and what applies to each process. It exits 1 if
+    a sleeper has nobody to wake it.
 
     \b
     Example:
