@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from helpers import cli, cli_json, command, eventually, listed, state
+from helpers import cli, cli_json, command, eventually, listed, start_cli, state
 from real_criu import Loadable, end, flip_a_bit
 from sharers import parkable, sharing
 
@@ -218,6 +219,18 @@ def test_one_bad_directory_does_not_stop_the_others(rig, place):
     child = saved(rig, place)
     said = cli("load", place.with_name("missing"), place, code=1)
     assert "missing" in said.stderr and f"{child.pid} running" in said.stdout
+
+
+def test_ctrl_c_stops_the_loads_that_have_not_begun(rig, tmp_path):
+    first, second = saved(rig, tmp_path / "a", mib=60), saved(rig, tmp_path / "b")
+    rig.start(200, zeros=1)
+    loading = start_cli("load", tmp_path / "a", tmp_path / "b", "--wait", "--json")
+    assert any("Cancel with" in line for line in loading.stderr)
+    loading.send_signal(signal.SIGINT)
+    output, errors = loading.communicate()
+    assert loading.returncode == 1 and f"{tmp_path / 'b'} is not loaded" in errors
+    assert len(json.loads(output)["loads"]) == 1
+    assert rig.seen(first) and not rig.seen(second)
 
 
 @pytest.mark.parametrize("kind", ["image", "parked"])

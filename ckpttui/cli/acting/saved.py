@@ -8,7 +8,7 @@ from ckpttui import arguments, schema
 from ckpttui.cli import common, selecting
 from ckpttui.cli.acting import outcome
 from ckpttui.cli.acting.action_options import options, request_from
-from ckpttui.cli.acting.follow import follow
+from ckpttui.cli.acting.follow import start_worker, watch
 from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Goal, Selection, Step
 from ckpttui.model.events import Outcome, Plan, Request
@@ -68,10 +68,18 @@ def _request(given: common.Globals, goal: Goal, saved_in: str, **chosen: Any) ->
 
 def _run(requests: list[Request], as_json: bool) -> None:
     reports, outcomes = [], set()
+    worker = None
     for request in requests:
-        timeline = follow(request)
+        if worker and worker.cancelled:
+            common.print_err(f"{request.saved_in} is not loaded, since you pressed Ctrl-C.")
+            outcomes.add(Outcome.REFUSED)
+            continue
+        worker = start_worker(request)
+        with worker.cancelled_by_sigterm():
+            timeline = watch(worker, request)
         if not (finished := timeline.finished):
-            raise SystemExit(common.FAILED)
+            outcomes.add(Outcome.FAILED)
+            continue
         outcomes.add(finished.outcome)
         if len(requests) > 1 and (finished.outcome is not Outcome.DONE or request.dry_run):
             common.print_err(f"{request.saved_in}:")
@@ -87,7 +95,7 @@ def _run(requests: list[Request], as_json: bool) -> None:
             _print_result(request, timeline, timeline.plan)
     if reports:
         common.print_json(
-            {"schema": schema.SCHEMA, "loads": reports} if reports[1:] else reports[0]
+            {"schema": schema.SCHEMA, "loads": reports} if requests[1:] else reports[0]
         )
     # A refusal says that nothing was touched, so it stands only if all were refused.
     raise SystemExit(outcome.EXIT_CODES[outcomes.pop()] if len(outcomes) == 1 else common.FAILED)
