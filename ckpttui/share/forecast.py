@@ -41,6 +41,9 @@ def forecast(
             verb = "share" if process.helper.guarded else "try to guard"
             yield f"Would {verb} {process.label}: {figures}{rule}"
             untried += [] if process.helper.guarded else [str(process.pid)]
+        elif wake := process.ledger.recorded_wake:
+            where = "parked" if process.parked else "frozen"
+            yield f"Would share {process.label}: it is {where}, and {wake.outlook(snapshot.uptime)}"
     if untried:
         pids = ", ".join(untried)
         yield f"Only trying shows whether the guard gets into {pids}. What follows assumes it does."

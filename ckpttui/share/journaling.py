@@ -95,7 +95,8 @@ class Journaler:
     def _begin(self, member: Member) -> _Told:
         process = member.process
         told = self._told[process.id] = _Told(member, self._subject(process), _is_away(member))
-        away = "asleep" if process.is_asleep else "parked" if process.parked else "frozen"
+        rule = process.ledger.recorded_wake  # that of a sharer that has ended, too
+        away = "asleep" if rule and rule.on_work else "parked" if process.parked else "frozen"
         self._add(told, Kind.SHARED, f"it is {away if told.is_away else 'running'}")
         if member.sharing.left_alone:
             self._add(told, Kind.LEFT_ALONE, member.sharing.left_alone)

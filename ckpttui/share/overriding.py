@@ -50,8 +50,8 @@ def set_terms(
 ) -> list[str]:
     """Returns a line on each process, once its sharer has taken the change up.
 
-    With `reset`, the earlier overrides go first. Raises `Refused` with nothing changed, `Failed`
-    if a sharer does not answer, and `OSError`.
+    With `reset`, the earlier overrides go first. Raises `Refused` with nothing changed, and
+    `Failed` if it cannot be recorded or a sharer does not answer.
     """
     for process in processes:
         if why := refusal(process, wanted, snapshot):
@@ -60,10 +60,16 @@ def set_terms(
     override = replace(wanted, source=f"set by {operator_name()}", author=os.geteuid(), at=now)
     override = replace(override, until=now + seconds if seconds else None)
     for process in processes:
-        if reset:
-            overrides.reset(store, process.id)
-        if override.values:
-            overrides.add(store, process.id, override)
+        try:
+            if reset:
+                overrides.reset(store, process.id, override if override.values else None)
+            elif override.values:
+                overrides.add(store, process.id, override)
+        except OSError as error:
+            raise Failed(
+                f"The override for {process.label} could not be recorded: {error.strerror} in "
+                f"{store.directory}. Check its free space and permissions"
+            ) from None
     deadline = time.monotonic() + _LONGEST_WAIT_FOR_SHARER
     return [f"{each.label}: {_outcome(each, override, store, deadline)}" for each in processes]
 

@@ -10,7 +10,7 @@ from helpers import cli, cli_json, command, eventually, in_background
 from hypothesis import given
 from hypothesis import strategies as st
 from journals import event, subject
-from sharers import claimed, sharing, write_config
+from sharers import asleep, claimed, sharing, write_config
 
 from ckpttui.journal import reader, wording, writer
 from ckpttui.journal.database import DAY
@@ -200,3 +200,10 @@ def test_a_wake_by_a_rule_that_is_not_the_sharers_has_its_true_cause(rig, journa
             lambda: journal.of(job.pid, Kind.WAKE) + journal.of(job.pid, Kind.THAW)
         )
     assert wording.reason(back) == "it had work"
+
+
+def test_a_sleeper_that_a_killed_sharer_left_is_taken_on_as_asleep(rig, journal, helper_built):
+    job = asleep(rig.start())
+    with sharing("--all"):
+        (taken_on,) = eventually(lambda: journal.of(job.pid, Kind.SHARED))
+    assert taken_on.reason == "it is asleep"

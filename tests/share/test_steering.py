@@ -1,6 +1,7 @@
 """`ckpttui set` and `ckpttui status`. The simulated GPU has 256 MiB."""
 
 import os
+import resource
 import signal
 import time
 
@@ -8,7 +9,8 @@ import pytest
 from helpers import cli, cli_json, eventually, listed, state
 from sharers import asleep, claimed, sharing, write_config
 
-from ckpttui.model import State
+from ckpttui.model import Override, State
+from ckpttui.records import overrides
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -142,3 +144,34 @@ def test_status_fails_while_a_sleeper_has_nobody_to_wake_it(rig):
         eventually(lambda: rig.seen(job).sharing.sharer_is_stopped)
         assert "kill -CONT" in cli_json("status", code=1)["problems"][0]
         assert "has not taken it up" in cli("set", job.pid, "--exempt", code=1).stderr
+
+
+def test_a_dry_run_names_a_sleeper_that_it_would_take_on(rig):
+    job = asleep(rig.start())
+    said = cli("share", "--all", "--dry-run").stdout
+    assert f"Would share {job.pid} (stand-in): it is frozen, and thaws when it has work" in said
+
+
+def test_an_exemption_stays_if_what_was_to_replace_it_cannot_be_written(rig):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    job = rig.start()
+    cli("set", job.pid, "--exempt")
+    said = cli("set", job.pid, "--reset", "--priority", 1, code=1, preexec_fn=fill_the_disk)
+    assert f"The override for {job.pid} (stand-in) could not be recorded" in said.stderr
+    assert [each.values for each in rig.seen(job).overrides] == [{"exempt": True}]
+
+
+def test_an_exemption_is_seen_even_while_it_is_being_renewed(rig, monkeypatch):
+    process, store = rig.seen(rig.start()), rig.host.ledger.store
+    overrides.add(store, process.id, Override("old", exempt=True, author=os.geteuid()))
+    read = overrides._read
+
+    def renew_first(*arguments):
+        monkeypatch.setattr(overrides, "_read", read)
+        overrides.add(store, process.id, Override("new", exempt=True, at=1))
+        return read(*arguments)
+
+    monkeypatch.setattr(overrides, "_read", renew_first)
+    assert [each.at for each in overrides.of_processes(store, [process], 2)[process.id]] == [1]
