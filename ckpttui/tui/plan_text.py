@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from ckpttui.measure.estimate import plan_seconds
-from ckpttui.model import Process, Snapshot
+from ckpttui.model import Goal, Process, Snapshot
 from ckpttui.model.events import Plan, Request, Verdict
 from ckpttui.settings.themes import Palette
 from ckpttui.support import text
@@ -25,7 +25,8 @@ def describe(
     request: Request, plan: Plan, snapshot: Snapshot, on_screen: Snapshot, palette: Palette
 ) -> list[Text]:
     listed, more = plan.members[:_MEMBERS_LISTED], plan.members[_MEMBERS_LISTED:]
-    lines = [line for member in listed for line in _member(member, plan, on_screen, palette)]
+    is_saved = request.goal is Goal.LOAD
+    lines = [x for each in listed for x in _member(each, is_saved, plan, on_screen, palette)]
     if more:
         busy = sum(bool(load_on(each, plan, on_screen)) for each in more)
         lines.append(
@@ -45,7 +46,7 @@ def describe(
     if seconds := plan_seconds(plan, snapshot, request.boost):
         slower = ", plus what the disk takes" if request.disk or request.saved_in else ""
         lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold"), slower))
-    elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk):
+    elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk or is_saved):
         lines.append(paint.line("There is nothing to do."))
     if request.note:
         lines.append(paint.line(("Note: ", palette.muted), request.note))
@@ -58,8 +59,12 @@ def describe(
     return [*lines, Text(), *checks] if checks else lines
 
 
-def _member(member: Process, plan: Plan, on_screen: Snapshot, palette: Palette) -> list[Text]:
-    seen = on_screen.process(member.pid) or member
+def _member(
+    member: Process, is_saved: bool, plan: Plan, on_screen: Snapshot, palette: Palette
+) -> list[Text]:
+    """Another process may have the pid of one that is saved."""
+    seen = member if is_saved else on_screen.process(member.pid) or member
+    where = "in the save" if is_saved else f"now {member.state or 'unknown'}"
     title = member.title or seen.title
     who = paint.line(
         (f"{member.pid} ", "bold"),
@@ -72,7 +77,7 @@ def _member(member: Process, plan: Plan, on_screen: Snapshot, palette: Palette) 
     lines = [
         paint.line(who, shorten(member.command, max(12, _LINE - who.cell_len))),
         paint.line(
-            (f"  {size}, now {member.state or 'unknown'}{idle}", palette.muted),
+            (f"  {size}, {where}{idle}", palette.muted),
             (f" → {steps}" if steps else ""),
         ),
     ]

@@ -11,10 +11,12 @@ from textual.events import Key
 
 from ckpttui.control.plan import make_plan
 from ckpttui.history import recording
-from ckpttui.model import Goal, State
-from ckpttui.model.events import Plan
+from ckpttui.model import Goal, Process, ProcessId, State
+from ckpttui.model.events import Plan, Request
 from ckpttui.settings.config import Config
 from ckpttui.settings.keys import rebound
+from ckpttui.settings.themes import load_palette
+from ckpttui.tui import plan_text
 from ckpttui.tui.screens import confirm
 
 
@@ -118,13 +120,23 @@ async def test_save_and_load_ask_for_a_directory(monkeypatch):
     async with asking() as (pilot, started):
         await pilot.press("W", "slash", "a", "enter", "s")
         await accept(pilot, "Afterwards the processes are ended")
-        await pilot.press("O", "slash", "a", "enter", "l", "a")
+        await pilot.press("O", "slash", "a", "enter", "l", "a", "k", "x")
         await until(pilot, "asleep until it has work: ON")
         await accept(pilot, "From /a")
     save, load = started
     assert (save.goal, save.pids, save.saved_in, save.stop) == (Goal.SAVE, (4121,), "/a", True)
     assert (load.goal, load.pids, load.seen, load.saved_in) == (Goal.LOAD, (), (), "/a")
-    assert load.wake and not load.thaw_after
+    assert load.wake and not (load.thaw_after or load.keep_image or load.trace)
+
+
+def test_a_load_is_described_by_its_save_and_not_by_whoever_has_its_pid():
+    other = samples.process(7, title="notebook other.ipynb")
+    saved = Process(ProcessId(7, 0), "ml", "vllm serve", state=State.CHECKPOINTED)
+    request, host = Request(Goal.LOAD, (), saved_in="/a", wake=True), samples.snapshot(other)
+    lines = plan_text.describe(request, Plan((saved,), (), ()), host, host, load_palette("dark"))
+    said = "\n".join(each.plain for each in lines)
+    assert "vllm serve" in said and "in the save" in said
+    assert "other.ipynb" not in said and "nothing to do" not in said
 
 
 @headless

@@ -220,12 +220,14 @@ class ActionDialog(ModalScreen[Request | None]):
         copies &= request.goal is not Goal.PARK
         fills = self._taking(Step.RESTORE) or self._taking(Step.UNPARK)
         may_park = request.goal in (Goal.SWAP, Goal.PREPARE) and not request.disk
+        takes_steps = copies or request.goal in (Goal.LOCK, Goal.UNLOCK)
+        is_load = request.goal is Goal.LOAD
         offered = {
             "guard": ("u", "guard", self._taking(Step.LOCK) or self._taking(Step.CHECKPOINT)),
             "boost": ("b", "boost", copies),
-            "keep_image": ("k", "keep image", copies and request.boost),
+            "keep_image": ("k", "keep image", copies and request.boost and not is_load),
             "park": ("z", "park" if request.goal is Goal.SWAP else "for a park", may_park),
-            "trace": ("x", "trace", copies or request.goal in (Goal.LOCK, Goal.UNLOCK)),
+            "trace": ("x", "trace", takes_steps and not is_load),
             "tree": ("t", "tree", not request.saved_in),
             "stop": ("s", "end it afterwards", request.goal is Goal.SAVE),
             "wait": (
@@ -234,7 +236,7 @@ class ActionDialog(ModalScreen[Request | None]):
                 fills and request.goal is not Goal.SAVE,
             ),
             "wake": ("l", "asleep until it has work", True)
-            if request.goal is Goal.LOAD
+            if is_load
             else ("w", "wake on work", request.sets_wake_rule),
             "force": ("!", "force", request.force or any(each.forceable for each in refusals)),
         }
