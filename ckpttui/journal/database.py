@@ -129,7 +129,9 @@ def _connected(path: Path, mode: str, timeout: float) -> Iterator[tuple[sqlite3.
                 raise BadFile(f"{path} is from a later ckpttui. Upgrade to use it")
             yield database, version
     except sqlite3.OperationalError as error:
-        raise BadFile(f"Cannot use {path}: {error}. Check its disk and owner") from None
+        is_held = "locked" in str(error)  # Python 3.10 gives no error code
+        advice = "Close the program that holds it" if is_held else "Check its disk and owner"
+        raise BadFile(f"Cannot use {path}: {error}. {advice}") from None
     except sqlite3.DatabaseError as error:
         raise Damaged(f"Cannot use {path}: {error}. Move it away to start anew") from None
     except OSError as error:

@@ -20,14 +20,18 @@ def terms_of(
     The general settings come first, then its rule, and then each override in turn. Root and the
     user who runs the sharer may choose any value. The process's owner may only give way.
     """
-    terms = without_owner = _by_rules(past_names, config, snapshot)
+    terms = without_owner = by_rules = _by_rules(past_names, config, snapshot)
     for override in _overrides_of(past_names[0], terms, config) if past_names else ():
         for key, value in override.values.items():
+            until = override.until
             if override.author in (0, sharer_uid):
                 without_owner = _with(without_owner, key, value, override)
             elif without_owner.takes_more(key, value):
                 continue
-            terms = _with(terms, key, value, override)
+            elif by_rules.takes_more(key, value) and (granted := without_owner.origin(key)):
+                # It is more than the rules give, so it ends with the override that allows it.
+                until = min(filter(None, (until, granted.until)), default=None)
+            terms = _with(terms, key, value, replace(override, until=until))
     return terms if terms == without_owner else replace(terms, without_owner=without_owner)
 
 

@@ -103,7 +103,7 @@ def test_a_user_who_holds_their_file_delays_only_their_own_part(journal):
     with closing(sqlite3.connect(journal.locations.extract(OWNER))) as held:
         held.execute("BEGIN")
         held.execute("SELECT * FROM events").fetchall()
-        with pytest.raises(BadFile, match="locked"):
+        with pytest.raises(BadFile, match="Close the program that holds it"):
             record(journal, now, event(now, Kind.WAKE, OWN), event(now, Kind.SLEEP, THEIRS))
     assert pids_read_by(0, journal) == [1, 1, 2] and pids_read_by(STRANGER, journal) == [2]
     record(journal, now, event(now, Kind.SLEEP, OWN))

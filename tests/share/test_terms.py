@@ -89,3 +89,9 @@ def test_a_rule_selects_by_title_and_by_group(selectors, facts, exempt):
 @pytest.mark.parametrize("written", ["0.25s", "5s", "90s", "10m", "100m", "2h", "365d"])
 def test_a_duration_is_shown_as_it_is_typed(written):
     assert written_duration(parse_duration(written)) == written
+
+
+@pytest.mark.parametrize(("priority", "until"), [(5, 3600), (1, None)])
+def test_an_owners_value_ends_with_the_override_that_allows_it(priority, until):
+    found = terms(Override("set by root", priority=9, until=3600), by_owner(priority=priority))
+    assert (found.priority, found.origin("priority").until) == (priority, until)
