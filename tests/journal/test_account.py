@@ -105,6 +105,11 @@ def test_a_clock_that_jumps_ahead_deletes_nothing(journal):
     assert journal.reader.users()[0].sleeps == len(list(journal.reader.events())) == 2
 
 
+def journal_warnings():
+    (sharer,) = cli_json("status")["sharers"]
+    return [each for each in sharer["warnings"] if each.startswith("The journal")]
+
+
 def test_a_damaged_account_is_named_and_sharing_goes_on(rig, journal, helper_built):
     journal.path.write_bytes(b"not a database" * 100)
     assert "Move it away" in cli("usage", code=1).stderr
@@ -113,14 +118,14 @@ def test_a_damaged_account_is_named_and_sharing_goes_on(rig, journal, helper_bui
         sharer.await_status("asleep", job.pid)
         assert job.order("verify")
         eventually(lambda: "is not being written" in sharer.said())
-        (warning,) = eventually(lambda: cli_json("status")["sharers"][0]["warnings"])
+        (warning,) = eventually(journal_warnings)
         assert "is not being written" in warning and "Move it away" in warning
         assert warning in cli("status").stdout and warning in cli("log", code=1).stderr
         assert any(warning in each["message"] for each in cli_json("doctor")["findings"])
         assert journal.path.read_bytes() == b"not a database" * 100
         journal.path.unlink()
         assert job.order("verify")
-        eventually(lambda: not cli_json("status")["sharers"][0]["warnings"])
+        eventually(lambda: not journal_warnings())
 
 
 DAMAGE = ["NULL", "'words'", "x'ff'", "CAST(x'ff' AS TEXT)", "9e999", "-1", "9223372036854775807"]
