@@ -40,7 +40,7 @@ def obstacle(target: Target) -> str | None:
     try:
         _check(target)
         os.close(os.open(f"/proc/{target.id.pid}/mem", os.O_RDWR))
-        if procfs.status(target.id.pid, target.service.tid).number("Seccomp"):
+        if seccomp.may_be_hindered(target.id.pid, target.service.tid):
             _require_right_to_read_filters()
     except (HelperUnavailable, OSError) as error:
         # When ckpttui itself is short of something, the attach may still succeed later.
@@ -164,9 +164,9 @@ def _require_right_to_read_filters() -> None:
 
 
 def _check_seccomp(target: Target, thread: IdleThread) -> None:
-    mode = procfs.status(target.id.pid, target.service.tid).number("Seccomp")
-    if not mode:
+    if not seccomp.may_be_hindered(target.id.pid, target.service.tid):
         return
+    mode = procfs.status(target.id.pid, target.service.tid).number("Seccomp")
     try:
         programs = thread.seccomp_filters(_CALL_DEADLINE) if mode == _SECCOMP_FILTER_MODE else []
     except OSError:

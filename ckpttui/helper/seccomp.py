@@ -4,6 +4,13 @@ import operator
 import struct
 from collections.abc import Callable
 
+from ckpttui.host import procfs
+
+# `ckpttui run` installs a filter that allows every call of the helper's. Only root can read a
+# filter, so it also sets the limit on file locks to this. Linux ignores that limit, and every
+# descendant inherits it, whatever its environment.
+OWN_FILTER_MARK = 0x636B7074
+
 _ALLOW, _LOG, _ERRNO = 0x7FFF0000, 0x7FFC0000, 0x00050000
 _ACTION_MASK = 0xFFFF0000
 _ENOSYS = 38
@@ -65,6 +72,15 @@ _TESTS: dict[int, Callable[[int, int], object]] = {
     0x45: operator.and_,
 }
 _LOAD, _AND, _JUMP, _RETURN = 0x20, 0x54, 0x05, 0x06
+
+
+def may_be_hindered(pid: int, tid: int) -> bool:
+    """Whether the thread is under any filter but that of `ckpttui run`."""
+    status = procfs.status(pid, tid)
+    return bool(status.number("Seccomp")) and not (
+        status.number("Seccomp_filters") == 1
+        and procfs.soft_limit(pid, "file locks") == OWN_FILTER_MARK
+    )
 
 
 def first_obstacle(programs: list[bytes]) -> str | None:

@@ -6,13 +6,17 @@ Libraries then fall back to epoll, as they do under Docker's default seccomp pro
 import ctypes
 import errno
 import os
+import resource
 import shutil
 import struct
 import subprocess
+from contextlib import suppress
+
+from ckpttui.helper.seccomp import OWN_FILTER_MARK
 
 _IO_URING_SETUP = 425  # on every architecture
 _SYS_SECCOMP = {"x86_64": 317, "aarch64": 277}
-_SET_FILTER, _PR_SET_NO_NEW_PRIVS = 1, 38
+_SET_FILTER, _PR_SET_NO_NEW_PRIVS, _RLIMIT_LOCKS = 1, 38, 10
 # Without this flag, kernels before 5.16 slow a filtered process down to hinder speculation.
 _ALLOW_SPECULATION = 4
 _LOAD_NUMBER, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -36,6 +40,8 @@ def make_unavailable() -> None:
         _create_nvidia_devices()
         _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _install_filter()
+    with suppress(ValueError):  # the hard limit is lower, and only root can then attach
+        resource.setrlimit(_RLIMIT_LOCKS, (OWN_FILTER_MARK, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
 def _install_filter() -> None:

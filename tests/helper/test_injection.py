@@ -56,6 +56,12 @@ def test_run_makes_io_uring_unavailable_to_children_too_unless_it_is_allowed():
     assert cli("run", "--allow-io-uring", "--", *program).stdout == plain
 
 
+def test_a_child_that_has_lost_the_variables_can_still_be_attached_to(rig):
+    job = rig.start(wrapper=[*RUN, "env", "--unset=CUDA_INJECTION64_PATH"])
+    assert not listed(job.pid)["guarded"]
+    assert boosted("freeze", job.pid) and boosted("thaw", job.pid) and job.order("verify")
+
+
 def test_a_program_that_never_starts_cuda_holds_nothing_of_the_helper():
     """So its threads and forks cannot meet any code of ours."""
     program = "import threading; threading.Thread().start(); print(open('/proc/self/maps').read())"

@@ -53,6 +53,7 @@ static void announce_sharer(const char *directory)
 /* The application. */
 
 static _Atomic unsigned blocks_checked;
+static _Atomic bool has_kept_block;
 
 static void allocate(unsigned way, size_t bytes)
 {
@@ -75,9 +76,11 @@ static void *allocate_and_free(void *first_way)
     return NULL;
 }
 
+/* So there is always something to park. */
 static void *keep_one_block(void *unused)
 {
-    for (allocate(0, BLOCK); !stop_working; pause_for(5 * MILLISECOND))
+    allocate(0, BLOCK);
+    for (has_kept_block = true; !stop_working; pause_for(5 * MILLISECOND))
         assert(cuLaunchHostFunc(check_data) == 0 && cuLaunchHostFunc(write_data) == 0);
     return unused;
 }
@@ -121,8 +124,10 @@ static void fork_a_child(void)
 
 static void park_in_two_steps(void)
 {
-    assert(park(1) == PARK_DONE && status->park.parked_bytes <= 3 * BLOCK);
-    assert(status->park.parked_bytes);
+    if (park(1) != PARK_DONE)
+        fprintf(stderr, "%s\n", status->park_problem);
+    assert(status->park.result == PARK_DONE);
+    assert(status->park.parked_bytes && status->park.parked_bytes <= 3 * BLOCK);
     assert(exchange(ACTION, LOCK, MINUTE_MS) == 0 && !pinned_count);
     assert(exchange(ACTION, UNLOCK, 0) == 0 && status->guard.gate == PHASE_PARKED);
     assert(!status->park.parkable_bytes || run(COMMAND_PARK, TOTAL) == PARK_DONE);
@@ -170,7 +175,7 @@ int main(int count, char **arguments)
     assert(pthread_create(&sharing, NULL, sharer, NULL) == 0);
     assert(cuDevicePrimaryCtxRetain(&(uint64_t){0}, 0) == 0 && grants == 1);
     assert(pthread_create(&threads[0], NULL, work[0], NULL) == 0);
-    while (!status->park.parkable_bytes)
+    while (!has_kept_block) /* the trial's scratch memory is parkable too, for a moment */
         pause_for(MILLISECOND);
     for (size_t i = 1; i < COUNT(work); i++)
         assert(pthread_create(&threads[i], NULL, work[i], (void *)i) == 0);
