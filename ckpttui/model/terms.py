@@ -103,7 +103,7 @@ def describe_terms(terms: Terms, now: float) -> list[str]:
         source = origin.source + time_left(origin.until, now)
         groups.setdefault(source, {})[origin.key] = terms.value(origin.key)
     if not (terms.origin("idle") or terms.exemption):
-        groups["the default"] = {"idle": terms.idle}
+        groups["the sharer's"] = {"idle": terms.idle}
     return [f"{values_words(values)} ({source})" for source, values in groups.items()]
 
 

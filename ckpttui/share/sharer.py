@@ -18,7 +18,7 @@ from ckpttui.host import clock
 from ckpttui.host.system import operator_name
 from ckpttui.journal.database import Locations
 from ckpttui.journal.recorder import Recorder
-from ckpttui.model import Process, Route, Sharing, Snapshot, State, WakeRule
+from ckpttui.model import Goal, Process, Route, Sharing, Snapshot, State, WakeRule
 from ckpttui.records.host import Host
 from ckpttui.room import obstacles, spill
 from ckpttui.share import summary
@@ -204,11 +204,12 @@ class Sharer:
             self._take_over_rule(member.process)
 
     def _take_over_rule(self, process: Process) -> None:
-        """That of an earlier sharer, or of a worker that has died."""
-        rule = process.ledger.recorded_wake
+        """That of an earlier sharer, of a load, or of a worker that has died."""
+        rule, record = process.ledger.recorded_wake, process.ledger.record
         if not rule or rule.owner == self._watcher.own_id or process.state is State.RUNNING:
             return
-        if rule.shared and rule.seconds in (None, 0) and not rule.borrower:
+        is_for_sharers = rule.shared or (record and record.goal is Goal.LOAD)
+        if is_for_sharers and rule.seconds in (None, 0) and not rule.borrower:
             self._watcher.own(process, _new_rule())
         elif rule.shared or not process.ledger.wake:
             self._watcher.own(process, replace(rule, shared=True))

@@ -18,7 +18,7 @@ pods: ["*"]
 idle: 10m
 turn: 30s
 
-# Whether a pod that waits is told why, in its log. That names the other pods' commands.
+# Whether a pod that waits is told why, in its log. That names the commands of other pods with its uid.
 notice: false
 
 # A pod's annotations are held within these.

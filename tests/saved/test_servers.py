@@ -85,6 +85,12 @@ time.sleep(600) if made == 0 else sys.exit(made != pid.value)
         end(pid)
 
 
+def workers_left_behind(sharer):
+    """Whatever outlives its parent becomes a child of this process."""
+    children = psutil.Process().children()
+    return [x for x in children if x.pid != sharer.process.pid and procfs.is_process(x.pid)]
+
+
 def load(*arguments):
     (process,) = cli_json("load", *arguments)["processes"]
     return process["pid"]
@@ -193,7 +199,7 @@ def test_a_pid_that_is_taken_at_the_last_moment_is_none_either(rig, place, monke
 def test_three_that_are_loaded_asleep_answer_in_turn_on_a_card_that_holds_one(rig, tmp_path):
     places = [tmp_path / name for name in "abc"]
     servers = [saved(rig, each, f"server {each.name}", mib=150) for each in places]
-    with sharing("--match", "server"), pid_taken(servers[1].pid):
+    with sharing("--match", "server") as sharer, pid_taken(servers[1].pid):
         reports = cli_json("load", *places, "--wake")["loads"]
         assert [each["directory"] for each in reports] == [*map(str, places)]
         pids = [each["processes"][0]["pid"] for each in reports]
@@ -201,6 +207,8 @@ def test_three_that_are_loaded_asleep_answer_in_turn_on_a_card_that_holds_one(ri
             assert server.order("report")["state"] == "checkpointed"  # it listens already
             assert procfs.status(pid).number("RssAnon") < 75 * MIB
             assert (listed(pid)["ram_bytes"], listed(pid)["disk_bytes"]) == (0, 150 * MIB)
+        # The sharer takes them on, so no worker has to stay for each.
+        eventually(lambda: not any(x.name() == "ckpttui" for x in workers_left_behind(sharer)))
         assert all(server.order("verify") for server in servers * 2)
 
 

@@ -34,7 +34,7 @@ def test_each_value_names_where_it_came_from():
         "priority 1 (set by ml)",
         "memory cap 20.0 GiB (rule 1)",
     ]
-    assert describe_terms(terms(command="other"), now=0) == ["idle time 10m (the default)"]
+    assert describe_terms(terms(command="other"), now=0) == ["idle time 10m (the sharer's)"]
 
 
 VALUES = st.fixed_dictionaries(

@@ -73,15 +73,17 @@ class Load(SaveOrLoad):
                 if page := StatusPage.find(process.pid):
                     pages.append(cleanup.enter_context(page))
                     page.write(was_loaded=1, timeout=0)  # The sharer that it had is not this one.
-            members.append(process)
-            self._record(process.id, process.service.tid, member, saved)
+            record = self._record(process.id, process.service.tid, member, saved)
+            members.append(replace(process, ledger=replace(process.ledger, record=record)))
         self._plan = replace(self._plan, members=tuple(members))
         self._emit(self._plan)
         openings = {pids[pid]: count for pid, count in saved.nvml_openings.items() if pid in pids}
         nvml.open_again(openings, self._emit)
         return pages
 
-    def _record(self, process: ProcessId, tid: int, member: SavedProcess, saved: Manifest) -> None:
+    def _record(
+        self, process: ProcessId, tid: int, member: SavedProcess, saved: Manifest
+    ) -> Record:
         """A loaded process has a new start time, which matches no old record."""
         record = Record(
             process,
@@ -101,6 +103,7 @@ class Load(SaveOrLoad):
         except OSError as error:
             where = self._host.ledger.directory
             self._emit(Notice(f"Going on unrecorded: {error.strerror} in {where}"))
+        return record
 
 
 def _identities(pids: Iterable[int]) -> list[ProcessId]:
