@@ -47,7 +47,7 @@ def describe(
         slower = ", plus what the disk takes" if request.disk or request.saved_in else ""
         lines.append(paint.line("Takes about ", (f"{seconds:.1f} s", "bold"), slower))
     elif not (plan.moves or plan.refusals or request.goal.is_staging or request.disk or is_saved):
-        lines.append(paint.line("There is nothing to do."))
+        lines.append(paint.line("The driver has no step to take."))
     if request.note:
         lines.append(paint.line(("Note: ", palette.muted), request.note))
     signs = {

@@ -136,7 +136,7 @@ def test_a_load_is_described_by_its_save_and_not_by_whoever_has_its_pid():
     lines = plan_text.describe(request, Plan((saved,), (), ()), host, host, load_palette("dark"))
     said = "\n".join(each.plain for each in lines)
     assert "vllm serve" in said and "in the save" in said
-    assert "other.ipynb" not in said and "nothing to do" not in said
+    assert "other.ipynb" not in said and "no step to take" not in said
 
 
 @headless
