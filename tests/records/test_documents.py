@@ -62,7 +62,7 @@ def test_a_roster_counts_only_if_it_is_sound_live_and_by_root_or_the_owner(tmp_p
     assert not counts()
     written = files.encode(sound).decode()
     for text in (
-        written.replace('"version":2', '"version":3'),
+        written.replace(f'"version":{Roster.VERSION}', '"version":99'),
         written.replace(files.boot, "x"),
         "{",
     ):

@@ -4,6 +4,7 @@ env:
   - {name: NVIDIA_VISIBLE_DEVICES, value: all}
   - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
   - {name: CKPTTUI_SYSTEM_CONFIG, value: /etc/ckpttui/ckpttui.toml}
+  - {name: TMPDIR, value: /run/ckpttui}
   - {name: XDG_STATE_HOME, value: /var/lib/ckpttui/state}
 securityContext:
   allowPrivilegeEscalation: false
@@ -18,7 +19,7 @@ volumeMounts:
   - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
   - {name: ledger, mountPath: /run/lock}
   - {name: disk, mountPath: /var/lib/ckpttui}
-  - {name: temporary, mountPath: /tmp}
+  - {name: temporary, mountPath: /run/ckpttui}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -60,9 +61,9 @@ spec:
         appArmorProfile: {type: Unconfined}
       containers:
         - name: sharer
-          command: [python, -m, ckpttui.deploy.node, /tmp/ready]
+          command: [python, -m, ckpttui.deploy.node, /run/ckpttui/ready]
           startupProbe:
-            exec: {command: [test, -e, /tmp/ready]}
+            exec: {command: [test, -e, /run/ckpttui/ready]}
             periodSeconds: 1
             timeoutSeconds: 10
             failureThreshold: 300
