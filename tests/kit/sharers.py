@@ -1,18 +1,24 @@
 """Runs `ckpttui share` for a test, and reads what it publishes."""
 
 import os
+import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from helpers import ROOT, command, eventually
 
 from ckpttui.control.runner import run
+from ckpttui.host import procfs
 from ckpttui.model import Goal, ProcessId
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records import rosters
+
+_SECONDS_FOR_WORKERS = 5
 
 
 class RunningSharer:
@@ -46,6 +52,13 @@ class RunningSharer:
         self.process.wait()
 
 
+def _children_once_stopped(process):
+    process.send_signal(signal.SIGSTOP)  # so that it starts no more. It does nothing once ended
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).children() if process.returncode is None else []
+    return []
+
+
 @contextmanager
 def sharing(*arguments, program=None, **options):
     """What it said is printed at the end, which pytest shows if the test fails."""
@@ -56,7 +69,12 @@ def sharing(*arguments, program=None, **options):
         try:
             yield sharer
         finally:
+            workers = _children_once_stopped(process)
             sharer.kill()
+            # A worker finishes its request, and would have the test's next one refused as busy.
+            until = time.monotonic() + _SECONDS_FOR_WORKERS
+            while any(procfs.is_process(x.pid) for x in workers) and time.monotonic() < until:
+                time.sleep(0.01)
             print(sharer.said(), flush=True)
 
 
