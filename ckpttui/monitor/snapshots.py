@@ -99,7 +99,7 @@ class Monitor:
             elif selection and not selection.tree and record and _is_plainly_frozen(record):
                 unread.remove(pid)
         readings = [
-            self._read_process(pid, records.get(pid), selection, read_failures)
+            self._read_with_record(pid, records.get(pid), selection, read_failures)
             for pid in sorted(unread)
         ]
         read, unmatched = attribution.attribute([each for each in readings if each], gpus)
@@ -230,6 +230,23 @@ class Monitor:
         except OSError as error:
             cause = error.strerror or "it is slow to answer"
             return {}, f"Could not read who froze what in {ledger.directory}: {cause}"
+
+    def _read_with_record(
+        self,
+        pid: int,
+        record: Record | None,
+        selection: Selection | None,
+        read_failures: dict[int | None, ReadFailure],
+    ) -> Process | None:
+        """A thaw of ours that came after the record was read must not pass for another tool's."""
+        process = self._read_process(pid, record, selection, read_failures)
+        was_frozen = record and record.freezer and not record.runner
+        if was_frozen and process and (process.state is State.RUNNING or process.ledger.outdated):
+            with suppress(OSError):
+                read = partial(self._host.ledger.records_of, [pid])
+                if (newer := self._in_time("ledger", _SCAN_DEADLINE, read).get(pid)) != record:
+                    return self._read_process(pid, newer, selection, read_failures)
+        return process
 
     def _read_process(
         self,

@@ -283,3 +283,11 @@ def test_a_sharers_nvml_lists_other_programs_again_only_when_there_may_be_new_on
     ]
     nvml.gpus()
     assert len(asked) == 2
+
+
+def test_a_thaw_just_after_the_ledger_was_read_is_not_taken_for_another_tools(rig, monkeypatch):
+    job, read_records = rig.start(), rig.monitor._records
+    cli("freeze", job.pid)
+    monkeypatch.setattr(rig.monitor, "_records", lambda: (read_records(), cli("thaw", job.pid))[0])
+    entry = rig.seen(job).ledger
+    assert not entry.outdated and entry.record.goal == "thaw"
