@@ -87,7 +87,7 @@ def pytest_xdist_auto_num_workers(config):
     """No workers where GPU tests may run: each needs the card to itself."""
     if has_driver() and config.getoption("markexpr") != "not gpu":
         return 0
-    return min(len(os.sched_getaffinity(0)) + 1, 8)  # one more, since tests often wait
+    return min(len(os.sched_getaffinity(0)), 8)  # each test runs several processes of its own
 
 
 @pytest.fixture(autouse=True)

@@ -118,7 +118,8 @@ def take_turns(rig, short, count, mib, ram_mib):
     short(jobs, ram_mib)
     with sharing("--all"), within(ram_mib, jobs):
         claimed(rig, *jobs)
-        assert all(job.order("allocate", mib=mib) == 0 for job in jobs)
+        for job in jobs:  # with RAM this short, what another job uses for a moment can refuse one
+            eventually(lambda x=job: x.order("allocate", mib=mib) == 0)
         assert all(job.order("verify") for job in jobs * 2)
     return jobs
 
