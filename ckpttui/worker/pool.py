@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -24,7 +26,8 @@ from ckpttui.worker.client import decode_event
 from ckpttui.worker.process import Outbox, become_worker, run_recorded
 
 _READY = 2  # for a park, and the thaw beside it
-_MOST_IDLE = 4
+# More than a few are kept only while they are in use, as when many processes take short turns.
+_MOST_IDLE, _SECONDS_FOR_THE_REST = 4, 10.0
 _HAS_NVML = b"ready\n"
 _NO_NVML = b"no nvml\n"
 
@@ -45,6 +48,7 @@ class _Worker:
         assert self.process.stdin and self.process.stdout
         self._requests, self._events = self.process.stdin, self.process.stdout
         self._greeting: bytes | None = None
+        self.used_at = time.monotonic()
 
     def greeting(self) -> bytes:
         """Waits until the worker has started."""
@@ -58,6 +62,7 @@ class _Worker:
         events = [decode_event(self._events.readline())]
         while not isinstance(events[-1], Finished):
             events.append(decode_event(self._events.readline()))
+        self.used_at = time.monotonic()
         return events
 
     def close(self) -> None:
@@ -75,12 +80,16 @@ class WorkerPool:
     def __init__(self, host: Host, on_lost_nvml: Callable[[], None]) -> None:
         self.has_lost_nvml = False  # in new processes
         self._host, self._on_lost_nvml = host, on_lost_nvml
-        self._idle: list[_Worker] = []
+        self._idle: deque[_Worker] = deque()  # the one that was used last is on the right
 
     def keep_ready(self) -> None:
+        unused_since = time.monotonic() - _SECONDS_FOR_THE_REST
+        with suppress(IndexError):  # a request has taken it
+            while len(self._idle) > _MOST_IDLE and self._idle[0].used_at < unused_since:
+                self._idle.popleft().close()
         with suppress(OSError):  # the next request tries again, and says what is wrong
             while len(self._idle) < _READY and not self.has_lost_nvml:
-                self._idle.append(_Worker())
+                self._idle.appendleft(_Worker())
 
     def run(self, request: Request) -> list[Event]:
         """Returns its events, of which the last is `Finished`. Raises `Refused`."""
@@ -94,7 +103,7 @@ class WorkerPool:
             isinstance(x, Notice) or (isinstance(x, Finished) and x.outcome is Outcome.FAILED)
             for x in events
         )
-        self._idle.append(worker) if is_clean and len(self._idle) < _MOST_IDLE else worker.close()
+        self._idle.append(worker) if is_clean else worker.close()
         return events
 
     def new_processes_lack_nvml(self) -> bool:
@@ -110,7 +119,7 @@ class WorkerPool:
 
     def _take(self) -> _Worker | None:
         with suppress(IndexError):
-            while not self._is_usable(worker := self._idle.pop(0)):
+            while not self._is_usable(worker := self._idle.pop()):
                 continue
             return worker
         try:
