@@ -129,12 +129,16 @@ class Context:
         self.libcuda.run_inside_a_call(run)
         return results[0]
 
+    @property
+    def _latest_block(self) -> Block:
+        return [each for each in self._blocks if each.is_checked][-1]
+
     def change(self, offset: int, data: bytes) -> None:
-        self.on_gpu(lambda: self._blocks[0].change(offset, data))
+        self.on_gpu(lambda: self._latest_block.change(offset, data))
 
     def use_latest_block(self, way: str) -> None:
         """In a way that a park must notice."""
-        block = [each for each in self._blocks if each.is_checked][-1]
+        block = self._latest_block
         if way == "export" and self.libcuda.call(
             "cuIpcGetMemHandle", None, ctypes.c_uint64(block.address)
         ):

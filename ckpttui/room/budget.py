@@ -18,6 +18,11 @@ _SHARE_FREE_OF_COPIES = 1 / 32
 _RESERVE_BESIDE_KEPT_COPIES = GIB
 
 
+def kept_free_of_copies(total_bytes: int) -> int:
+    """What host copies leave free on a host with that much memory."""
+    return HOST_RESERVE + int(total_bytes * _SHARE_FREE_OF_COPIES)
+
+
 def limits_of(process: Process, snapshot: Snapshot) -> tuple[Limit, ...]:
     host = (snapshot.memory_available_bytes or 0) - HOST_RESERVE
     own = process.traits.limits if process.traits else ()
@@ -84,7 +89,7 @@ def storable_bytes(process: Process, snapshot: Snapshot) -> int:
 
 
 def _rooms_for_copy(process: Process, snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
-    extra = int((snapshot.memory_total_bytes or 0) * _SHARE_FREE_OF_COPIES)
+    extra = kept_free_of_copies(snapshot.memory_total_bytes or 0) - HOST_RESERVE
     for limit in limits_of(process, snapshot):
         yield limit, limit.room_bytes - (extra if limit.name == HOST_MEMORY else 0)
 

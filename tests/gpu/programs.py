@@ -26,6 +26,22 @@ from ckpttui.workloads.pattern import start_cuda_workload
 HERE = Path(__file__).parent
 OURS = ("--match", r"growing\.py")  # the selector for what `growing` starts
 MODEL_GIB, BLOCK_TOKENS = 4, 256
+_TORCH_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+# For `stepping`: the program, whether it is busy, and its environment.
+STEPPERS = {
+    "graphs": ("graph", True, {}),
+    "idle graphs": ("graph", False, {}),
+    "expandable segments": ("torch", True, {_TORCH_ALLOCATOR: "expandable_segments:True"}),
+    "cudaMallocAsync": ("torch", True, {_TORCH_ALLOCATOR: "backend:cudaMallocAsync"}),
+    "JAX": ("jax", True, {}),
+    "idle JAX": ("jax", False, {}),
+    "CuPy": ("cupy", True, {}),
+}
+# For `untidy`.
+ALLOCATORS = (
+    *("plain", "mapped", "pool", "mixed"),
+    *("backend:native", "expandable_segments:True", "backend:cudaMallocAsync"),
+)
 
 
 def workload(gib, wrapper=()):
@@ -33,11 +49,11 @@ def workload(gib, wrapper=()):
     return start_cuda_workload(size, wrapper=wrapper)
 
 
-def training(**spec):
+def training(wrapper=(), **spec):
     # By bare names, which is how a screenshot should show it.
     directory = os.path.dirname(sys.executable)
     command = ["env", "-C", HERE, f"PATH={directory}", os.path.basename(sys.executable), "train.py"]
-    return Child(command, spec)
+    return Child([*wrapper, *command], spec)
 
 
 def assert_same_as_untouched(trainer, **spec):
@@ -50,15 +66,15 @@ def hog():
     return Child([sys.executable, HERE / "hog.py"], None)
 
 
-def untidy(allocator, seed, wrapper=()):
-    spec = {"allocator": allocator, "seed": seed}
+def untidy(allocator, seed, wrapper=(), **spec):
+    spec = {"allocator": allocator, "seed": seed, **spec}
     return Child([*wrapper, sys.executable, HERE / "untidy.py"], spec)
 
 
 @contextmanager
 def with_free_ram(count):
     """Takes host memory until about that much is available."""
-    taken = mmap.mmap(-1, psutil.virtual_memory().available - count, mmap.MAP_PRIVATE)
+    taken = mmap.mmap(-1, max(MIB, psutil.virtual_memory().available - count), mmap.MAP_PRIVATE)
     taken.madvise(mmap.MADV_HUGEPAGE)
     taken.madvise(mmap.MADV_DONTFORK)
     start = ctypes.addressof(ctypes.c_char.from_buffer(taken))

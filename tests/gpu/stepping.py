@@ -10,6 +10,8 @@ import os
 import sys
 import threading
 
+from refusals import repeater
+
 
 def jax_program():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -22,7 +24,7 @@ def jax_program():
     def step():
         state[0] = advance(state[0]).block_until_ready()
 
-    return step, lambda: jax.device_get(state[0])
+    return step, lambda: jax.device_get(state[0]), jax.numpy.zeros
 
 
 def cupy_program():
@@ -34,7 +36,7 @@ def cupy_program():
         state[:] = state * 1664525 + cupy.roll(state, 1) + 1
         cupy.cuda.Device().synchronize()
 
-    return step, state.get
+    return step, state.get, cupy.zeros
 
 
 def torch_program(as_graph=False, capturing=False):
@@ -62,7 +64,10 @@ def torch_program(as_graph=False, capturing=False):
             pass
         torch.cuda.synchronize()
 
-    return step, lambda: state.cpu().numpy()
+    def zeros(count, dtype):
+        return torch.zeros(count, dtype=getattr(torch, dtype), device="cuda")
+
+    return step, lambda: state.cpu().numpy(), zeros
 
 
 PROGRAMS = {
@@ -75,18 +80,20 @@ PROGRAMS = {
 spec = json.loads(sys.stdin.readline())
 WORDS = spec.get("words", 1 << 20)
 os.environ.update(spec.get("variables", {}))
-advance, result = PROGRAMS[spec["program"]]()
+advance, result, make_zeros = PROGRAMS[spec["program"]]()
+zeros = [make_zeros(1 << 28, "int32") for _ in range(spec.get("zeros_gib", 0))]
+patiently = repeater(spec.get("patient"))
 steps, stop, profilers = 0, threading.Event(), []
 
 
 def step():
     global steps
-    advance()
+    patiently(advance)
     steps += 1
 
 
 def keep_stepping():
-    while not stop.wait(0.002):
+    while not stop.wait(spec.get("pause", 0.002)):
         step()
 
 
@@ -110,9 +117,11 @@ for line in sys.stdin:
         profilers[-1].stop()
         answer["launches"] = sum("LaunchKernel" in each.name for each in profilers[-1].events())
     elif order["do"] == "finish":
+        assert stepper.is_alive() or not (spec.get("busy") and spec.get("patient")), "a step failed"
         stop.set()
         if spec.get("busy"):
             stepper.join()
+        assert not any(each.any() for each in zeros), "its zeros have changed"
         answer["digest"] = hashlib.sha256(result().tobytes()).hexdigest()
     print(json.dumps(answer | {"steps": steps}), flush=True)
 os._exit(0)

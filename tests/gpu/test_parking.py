@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
@@ -20,8 +20,8 @@ from helpers import (
     in_background,
     listed,
     side_by_side,
-    start_cli,
 )
+from many_switches import kill_part_way
 from sharers import sharing
 
 from ckpttui.bench.switches import Case, measure_switches
@@ -33,6 +33,7 @@ from ckpttui.workloads.child import Child
 from .programs import (
     HERE,
     OURS,
+    STEPPERS,
     assert_same_as_untouched,
     assert_same_steps_as_untouched,
     growing,
@@ -46,16 +47,6 @@ from .programs import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(500)]
 
-ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
-STEPPERS = {
-    "graphs": ("graph", True, {}),
-    "idle graphs": ("graph", False, {}),
-    "expandable segments": ("torch", True, {ALLOCATOR: "expandable_segments:True"}),
-    "cudaMallocAsync": ("torch", True, {ALLOCATOR: "backend:cudaMallocAsync"}),
-    "JAX": ("jax", True, {}),
-    "idle JAX": ("jax", False, {}),
-    "CuPy": ("cupy", True, {}),
-}
 PARKS_BETWEEN_FULL_CARDS = 12
 
 
@@ -85,16 +76,6 @@ def running(name, directory):
 def parked_bytes(pid):
     with StatusPage.find(pid) as page:
         return page.read().park.parked_bytes
-
-
-def kill_part_way(chance, *arguments):
-    """Kills the command, and half of the time its worker too."""
-    with start_cli(*arguments) as client:
-        time.sleep(chance.uniform(0.1, 0.5))
-        with suppress(psutil.NoSuchProcess):
-            for worker in psutil.Process(client.pid).children() if chance.random() < 0.5 else ():
-                worker.kill()
-        client.kill()
 
 
 def test_parks_change_no_result(pytorch, empty_card, tmp_path):

@@ -18,14 +18,10 @@ from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB, MIB
 from ckpttui.worker.pool import WorkerPool
 
-from .programs import untidy, with_free_ram
+from .programs import ALLOCATORS, untidy, with_free_ram
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
-ALLOCATORS = (
-    *("plain", "mapped", "pool", "mixed"),
-    *("backend:native", "expandable_segments:True", "backend:cudaMallocAsync"),
-)
 WITH_HELPER = command("run", "--")
 
 

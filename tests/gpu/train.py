@@ -28,6 +28,7 @@ def main():
         pin_memory="workers" in spec,
     )
     ballast = [torch.rand(1 << 28, device="cuda") for _ in range(spec.get("ballast_gib", 0))]
+    ballast += [torch.zeros(1 << 28, device="cuda") for _ in range(spec.get("zeros_gib", 0))]
     digest = hashlib.sha256()
     steps, stop = [0], threading.Event()
 
@@ -40,7 +41,7 @@ def main():
                 (model(batch.cuda()) - wanted.cuda()).square().mean().backward()
                 optimiser.step()
                 steps[0] += 1
-                time.sleep(0 if "steps" in spec else 0.03)
+                time.sleep(0 if "steps" in spec else spec.get("pause", 0.03))
 
     trainer = threading.Thread(target=train, daemon=True)
     trainer.start()

@@ -14,6 +14,8 @@ import time
 from collections import Counter
 from ctypes import Structure, byref, c_int, c_size_t, c_ubyte, c_uint64, create_string_buffer
 
+from refusals import repeater
+
 from ckpttui.support.text import MIB
 from ckpttui.workloads import pattern
 from ckpttui.workloads.cuda import Cuda
@@ -23,15 +25,25 @@ ON_DEVICE, READ_WRITE = (1, 0), 3
 POOL_RELEASE_THRESHOLD = 4
 
 
+class PatientCuda(Cuda):
+    def call(self, name, *arguments):
+        patiently(super().call, name, *arguments)
+
+
 class Driver:
     def __init__(self, allocator):
         self.allocator, self.blocks = allocator, []
         self.start()
 
     def start(self):
-        self.cuda, self.pool = Cuda(pattern.PTX), c_uint64()
+        self.cuda, self.pool = PatientCuda(pattern.PTX), c_uint64()
         self.kernel, self.differs = self.cuda.kernel("pattern", 1 << 18), self.cuda.allocate(4)
         self.cuda.call("cuDeviceGetDefaultMemPool", byref(self.pool), 0)
+        self.zeros = []
+        for _ in range(4 * ZEROS_GIB):
+            address = self.cuda.allocate(256 * MIB)
+            self.zeros.append({"address": address, "size": 256 * MIB, "pattern": (0, 1 << 18, 0)})
+            self.run(self.zeros[-1], errors=0)
 
     def step(self):
         self.cuda.make_current()
@@ -140,12 +152,12 @@ class Driver:
         self.cuda.call("cuIpcCloseMemHandle", address)
 
     def result(self):
-        for block in self.blocks:
+        for block in (*self.blocks, *self.zeros):
             self.check(block)
 
 
 class Training:
-    """Six layers with Adam, and no ballast."""
+    """Six layers with Adam, which is fused, so that its step allocates nothing."""
 
     def __init__(self, allocator):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator
@@ -156,24 +168,29 @@ class Training:
         torch.manual_seed(0)
         self.torch, self.kept = torch, []
         self.model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6))).cuda()
-        self.optimiser = torch.optim.Adam(self.model.parameters(), lr=1e-5)
+        self.optimiser = torch.optim.Adam(self.model.parameters(), lr=1e-5, fused=True)
+        self.zeros = [torch.zeros(1 << 28, device="cuda") for _ in range(ZEROS_GIB)]
 
-    def step(self):
-        batch = self.torch.randn(512, 2048, device="cuda")
+    def find_gradients(self, batch):
         self.optimiser.zero_grad()
         (self.model(batch) - batch).square().mean().backward()
+
+    def step(self):
+        batch = patiently(lambda: self.torch.randn(512, 2048, device="cuda"))
+        patiently(self.find_gradients, batch)
         self.optimiser.step()
         if chance.random() < 0.1:
             words = chance.choice([1, 5, 30, 90]) << 20
             self.kept = [
                 *chance.sample(self.kept, min(2, len(self.kept))),
-                batch.new_empty(words).normal_(),
+                patiently(batch.new_empty, words).normal_(),
             ]
         if chance.random() < 0.05:
             self.torch.cuda.empty_cache()
         done["steps"] += 1
 
     def result(self):
+        assert not any(each.any() for each in self.zeros), "its zeros have changed"
         digest = hashlib.sha256()
         for tensor in (*self.model.parameters(), *self.kept):
             digest.update(tensor.detach().cpu().numpy().tobytes())
@@ -182,7 +199,7 @@ class Training:
 
 def keep_stepping():
     try:
-        while not stop.wait(0.01):
+        while not stop.wait(spec.get("pause", 0.01)):
             program.step()
     except BaseException as error:
         failures.append(repr(error))
@@ -190,12 +207,14 @@ def keep_stepping():
 
 spec = json.loads(sys.stdin.readline())
 chance, done, stop, failures = random.Random(spec["seed"]), Counter(), threading.Event(), []
+ZEROS_GIB, patiently = spec.get("zeros_gib", 0), repeater(spec.get("patient"))
 program = (Driver if spec["allocator"].isalpha() else Training)(spec["allocator"])
 stepper = threading.Thread(target=keep_stepping, daemon=True)
 print(json.dumps({"pid": os.getpid()}), flush=True)
 for line in sys.stdin:
     order, answer = json.loads(line), {}
     if order["do"] == "start":
+        stop.clear()
         stepper.start()
         time.sleep(0.3)
     elif order["do"] == "export":
