@@ -236,8 +236,10 @@ def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB, for_criu=False):
 
     `for_criu` leaves systemd's units the capability to give a loaded process its own clocks.
     """
-    if not (SYSTEMD.exists() and shutil.which("ip", path="/usr/sbin:/usr/bin")):
-        lacking("needs systemd and iproute2")
+    if not shutil.which("ip", path="/usr/sbin:/usr/bin"):
+        lacking("needs iproute2")
+    if systemd and not SYSTEMD.exists():
+        lacking("needs systemd")
     if not (systemd or (RUNTIMES / "contents").exists()):
         lacking("needs container runtimes: run scripts/fetch-runtimes")
     with ExitStack() as cleanup:
