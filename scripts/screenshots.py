@@ -116,9 +116,16 @@ async def replay(directory, name, recordings, theme):
 @click.argument("directory", type=stage.DIRECTORY)
 @stage.demo_option
 @stage.render_option
-def main(directory, demo, render_only):
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Start nothing, and take only sharing.png, of the servers that take turns on this host.",
+)
+def main(directory, demo, render_only, watch):
     directory.mkdir(parents=True, exist_ok=True)
-    if not render_only:
+    if watch:
+        asyncio.run(share(directory))
+    elif not render_only:
         capture(directory, demo)
         capture_sharing(directory.resolve(), demo)
         for name, (recordings, theme) in REPLAYS.items():

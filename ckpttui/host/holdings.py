@@ -102,8 +102,7 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
     found = {path: fd for fd, path in files.items() if path.startswith(HELPER_STATUS_FILE)}
     if not found:
         return None
-    own_pid = (procfs.status(pid).words("NSpid") or [str(pid)])[-1]
-    return found.get(f"{HELPER_STATUS_FILE}-{own_pid} (deleted)")
+    return found.get(f"{HELPER_STATUS_FILE}-{procfs.own_pid(pid)} (deleted)")
 
 
 def read_limits(pid: int) -> tuple[Limit, ...]:

@@ -285,6 +285,11 @@ def mappings(pid: int) -> list[Mapping]:
     return found
 
 
+def own_pid(pid: int) -> int:
+    """The pid by which the process knows itself, in its own pid namespace."""
+    return int((status(pid).words("NSpid") or [str(pid)])[-1])
+
+
 def ancestors(pid: int) -> tuple[int, ...]:
     """Lists the visible ancestors, parent first."""
     found: list[int] = []

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpttui.errors import Refused, StepFailed
+from ckpttui.host.procfs import own_pid
 from ckpttui.saved import connections, terminals
 from ckpttui.saved.manifest import Surroundings
-from ckpttui.saved.namespaces import Namespace, own_pid
+from ckpttui.saved.namespaces import Namespace
 from ckpttui.support import log
 
 SHARED_MEMORY = Path("/dev/shm")

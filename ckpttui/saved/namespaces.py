@@ -49,12 +49,8 @@ class Namespace(NamedTuple):
         for pid in procfs.pids():
             with suppress(*procfs.GONE, PermissionError):
                 if self.holds(pid):
-                    found[own_pid(pid)] = pid
+                    found[procfs.own_pid(pid)] = pid
         return found
-
-
-def own_pid(pid: int) -> int:
-    return int(procfs.status(pid).words("NSpid")[-1])
 
 
 def of(pid: int) -> Namespace:

@@ -164,17 +164,21 @@ def test_two_servers_take_turns_by_parking(empty_card, engine):
         assert not re.search("warning|Froze|failed|cannot", said)
 
 
+def time_own_sleep(server):
+    answers = server.answers()
+    for _ in range(4):
+        began = time.monotonic()
+        for path in ("sleep?level=1", "wake_up"):
+            urlopen(f"http://127.0.0.1:{server.port}/{path}", b"", timeout=120).close()
+        server.ask(PROMPTS[0], tokens=1)
+        report(f"its own sleep and wake, to the first token: {time.monotonic() - began:.2f} s")
+    assert server.ask(PROMPTS[1]) in answers[1]
+
+
 def test_the_benchmark_of_vllms_own_sleep(empty_card, monkeypatch):
     """Its first sleep takes host memory, so only the later ones compare with a switch."""
     model, flags = model_for("vllm"), os.environ.get("CKPTTUI_TEST_ENGINE_FLAGS", "")
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
     monkeypatch.setenv("CKPTTUI_TEST_ENGINE_FLAGS", f"{flags} --enable-sleep-mode")
     with serving("vllm", model) as server:
-        answers = server.answers()
-        for _ in range(4):
-            began = time.monotonic()
-            for path in ("sleep?level=1", "wake_up"):
-                urlopen(f"http://127.0.0.1:{server.port}/{path}", b"", timeout=120).close()
-            server.ask(PROMPTS[0], tokens=1)
-            report(f"its own sleep and wake, to the first token: {time.monotonic() - began:.2f} s")
-        assert server.ask(PROMPTS[1]) in answers[1]
+        time_own_sleep(server)

@@ -80,6 +80,16 @@ def test_an_image_on_disk_is_private_nameless_and_gone_after_the_thaw(rig, disk)
     eventually(lambda: not image_files(job.pid), timeout=10)
 
 
+def test_it_comes_back_from_disk_with_no_addresses_left_for_buffers(rig, disk):
+    job = rig.start(16)
+    cli("freeze", job.pid, "--disk", disk)
+    limit = procfs.stat(job.pid).virtual_bytes + 48 * MIB
+    resource.prlimit(job.pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    by_another_tool(job.pid, "restore", "unlock")
+    resource.prlimit(job.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    assert job.order("verify")
+
+
 def test_on_its_way_to_disk_and_back_it_holds_at_most_256_mib(make_rig, disk):
     rig = make_rig(mib=1024)
     job, done = rig.start(512), threading.Event()

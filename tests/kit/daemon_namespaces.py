@@ -30,7 +30,24 @@ def child_cgroup(controller):
     ]
     if not (own and mounts):
         lacking(f"needs cgroup v1's {controller} controller" if controller else "needs cgroup v2")
-    directory = Path(tempfile.mkdtemp(prefix="ckpttui-test-", dir=mounts[0] + own))
+    with _new_cgroup(mounts[0] + own) as directory:
+        yield directory
+
+
+@contextmanager
+def sibling_cgroup():
+    """A new v2 cgroup beside this process's own, which cannot hand a controller to a child."""
+    own = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+    parent = f"/sys/fs/cgroup{os.path.dirname(own)}"
+    if "memory" not in Path(parent, "cgroup.subtree_control").read_text():
+        lacking("needs cgroup v2's memory controller")
+    with _new_cgroup(parent) as directory:
+        yield directory
+
+
+@contextmanager
+def _new_cgroup(parent):
+    directory = Path(tempfile.mkdtemp(prefix="ckpttui-test-", dir=parent))
     try:
         yield directory
     finally:
@@ -70,6 +87,16 @@ class Namespaces:
                 state.write_text("THAWED")
         for process in (*self._started, self._unshare):
             process.communicate()
+
+    def hand_on_controllers(self):
+        """Moves its processes to a child of its one v2 cgroup, so that others can have limits."""
+        (top,) = self._cgroups
+        (leaf := top / "init").mkdir()
+        while pids := (top / "cgroup.procs").read_text().split():
+            (leaf / "cgroup.procs").write_text(pids[0])
+        for name in (top / "cgroup.controllers").read_text().split():
+            (top / "cgroup.subtree_control").write_text(f"+{name}")
+        self._cgroups = [leaf]
 
     def _in_cgroups(self, command):
         joins = "".join(f"echo $$ >'{each}/cgroup.procs'; " for each in self._cgroups)

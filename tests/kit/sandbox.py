@@ -1,8 +1,8 @@
 """A throw-away host, for container runtimes, a kubelet and `service --install`.
 
 Those write to /etc, to cgroups and to kernel settings such as kernel.panic. Here the root is a
-tmpfs, /proc/sys and /sys are read-only, the cgroups are new ones below the test's own, and the
-network is only loopback. Of the host's disk, only one temporary directory can be written to.
+tmpfs, /proc/sys and /sys are read-only, the cgroups are new ones, and the network is only
+loopback. Of the host's disk, only one temporary directory can be written to.
 """
 
 import io
@@ -18,7 +18,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from daemon_namespaces import Namespaces, child_cgroup
+from daemon_namespaces import Namespaces, child_cgroup, sibling_cgroup
 from helpers import ROOT, eventually, lacking
 
 from ckpttui.demo import fleet
@@ -110,7 +110,8 @@ _CGROUPS_FOR_RUNTIMES = f"""
     mount -t cgroup2 cgroup2 sys/fs/cgroup/unified
 """
 # Given the hierarchies of v1, systemd would add the missing ones, for the whole machine.
-_CGROUPS_FOR_SYSTEMD = "mount -t cgroup2 cgroup2 sys/fs/cgroup"
+_ONLY_CGROUP_V2 = "mount -t cgroup2 cgroup2 sys/fs/cgroup"
+_V2_AT_THE_TOP = Path("/sys/fs/cgroup/cgroup.controllers")
 _BOOT = (
     "exec env -i container=test SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/units "
     f"SYSTEMD_GENERATOR_PATH=/run/no-generators {shlex.join(_CONFINED)} {SYSTEMD} "
@@ -247,10 +248,13 @@ def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB, for_criu=False):
         directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         top = cleanup.enter_context(tempfile.TemporaryDirectory())
         cleanup.callback(_print_logs, directory)
-        cgroups = [
-            cleanup.enter_context(child_cgroup(x)) for x in (*_CONTROLLERS, "name=systemd", "")
-        ]
-        _limit(dict(zip(_CONTROLLERS, cgroups, strict=False)), most_memory)
+        if only_v2 := _V2_AT_THE_TOP.exists():
+            cgroups = [cleanup.enter_context(sibling_cgroup())]
+            (cgroups[0] / "memory.max").write_text(str(most_memory))
+        else:
+            kinds = (*_CONTROLLERS, "name=systemd", "")
+            cgroups = [cleanup.enter_context(child_cgroup(each)) for each in kinds]
+            _limit(dict(zip(_CONTROLLERS, cgroups, strict=False)), most_memory)
         simulation = _simulate(directory, gpu_mib)
         setup = _SETUP.format(
             top=shlex.quote(top),
@@ -259,11 +263,13 @@ def sandbox(gpu_mib=256, systemd=False, most_memory=6 * GIB, for_criu=False):
                 [str(ROOT), *PROGRAMS, *(str(x.resolve()) for x in ROOT.glob(".criu"))]
             ),
             settings=" ".join(f"{name}={value}" for name, value in _KERNEL_SETTINGS.items()),
-            cgroups=_CGROUPS_FOR_SYSTEMD if systemd else _CGROUPS_FOR_RUNTIMES,
+            cgroups=_ONLY_CGROUP_V2 if systemd or only_v2 else _CGROUPS_FOR_RUNTIMES,
         )
         boot = _BOOT.replace("-sys_time,", "") if for_criu else _BOOT
         inside = cleanup.enter_context(Namespaces(setup, cgroups, *[boot] * systemd))
         assert not inside.path("/etc").samefile("/etc")
+        if only_v2 and not systemd:
+            inside.hand_on_controllers()
         made = Sandbox(directory, inside, simulation)
         eventually(lambda: not systemd or made.succeeds("systemctl", "is-system-running"))
         yield made

@@ -130,6 +130,31 @@ static void cycle_with_zeros(size_t bytes, const char *directory)
     free(mixed);
 }
 
+/* A saved image is read in order, and then out of order. It has more chunks than there are buffers,
+ * and each has its zeros elsewhere, so a buffer's earlier content would show. */
+static void cycle_through_a_save(const char *directory)
+{
+    const size_t bytes = 40 * PIECE;
+    char *expected = calloc(1, bytes);
+    char *image = hooked_mmap(NULL, bytes, PROT_READ | PROT_WRITE, IMAGE_FLAGS, -1, 0);
+    for (size_t chunk = 0; chunk < bytes / PIECE; chunk += 1 + (chunk % 11 == 3))
+        memcpy(expected + chunk * (PIECE + 4 * KIB), gpu + chunk, 9 * KIB);
+    copy_all(image, expected, bytes);
+    back_to_poll(COMMAND_NONE, 0);
+    int file = open(directory, O_TMPFILE | O_RDWR, 0600);
+    back_to_poll(COMMAND_SAVE_IMAGE, (uint64_t)getpid() << 32 | (uint64_t)file);
+    assert(status->save.holds_image && close(file) == 0);
+
+    for (size_t round = 0; round < 42; round++) {
+        size_t at = (round < 39 ? round : 28 + round * 7 % 10) * PIECE + 77;
+        hooked_memcpy(returned, image + at, PIECE);
+        assert(memcmp(returned, expected + at, PIECE) == 0);
+    }
+    assert(hooked_munmap(image, bytes) == 0);
+    back_to_poll(COMMAND_NONE, 0);
+    free(expected);
+}
+
 /* Every byte, whatever the size and alignment, and none beside them. */
 static void odd_pieces(void)
 {
@@ -183,8 +208,10 @@ int main(int count, char **arguments)
         cycle(9 * MIB + 12345, 7);
         cycle_with_zeros(most, NULL);
         cycle_with_zeros(most, arguments[1]);
-        if (cpus == 2)
+        if (cpus == 2) {
             cycle_with_several_images(8 * MIB, arguments[1]);
+            cycle_through_a_save(arguments[1]);
+        }
         if (cpus == 2 || cpus == 4)
             continue; /* what follows only tells one thread from several */
         /* A prepared image that is too large, one that is short, and one that is far too small. */

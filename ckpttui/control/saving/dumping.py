@@ -17,7 +17,6 @@ from ckpttui.model import Gpu, Process, Snapshot
 from ckpttui.model.events import Emit, Phase, Request, Task
 from ckpttui.saved import checksums, criu, directory, manifest, namespaces, tree
 from ckpttui.saved.manifest import Manifest, SavedProcess
-from ckpttui.saved.namespaces import own_pid
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -35,7 +34,7 @@ def dump(
     namespace, surroundings = namespaces.of(pids[0]), tree.surroundings(processes)
     program, driver = criu.find()._replace(namespace=namespace), Driver(request.route)
     shared_names = {name for process in processes for name in process.shared_names}
-    own_pids, command = [*map(own_pid, pids)], procfs.command(pids[0])
+    own_pids, command = [*map(procfs.own_pid, pids)], procfs.command(pids[0])
     expected = tree.resident_bytes(pids) + sum(map(gpu_data.disk_bytes, members))
 
     def written() -> int:
@@ -103,7 +102,7 @@ def _criu_name(path: str) -> bytes:
 def _as_saved(member: Process, disk_bytes: int) -> SavedProcess:
     record = member.ledger.record
     return SavedProcess(
-        own_pid(member.pid),
+        procfs.own_pid(member.pid),
         member.user,
         member.command,
         member.image.footprint,

@@ -16,9 +16,10 @@ from ckpttui.driver import Driver
 from ckpttui.errors import HelperUnavailable, StepFailed
 from ckpttui.helper import library
 from ckpttui.helper.status import StatusPage
+from ckpttui.host.procfs import own_pid
 from ckpttui.model import Process
 from ckpttui.saved import directory
-from ckpttui.saved.namespaces import Namespace, own_pid
+from ckpttui.saved.namespaces import Namespace
 
 
 def disk_bytes(member: Process) -> int:

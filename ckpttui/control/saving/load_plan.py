@@ -104,7 +104,7 @@ def _pids(saved: Manifest) -> Check:
     for pid in procfs.pids():
         with suppress(*procfs.GONE, PermissionError):
             if (
-                namespaces.own_pid(pid) == saved.root
+                procfs.own_pid(pid) == saved.root
                 and procfs.command(pid) == saved.root_command
                 and not procfs.stat(pid).dead
                 and namespaces.of(pid).holds(pid)

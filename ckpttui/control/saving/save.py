@@ -1,6 +1,5 @@
 """A save is a freeze, a dump and a thaw."""
 
-import os
 import signal
 import time
 from collections import Counter
@@ -12,12 +11,12 @@ from msgspec.structs import replace
 from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.saving import dumping, nvml
 from ckpttui.control.saving.transition import SaveOrLoad
-from ckpttui.errors import StepFailed
+from ckpttui.control.signals import send_signal
+from ckpttui.errors import ProcessGone, StepFailed
 from ckpttui.host import procfs
 from ckpttui.model import AWAY, Goal, State
 from ckpttui.model.events import Finished, Outcome, Request
 from ckpttui.saved import directory, manifest, tree
-from ckpttui.saved.namespaces import own_pid
 
 _EXIT_DEADLINE, _EXIT_INTERVAL = 30.0, 0.01
 
@@ -80,7 +79,7 @@ class Save(SaveOrLoad):
             self._stop_if_cancelled()
             with directory.created(self._name) as path:
                 saved = dumping.dump(self._request, path, processes, members, snapshot, self._emit)
-                openings = {own_pid(pid): count for pid, count in closings.items()}
+                openings = {procfs.own_pid(pid): count for pid, count in closings.items()}
                 saved = replace(saved, nvml_openings=openings)
                 self._stop_if_cancelled()
                 manifest.write(path, saved)
@@ -102,9 +101,8 @@ class Save(SaveOrLoad):
             bookkeeper.open(member)
             bookkeeper.close(member, State.RUNNING)
         for process in processes:
-            with suppress(ProcessLookupError):
-                if procfs.is_alive(process):
-                    os.kill(process.pid, signal.SIGKILL)
+            with suppress(ProcessGone):
+                send_signal(process, signal.SIGKILL)
         deadline = time.monotonic() + _EXIT_DEADLINE
         while any(map(procfs.is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(_EXIT_INTERVAL)

@@ -11,7 +11,7 @@
 
 #define FEW_THREADS 3
 #define MAX_COPY_THREADS 14
-#define THREADS_FOR_DISK 4 /* enough to keep up with any disk */
+#define THREADS_FOR_DISK 6 /* enough for the zeros; the other cores read the file */
 #define SLICES_PER_PART 16
 #define SLICE_ALIGNMENT KIB
 

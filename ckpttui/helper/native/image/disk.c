@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -23,9 +24,17 @@
     for (struct store *store = stores; store < stores + count; store++) \
         for (size_t index = 0; index < store->chunk_count; index++)
 
+/* A chunk on its way from the file to the GPU. */
+struct reading {
+    size_t index;
+    char *buffer;
+    _Atomic bool is_done;
+};
+
 struct job {
     struct store *store; /* NULL tells a worker to end */
     size_t index;
+    struct reading *reading; /* NULL if the chunk is to be written */
 };
 
 static int file = -1;
@@ -44,10 +53,20 @@ static struct {
     size_t worker_count;
 } queue = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
+/* The chunks that are read ahead of the driver's copy, oldest first. They go to buffers that are
+ * used again and again, because faulting in the image's own pages takes longer than the reading. */
+static struct {
+    struct store *store;
+    struct reading readings[MOST_QUEUED];
+    size_t begun, ended;
+    size_t next_index;
+    char *buffers;
+} ahead;
+
 /* Each round is reversible, so a change to any one word always changes the result. */
-static uint64_t checksum(const struct store *store, size_t index)
+static uint64_t checksum(const struct store *store, size_t index, const char *start)
 {
-    const uint64_t *words = (const void *)chunk_start(store, index), odd = 0x9E3779B97F4A7C15;
+    const uint64_t *words = (const void *)start, odd = 0x9E3779B97F4A7C15;
     uint64_t lanes[4] = {index, 1, 2, 3};
     size_t count = chunk_bytes(store, index) / sizeof *words;
     for (size_t at = 0; at < count; at += 4) {
@@ -60,18 +79,21 @@ static uint64_t checksum(const struct store *store, size_t index)
 }
 
 /* Returns 0, or an errno. */
-static int transfer(long call, const struct store *store, size_t index)
+static int transfer(long call, const struct store *store, size_t index, char *start)
 {
-    char *start = chunk_start(store, index);
     return store->packings ? transfer_packed(call, file, start, &store->packings[index])
                            : transfer_bytes(call, file, start, chunk_bytes(store, index),
                                             store->file_offset + index * CHUNK);
 }
 
-static int read_and_check(const struct store *store, size_t index)
+static int read_and_check(const struct store *store, size_t index, char *to)
 {
-    int error = transfer(SYS_pread64, store, index);
-    return error ? error : checksum(store, index) == store->chunks[index].checksum ? 0 : EBADMSG;
+    if (store->packings && store->packings[index].bytes < chunk_bytes(store, index))
+        memset(to, 0, chunk_bytes(store, index));
+    int error = transfer(SYS_pread64, store, index, to);
+    if (!error && checksum(store, index, to) != store->chunks[index].checksum)
+        return EBADMSG;
+    return error;
 }
 
 static void wait_before_retry(int error)
@@ -104,9 +126,9 @@ static enum place write_out(struct store *store, size_t index)
         chunk->marks = 0;
         return UNDECIDED;
     }
-    chunk->checksum = checksum(store, index);
+    chunk->checksum = checksum(store, index, chunk_start(store, index));
     int error;
-    while ((error = transfer(SYS_pwrite64, store, index))) {
+    while ((error = transfer(SYS_pwrite64, store, index, chunk_start(store, index)))) {
         if (keep_within(bytes, status->store.ram_limit)) {
             write_error = error;
             return IN_MEMORY;
@@ -119,23 +141,23 @@ static enum place write_out(struct store *store, size_t index)
     return ON_DISK;
 }
 
-static enum place read_in(struct store *store, size_t index)
+static void read_in(struct store *store, size_t index, char *to)
 {
     int error;
-    while ((error = read_and_check(store, index)) && !is_verifying)
+    while ((error = read_and_check(store, index, to)) && !is_verifying)
         wait_before_retry(error);
-    if (!is_verifying)
-        return ON_DISK_AND_IN_MEMORY;
     if (error)
         status->store.disk_error = (uint64_t)error;
-    drop_memory(store, index);
-    return ON_DISK;
 }
 
 static void do_job(struct job job)
 {
-    struct chunk *chunk = &job.store->chunks[job.index];
-    chunk->place = (chunk->place == WRITING ? write_out : read_in)(job.store, job.index);
+    if (job.reading) {
+        read_in(job.store, job.index, job.reading->buffer);
+        job.reading->is_done = true;
+    } else {
+        job.store->chunks[job.index].place = write_out(job.store, job.index);
+    }
     queue.unfinished--;
 }
 
@@ -163,7 +185,7 @@ static void post(struct job job)
 }
 
 /* Waits while the queue is full, which bounds the memory that is on its way. */
-static void start_job(struct store *store, size_t index, enum place writing_or_reading)
+static void start_job(struct job job)
 {
     if (!queue.worker_count) {
         sem_init(&queue.available, 0, 0);
@@ -173,32 +195,86 @@ static void start_job(struct store *store, size_t index, enum place writing_or_r
     }
     while (queue.unfinished >= MOST_QUEUED)
         pause_for(POLL_INTERVAL);
-    store->chunks[index].place = writing_or_reading;
     queue.unfinished++;
-    (queue.worker_count ? post : do_job)((struct job){store, index});
+    (queue.worker_count ? post : do_job)(job);
+}
+
+/* Without room for the buffers, as under a limit on addresses, the image's own pages serve. */
+static void begin_reading(size_t index)
+{
+    if (!ahead.buffers) {
+        ahead.buffers = mmap(NULL, MOST_QUEUED * CHUNK, PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (ahead.buffers != MAP_FAILED)
+            madvise(ahead.buffers, MOST_QUEUED * CHUNK, MADV_HUGEPAGE);
+    }
+    size_t slot = ahead.begun++ % MOST_QUEUED;
+    struct reading *reading = &ahead.readings[slot];
+    reading->index = index;
+    reading->buffer = ahead.buffers == MAP_FAILED ? chunk_start(ahead.store, index)
+                                                  : ahead.buffers + slot * CHUNK;
+    reading->is_done = false;
+    start_job((struct job){ahead.store, index, reading});
+}
+
+/* Zeros pass quickly, so this counts chunks of the file, however far off they are. */
+static void read_ahead(void)
+{
+    while (ahead.next_index < ahead.store->chunk_count && ahead.begun - ahead.ended < MOST_QUEUED)
+        if (ahead.store->chunks[ahead.next_index++].place == ON_DISK)
+            begin_reading(ahead.next_index - 1);
+}
+
+static struct reading *oldest_reading(void)
+{
+    return ahead.ended < ahead.begun ? &ahead.readings[ahead.ended % MOST_QUEUED] : NULL;
+}
+
+static void await_reading(const struct reading *reading)
+{
+    while (!reading->is_done)
+        pause_for(POLL_INTERVAL);
+}
+
+static void end_readings_before(size_t index)
+{
+    for (struct reading *each; (each = oldest_reading()) && each->index < index; ahead.ended++) {
+        await_reading(each);
+        if (ahead.buffers == MAP_FAILED)
+            drop_memory(ahead.store, each->index);
+    }
+}
+
+static void end_readings(void)
+{
+    end_readings_before(SIZE_MAX);
+    ahead.store = NULL;
 }
 
 static void stop_workers(void)
 {
+    end_readings();
+    if (ahead.buffers && ahead.buffers != MAP_FAILED)
+        munmap(ahead.buffers, MOST_QUEUED * CHUNK);
+    ahead.buffers = NULL;
     for (size_t i = 0; i < queue.worker_count; i++)
-        post((struct job){NULL, 0});
+        post((struct job){0});
     while (queue.worker_count)
         pthread_join(queue.workers[--queue.worker_count], NULL);
 }
 
-/* Frees the memory of a chunk that the copy has left, unless the budget has room for it. */
+/* Writes out a chunk that the copy has left, unless the budget has room for it. */
 static void evict(struct store *store, size_t index)
 {
     struct chunk *chunk = &store->chunks[index];
-    if (chunk->place == ON_DISK_AND_IN_MEMORY) {
-        drop_memory(store, index);
-        chunk->place = ON_DISK;
-    } else if (chunk->place == UNDECIDED && has_memory(chunk)) {
-        if (status->save.holds_image ||
-            keep_within(chunk_bytes(store, index), status->store.ram_budget))
-            chunk->place = IN_MEMORY;
-        else
-            start_job(store, index, WRITING);
+    if (chunk->place != UNDECIDED || !has_memory(chunk))
+        return;
+    if (status->save.holds_image ||
+        keep_within(chunk_bytes(store, index), status->store.ram_budget)) {
+        chunk->place = IN_MEMORY;
+    } else {
+        chunk->place = WRITING;
+        start_job((struct job){store, index, NULL});
     }
 }
 
@@ -211,21 +287,23 @@ static void set_chunks_in_use(struct store *store, const char *start, size_t byt
     store->first_in_use = first, store->end_in_use = end;
 }
 
+static bool is_on_disk(const struct store *store, size_t index)
+{
+    while (store->chunks[index].place == WRITING)
+        pause_for(POLL_INTERVAL);
+    return store->chunks[index].place == ON_DISK;
+}
+
 static void load(struct store *store, size_t index)
 {
-    for (;; pause_for(POLL_INTERVAL)) {
-        enum place place = store->chunks[index].place;
-        if (place == ON_DISK)
-            start_job(store, index, READING);
-        else if (place != WRITING && place != READING)
-            return;
-    }
+    if (is_on_disk(store, index))
+        read_in(store, index, chunk_start(store, index));
 }
 
 /* Stops counting on the file's copy of a chunk, if it has one. No job may be under way on it. */
 static void discard_file_copy(struct store *store, size_t index, enum place place)
 {
-    if (store->chunks[index].place >= ON_DISK) {
+    if (store->chunks[index].place == ON_DISK) {
         store->chunks[index].place = place;
         status->store.image_disk_bytes -=
             store->packings ? store->packings[index].bytes : chunk_bytes(store, index);
@@ -249,6 +327,7 @@ void disk_before_write(struct store *store, const char *start, size_t bytes)
 {
     if (!disk_is_open())
         return;
+    end_readings();
     set_chunks_in_use(store, start, bytes);
     for (size_t index = store->first_in_use; index < store->end_in_use; index++) {
         load(store, index);
@@ -256,26 +335,30 @@ void disk_before_write(struct store *store, const char *start, size_t bytes)
     }
 }
 
-void disk_before_read(struct store *store, const char *start, size_t bytes)
+const char *disk_read(struct store *store, const char *start, size_t *bytes)
 {
     if (!disk_is_open())
-        return;
-    set_chunks_in_use(store, start, bytes);
-    /* Zeros pass quickly, so the read-ahead counts chunks of the file, however far off they are. */
-    size_t waiting = 0, index = store->first_in_use;
-    for (; index < store->read_ahead_end; index++)
-        waiting += store->chunks[index].place >= READING;
-    for (; index < store->chunk_count && waiting < MOST_QUEUED; index++) {
-        if (store->chunks[index].place == ON_DISK) {
-            start_job(store, index, READING);
-            waiting++;
-        }
+        return start;
+    size_t index = chunk_of(store, start), end = index + 1;
+    bool needs_file = is_on_disk(store, index);
+    end_readings_before(index);
+    struct reading *reading = oldest_reading();
+    if (store != ahead.store || ahead.next_index < index ||
+        (needs_file && !(reading && reading->index == index))) {
+        end_readings();
+        ahead.store = store, ahead.next_index = index;
     }
-    store->read_ahead_end = index;
+    read_ahead();
+    while (!needs_file && chunk_start(store, end) < start + *bytes && !is_on_disk(store, end))
+        end++;
+    if (chunk_start(store, end) < start + *bytes)
+        *bytes = (size_t)(chunk_start(store, end) - start);
+    if (!needs_file)
+        return start;
     uint64_t began = now();
-    for (index = store->first_in_use; index < store->end_in_use; index++)
-        load(store, index);
+    await_reading(reading = oldest_reading());
     status->disk_waiting_time += now() - began;
+    return reading->buffer + (start - chunk_start(store, index));
 }
 
 void disk_remove(struct store *store, const char *discarded, size_t bytes)
@@ -328,7 +411,7 @@ static void recover_from_failed_sync(struct store *stores, size_t count)
         if (store->chunks[index].place != ON_DISK ||
             !keep_within(chunk_bytes(store, index), status->store.ram_limit))
             continue;
-        if (read_and_check(store, index) == 0)
+        if (read_and_check(store, index, chunk_start(store, index)) == 0)
             discard_file_copy(store, index, IN_MEMORY);
         else
             drop_memory(store, index);
@@ -350,13 +433,13 @@ static void sync_file(struct store *stores, size_t count)
 void disk_finish(struct store *stores, size_t count, bool place_all)
 {
     bool was_used = place_all;
+    stop_workers();
     for (size_t i = 0; i < count; i++) {
         was_used |= stores[i].end_in_use > 0;
-        stores[i].first_in_use = stores[i].end_in_use = stores[i].read_ahead_end = 0;
+        stores[i].first_in_use = stores[i].end_in_use = 0;
     }
     if (!disk_is_open() || !count || !was_used)
         return;
-    stop_workers();
     kept_bytes = 0;
     FOR_EACH_CHUNK(store, index, stores, count)
         kept_bytes += store->chunks[index].place == IN_MEMORY ? chunk_bytes(store, index) : 0;
@@ -382,8 +465,7 @@ void disk_verify(struct store *stores, size_t count)
         return;
     is_verifying = true;
     FOR_EACH_CHUNK(store, index, stores, count)
-        if (store->chunks[index].place == ON_DISK)
-            start_job(store, index, READING);
+        disk_read(store, chunk_start(store, index), &(size_t){1});
     stop_workers();
     is_verifying = false;
 }
@@ -400,15 +482,15 @@ static int save_chunk(struct saving *saving, size_t index)
 {
     struct store *store = saving->store;
     struct packing *packing = &store->next_packings[index];
-    bool is_on_disk = store->chunks[index].place == ON_DISK;
-    int error = is_on_disk ? read_and_check(store, index) : 0;
+    char *start = chunk_start(store, index);
+    int error = is_on_disk(store, index) ? read_and_check(store, index, start) : 0;
     if (!error) {
-        store->chunks[index].checksum = checksum(store, index);
-        pack(chunk_start(store, index), chunk_bytes(store, index), &saving->file_end, packing);
-        error = transfer_packed(SYS_pwrite64, saving->fd, chunk_start(store, index), packing);
+        store->chunks[index].checksum = checksum(store, index, start);
+        pack(start, chunk_bytes(store, index), &saving->file_end, packing);
+        error = transfer_packed(SYS_pwrite64, saving->fd, start, packing);
         status->store.bytes_to_disk += packing->bytes;
     }
-    if (is_on_disk)
+    if (is_on_disk(store, index))
         drop_memory(store, index);
     return error;
 }
@@ -516,5 +598,6 @@ void disk_reset_in_child(void)
     if (disk_is_open())
         close(file);
     file = -1;
+    ahead = (__typeof__(ahead)){0};
     queue = (__typeof__(queue)){.mutex = PTHREAD_MUTEX_INITIALIZER};
 }

@@ -19,7 +19,7 @@ enum mark {
     MARK_REACHED = 1 << 4, /* the copy has come to it, so it is too late to stage it */
 };
 
-enum place { UNDECIDED, IN_MEMORY, WRITING, ON_DISK, READING, ON_DISK_AND_IN_MEMORY };
+enum place { UNDECIDED, IN_MEMORY, WRITING, ON_DISK };
 
 struct chunk {
     _Atomic unsigned char marks;
@@ -49,7 +49,7 @@ struct store {
     /* The service thread changes these with each piece, so they have their own cache line. */
     _Alignas(2 * CACHE_LINE) bool was_read;
     size_t data_run; /* chunks that held data, without a break, up to the latest piece */
-    size_t first_in_use, end_in_use, read_ahead_end;
+    size_t first_in_use, end_in_use;
 
     _Alignas(2 * CACHE_LINE) _Atomic size_t next_to_stage;
     _Atomic size_t staging_end;
@@ -117,9 +117,11 @@ void disk_close(void);
 void disk_reset_in_child(void);
 /* False if images that end at this offset would fit neither in the file nor in memory. */
 bool disk_has_room(size_t end_offset);
-/* Each makes these addresses ready for a copy, and evicts the chunks that the copy has left. */
+/* Makes these addresses ready to be written, and evicts the chunks that the copy has left. */
 void disk_before_write(struct store *store, const char *start, size_t bytes);
-void disk_before_read(struct store *store, const char *start, size_t bytes);
+/* Returns where the bytes at `start` can be read until the next call, and lowers `bytes` to the
+ * number that are there. */
+const char *disk_read(struct store *store, const char *start, size_t *bytes);
 /* Takes the store out of the file. What lies outside the given range is read back first. */
 void disk_remove(struct store *store, const char *discarded, size_t bytes);
 /* Ends the I/O of a step. With `place_all`, every chunk beyond the budget goes to the file. */

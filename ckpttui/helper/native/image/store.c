@@ -102,8 +102,10 @@ void store_read(struct store *store, char *to, const char *from, size_t bytes)
     if (!store->was_read && store->is_sparse && enabled(OPTION_HUGE_ZERO_PAGE))
         madvise(store->base, store->bytes, MADV_HUGEPAGE);
     store->was_read = true;
-    disk_before_read(store, from, bytes);
-    copy_piece(to, from, bytes, TO_GPU, NULL);
+    for (size_t done = 0, part; (part = bytes - done); done += part) {
+        const char *source = disk_read(store, from + done, &part);
+        copy_piece(to + done, source, part, TO_GPU, NULL);
+    }
 }
 
 void store_finish_step(void)
