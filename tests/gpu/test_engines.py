@@ -75,9 +75,9 @@ class Server:
 
 
 @contextmanager
-def serving(engine, model, launcher=(), **options):
+def serving(engine, model, launcher=(), port=0, **options):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("127.0.0.1", port))
         port = probe.getsockname()[1]
     line = [shutil.which("vllm"), "serve", model]
     if engine == "sglang":
