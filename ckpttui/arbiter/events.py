@@ -55,6 +55,13 @@ class FailHeldCalls(Struct, frozen=True):
     process: Process
 
 
+class SetReserve(Struct, frozen=True):
+    """It takes a reserve on that GPU. With none named, it gives up those that it has."""
+
+    process: Process
+    gpu_uuid: str | None
+
+
 class Resumed(Struct, frozen=True):
     """It runs again, after a freeze or after one that was called off."""
 
@@ -73,7 +80,7 @@ class Log(Struct, frozen=True):
     line: str
 
 
-Effect = Order | Answer | FailHeldCalls | Resumed | LongWait | Log
+Effect = Order | Answer | FailHeldCalls | SetReserve | Resumed | LongWait | Log
 
 
 class Observed(Struct, frozen=True):

@@ -29,6 +29,7 @@ _LASTING, _DOUBTFUL, _UNDER_WAY = 0.0, 2.0, 120.0
 _STARTING_SECONDS = 5.0  # NVML lists a process only a moment after it has made its context
 _FAILURES_BEFORE_STAYING = 3
 TURN_AFTER_SIGNAL = 1.0
+GPU_IS_FULL = f"its GPU lacks the {size(account.LEAST_FREE)} free that a checkpoint needs"
 _CLEAN_EXITS_BEFORE_TRUST, _QUIET_ONCE_TRUSTED = 2, 1 / 25
 
 
@@ -37,7 +38,7 @@ def with_immovability(
 ) -> dict[ProcessId, Member]:
     reasons = {identity: _why_immovable(each, seen) for identity, each in members.items()}
     movable = [x for key, x in members.items() if x.process.shares and not reasons[key]]
-    # A checkpoint needs a little free memory. If there is none, only a park can make it.
+    # A checkpoint needs a little free memory. If there is none, a park or a reserve can make it.
     can_be_eased = {
         gpu
         for each in members.values()
@@ -45,10 +46,10 @@ def with_immovability(
         or (not reasons[each.process.id] and _parkable(each, seen))
         for gpu in each.process.gpu_uuids
     }
+    can_be_eased.update(gpu for each in movable for gpu in each.process.helper.reserves or ())
     for process in (x.process for x in movable if can_be_eased.isdisjoint(x.process.gpu_uuids)):
         if not account.can_checkpoint(process, seen.snapshot):
-            full = f"its GPU lacks the {size(account.LEAST_FREE)} free that a checkpoint needs"
-            reasons[process.id] = full, _DOUBTFUL
+            reasons[process.id] = GPU_IS_FULL, _DOUBTFUL
     return {key: _with_reason(each, reasons[key], seen.now) for key, each in members.items()}
 
 

@@ -57,10 +57,18 @@ def who_delays(delay: Delay, members: Mapping[ProcessId, Member]) -> str | None:
     return f"It waits until {pinned} can be moved" if pinned else None
 
 
-def report(member: Member, waits_for: str | None, seen: Observed, effects: list[Effect]) -> Member:
+def report(
+    member: Member,
+    waits_for: str | None,
+    stays_for: str | None,
+    seen: Observed,
+    effects: list[Effect],
+) -> Member:
+    """`stays_for` is why it is not frozen although it is idle."""
     process, immovable, sharing = member.process, member.immovable, member.sharing
     is_for_good = immovable and (process.is_ending or seen.now >= immovable.deadline)
-    left_alone = immovable.reason if immovable and is_for_good else member.setback.trouble
+    trouble = member.setback.trouble or stays_for
+    left_alone = immovable.reason if immovable and is_for_good else trouble
     if left_alone and left_alone != sharing.left_alone:
         effects.append(Log(f"Leaving {process.label} alone: {left_alone}"))
     if (left_alone, waits_for) != (sharing.left_alone, sharing.waits_for):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckpttui.arbiter import holders, members, policy, reports, waiters
+from ckpttui.arbiter import holders, members, policy, reports, reserves, waiters
 from ckpttui.arbiter.events import (
     Answer,
     CheckThaw,
@@ -17,6 +17,7 @@ from ckpttui.arbiter.events import (
     Guard,
     Log,
     Observed,
+    SetReserve,
     Thaw,
 )
 from ckpttui.arbiter.evictions import Eviction, parkable_bytes, plan_evictions
@@ -37,6 +38,7 @@ _LEAST_FOR_GROWTH, _MOST_FOR_GROWTH = 1 / 128, 1 / 8
 _TRIAL_POLL_INTERVAL, _SHORTEST_POLL_INTERVAL = 0.02, 0.005
 _SIGNAL_SECONDS, _SECONDS_BETWEEN_SIGNALS = 10.0, 5 * holders.TURN_AFTER_SIGNAL
 _REFUSAL_LOG_INTERVAL = 10.0
+_NOT_STORABLE = "its image would fit neither in host memory nor on disk"
 _DRIVER_REFUSED = "the driver has no room for it, and the sharer makes none on that GPU"
 
 
@@ -50,6 +52,8 @@ class Round:
         self._account, self._holders = self._supply.account, self._supply.holders
         self._wants: dict[tuple[ProcessId, ...], Want] = {}
         self._reasons: dict[ProcessId, str] = {}  # why each waits
+        self._stays: dict[ProcessId, str] = {}  # why each is not frozen although it is idle
+        self._full: set[str] = set()  # the GPUs on which a freeze lacks the room for its checkpoint
         self._times: list[float] = []  # at which something may change by itself
 
     def decide(self) -> Arbiter:
@@ -64,6 +68,7 @@ class Round:
         for delay in decision.delays:
             self._explain(delay)
         self._freeze_idle(decision.idle if self._seen.freezes_idle else ())
+        self._tend_reserves(decision.grants)
         self._times.append(self._now + decision.seconds_valid)
         return self._next_state(decision.grants)
 
@@ -230,6 +235,8 @@ class Round:
         is_easing = any(self._account.coming.get(gpu) for gpu in grant.lacking)
         parkers = () if is_easing else [x for x in self._holders if x.may_park and not x.pinned]
         evictions = plan_evictions(grant.leaving, parkers, grant.lacking, wished, self._snapshot)
+        if not (evictions or is_easing):
+            self._note_if_full(x.process for x in self._members_of(x.id for x in grant.leaving))
         place = self._members[ours[0].process.id].place
         if want.kind is Kind.GROW and evictions and isinstance(place, Running):
             count = sum(max(x, wished.get(gpu, 0)) for gpu, x in grant.lacking.items())
@@ -305,9 +312,35 @@ class Round:
             member, count = self._members[holder.id], None
             if member.polls_nvml and holder.may_park:
                 count = parkable_bytes(member.process, self._snapshot)
-            is_possible = count or account.can_freeze(member.process, self._snapshot)
-            if is_possible and len(self._leaving()) < _MOST_AT_ONCE:
-                self._evict([Eviction(member.process, count)], f"idle for {duration(holder.idle)}")
+            if count or account.can_freeze(member.process, self._snapshot):
+                if len(self._leaving()) < _MOST_AT_ONCE:
+                    reason = f"idle for {duration(holder.idle)}"
+                    self._evict([Eviction(member.process, count)], reason)
+            elif account.is_storable(member.process, self._snapshot):
+                self._note_if_full([member.process])
+                self._stays[holder.id] = holders.GPU_IS_FULL
+            else:
+                self._stays[holder.id] = _NOT_STORABLE
+
+    def _note_if_full(self, processes: Iterable[Process]) -> None:
+        for process in processes:
+            gpus = self._snapshot.gpus_of(process)
+            self._full.update(x.uuid for x in gpus if account.lacks_checkpoint_room(process, x))
+
+    def _tend_reserves(self, grants: list[Grant]) -> None:
+        contested = {gpu for grant in grants for gpu in grant.waiter.need}
+        free = {gpu: count for gpu, count in self._account.free.items() if gpu not in contested}
+        everyone = list(self._members.values())
+        changes = reserves.to_give_up(everyone, self._full)
+        for change in (*changes, *reserves.to_take(everyone, free, self._snapshot)):
+            self._set_reserve(change)
+
+    def _set_reserve(self, change: SetReserve) -> None:
+        due_at = self._members[change.process.id].reserve_set_at + reserves.RETRY_SECONDS
+        if self._now >= due_at:
+            self._change(change.process.id, reserve_set_at=self._now)
+            self._effects.append(change)
+        self._times.append(due_at if self._now < due_at else self._now + reserves.RETRY_SECONDS)
 
     def _guard_newcomers(self) -> None:
         room = _MOST_AT_ONCE - sum(isinstance(x.chore, Guard) for x in self._members.values())
@@ -335,8 +368,12 @@ class Round:
             age = self._now - immovable.since
             self._times.append(self._now + max(_SHORTEST_POLL_INTERVAL, age / 2))
         if gpu and not reason:
-            may_fit = self._supply.spare(want.due.members, gpu) >= account.LEAST_FREE
-            if may_fit and self._account.unowned_bytes(gpu):
+            spare = self._supply.spare(want.due.members, gpu)
+            reserved = (x for x in self._members_of(ids) if x.process.reserve_bytes(gpu.uuid))
+            if spare >= account.THAW_MARGIN and (member := next(reserved, None)):
+                self._set_reserve(SetReserve(member.process, None))
+                reason = reports.MAKING_ROOM
+            elif spare >= account.LEAST_FREE and self._account.unowned_bytes(gpu):
                 reason = f"It waits for memory on GPU {gpu.index} that may be about to come free"
             else:
                 ours = [each.id.pid for each in self._holders]
@@ -356,8 +393,8 @@ class Round:
         promised: dict[ProcessId, Room] = {}
         reservations = []
         for identity, member in self._members.items():
-            waits_for = self._reasons.get(identity)
-            self._put(member := reports.report(member, waits_for, self._seen, self._effects))
+            reasons = self._reasons.get(identity), self._stays.get(identity)
+            self._put(member := reports.report(member, *reasons, self._seen, self._effects))
             self._times += (x for x in member.deadlines(self._seen.config) if x > self._now)
             if identity in self._account.targets and not isinstance(member.place, Leaving):
                 held = account.held(member.process, self._snapshot)

@@ -119,6 +119,7 @@ class Member(Struct, frozen=True):
     clean_exits: int = 0  # evictions in a row that interrupted no work
     went_first_at: float = -math.inf
     refusal_logged_at: float = -math.inf
+    reserve_set_at: float = -math.inf
 
     @property
     def is_moving(self) -> bool:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ckpttui.arbiter import holders, members
-from ckpttui.arbiter.events import Done, Effect, Event, Observed, Stopping, Thaw
+from ckpttui.arbiter.events import Done, Effect, Event, Observed, SetReserve, Stopping, Thaw
 from ckpttui.arbiter.round import Round
 from ckpttui.arbiter.states import Arbiter, Member
 from ckpttui.model import AWAY, Sharing
@@ -30,6 +30,8 @@ def _observe(state: Arbiter, seen: Observed) -> tuple[Arbiter, list[Effect]]:
             earlier = seen.inherited.get(identity, Sharing(state.sharer))
             member = members.admit(process, terms, replace(earlier, sharer=state.sharer), seen.now)
         present[identity] = members.observe(member, process, terms, seen.snapshot, effects)
+    dropped = (x.process for key, x in state.members.items() if key not in present)
+    effects += (SetReserve(each, None) for each in dropped if each.helper.reserves)
     state = replace(state, members=holders.with_immovability(present, seen))
     if seen.is_stopping:
         silent = {key: _without_reason(each) for key, each in state.members.items()}

@@ -94,7 +94,7 @@ class Bookkeeper:
                 record,
                 # A thaw that is undone does not change who froze it.
                 freezer=record.freezer or Freezer(record.operator, time.time(), note),
-                footprint=tuple(_with_parked(each, member) for each in member.shares or ()),
+                footprint=member.whole_shares,
                 held_nothing=member.shares == (),
                 guarded=guarded,
             )
@@ -142,11 +142,6 @@ class Bookkeeper:
                 self._failure_reported = True
                 where = self._ledger.directory
                 self._emit(Notice(f"Going on unrecorded: {error.strerror} in {where}"))
-
-
-def _with_parked(share: Share, member: Process) -> Share:
-    """A parked process is on one GPU."""
-    return replace(share, bytes=share.bytes and share.bytes + member.parked_bytes)
 
 
 def _work_of(member: Process) -> Work | None:

@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.futex import Mapping
-from ckpttui.helper.layout import MAX_GPUS, NOTICE_BYTES, PATH_BYTES, GpuTerms, NoticeStatus, Status
+from ckpttui.helper.layout import (
+    MAX_GPUS,
+    NOTICE_BYTES,
+    PATH_BYTES,
+    GpuTerms,
+    NoticeStatus,
+    ReserveStatus,
+    Status,
+)
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import cgroups, gpu_users, procfs
 from ckpttui.model import ProcessId
@@ -49,7 +57,7 @@ class Claim:
             return
         table = (GpuTerms * MAX_GPUS)()
         for row, gpu in zip(table, offer.gpus, strict=False):
-            row.uuid[:] = uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes
+            row.uuid[:] = _uuid_bytes(gpu.uuid)
             row.keep_free, row.obtainable = gpu.keep_free, gpu.obtainable
         with _page_of(self._process) as page:
             page.write_bytes(Status.gpus.offset, bytes(table))
@@ -102,12 +110,25 @@ def fail_held_calls(process: ProcessId) -> None:
         page.write(given_up_at=page.read().interrupt.signalled_at)
 
 
+def ask_for_reserve(process: ProcessId, gpu_uuid: str | None) -> None:
+    """`None` gives them all up. The helper acts when its service thread next gets a message."""
+    at = Status.reserve.offset
+    with _page_of(process) as page:
+        wanted = _uuid_bytes(gpu_uuid) if gpu_uuid else bytes(ReserveStatus.wanted.size)
+        page.write_bytes(at + ReserveStatus.wanted.offset, wanted)
+        page.write_bytes(at + ReserveStatus.is_asked.offset, b"\1")
+
+
 def send_notice(process: ProcessId, line: str) -> None:
     """A thread of the process that waits for the GPU prints the line on its stderr."""
     plain = text.ascii_only(text.clip(text.printable(line), NOTICE_BYTES))[: NOTICE_BYTES - 2]
     with _page_of(process) as page:
         notice = NoticeStatus(f"{plain}\n".encode(), time.monotonic_ns())
         page.write_bytes(Status.notice.offset, bytes(notice))
+
+
+def _uuid_bytes(gpu_uuid: str) -> bytes:
+    return uuid.UUID(gpu_uuid.removeprefix("GPU-")).bytes
 
 
 @contextmanager

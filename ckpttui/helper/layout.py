@@ -183,6 +183,15 @@ class GpuTerms(ctypes.Structure):
     _fields_ = (("uuid", _Uuid), *_words("keep_free obtainable"))
 
 
+class ReserveStatus(ctypes.Structure):
+    _fields_ = (
+        *_words("is_supported"),
+        ("held", _Uuid * MAX_GPUS),
+        ("wanted", _Uuid),
+        *_words("is_asked"),
+    )
+
+
 class NoticeStatus(ctypes.Structure):
     _fields_ = (("text", ctypes.c_char * NOTICE_BYTES), *_words("serial"))
 
@@ -214,6 +223,7 @@ class Status(ctypes.Structure):
         ("spill_directory", ctypes.c_char * PATH_BYTES),
         ("save", SaveStatus),
         *_words("disk_waiting_time"),
+        ("reserve", ReserveStatus),
     )
 
     @property

@@ -58,6 +58,7 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         bell=status.bell,
         demand=demand,
         parking=_parking(status),
+        reserves=_reserves(status),
     )
     image = process.image
     if status.image_bytes:
@@ -105,6 +106,16 @@ def _parking(status: Status) -> Parking | None:
     )
 
 
+def _reserves(status: Status) -> tuple[str, ...] | None:
+    if not status.reserve.is_supported:
+        return None
+    return tuple(_gpu_uuid(each) for each in map(bytes, status.reserve.held) if any(each))
+
+
+def _gpu_uuid(raw: bytes) -> str:
+    return f"GPU-{uuid.UUID(bytes=raw)}"
+
+
 def _demand(status: Status, pid: int) -> Demand | None:
     asked, room, request = status.request, status.room, None
     if not room.is_supported:
@@ -112,7 +123,7 @@ def _demand(status: Status, pid: int) -> Demand | None:
     if asked.kind:
         request = RoomRequest(
             asked.serial,
-            f"GPU-{uuid.UUID(bytes=bytes(asked.uuid))}",
+            _gpu_uuid(bytes(asked.uuid)),
             None if asked.kind == RequestKind.CONTEXT else asked.bytes,
             asked.attempts,
             _on_our_clock(asked.began_at, pid),

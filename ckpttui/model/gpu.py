@@ -24,6 +24,8 @@ class Chip(Struct, frozen=True):
 
 # A checkpoint failed with 25 MiB free on the GPU, and succeeded with 27 MiB.
 CHECKPOINT_ROOM = 26 << 20
+# The same in whole pages, and one more. It is the helper's own figure, and the size of a reserve.
+LEAST_FREE = 28 << 20
 
 
 class ComputeMode(StrEnum):

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckpttui.model.demand import Demand, RoomRequest
-from ckpttui.model.gpu import Share, total_bytes
+from ckpttui.model.gpu import LEAST_FREE, Share, total_bytes
 from ckpttui.model.identity import ProcessId, ServiceThread, Target
 from ckpttui.model.parking import Parking
 from ckpttui.model.records import Freezer, Pending, Record, Span
@@ -72,6 +72,8 @@ class HelperState(Struct, frozen=True):
     bell: int = 0  # it changes when a call begins to wait
     demand: Demand | None = None  # `None` unless its helper can ask a sharer for room
     parking: Parking | None = None  # `None` unless its helper can park
+    # The GPUs on which it holds the room for its own checkpoint. `None` unless its helper can.
+    reserves: tuple[str, ...] | None = None
 
 
 class LedgerEntry(Struct, frozen=True):
@@ -190,6 +192,19 @@ class Process(Struct, frozen=True):
         """The GPUs that it uses or, when frozen, used."""
         return tuple(share.gpu_uuid for share in self.shares or self.image.footprint)
 
+    def reserve_bytes(self, gpu_uuid: str) -> int:
+        """NVML counts its reserve as its own, but a freeze moves none of it."""
+        return LEAST_FREE if gpu_uuid in (self.helper.reserves or ()) else 0
+
+    @property
+    def whole_shares(self) -> tuple[Share, ...]:
+        """What its program has on each GPU, parked or not. A parked process is on one GPU."""
+        parked = self.parked_bytes
+        return tuple(
+            replace(x, bytes=x.bytes and max(0, x.bytes + parked - self.reserve_bytes(x.gpu_uuid)))
+            for x in self.shares or ()
+        )
+
     @property
     def is_stopped(self) -> bool:
         """Its service thread is stopped, so it takes no step or command."""
@@ -236,7 +251,9 @@ class Process(Struct, frozen=True):
     @property
     def footprint_bytes(self) -> int | None:
         """What it holds on its GPUs when it runs."""
-        return self.parked_bytes + (self.gpu_bytes or 0) if self.parked else self.image_bytes
+        if self.parked:
+            return total_bytes(self.whole_shares) or self.parked_bytes
+        return self.image_bytes
 
     @property
     def image_bytes(self) -> int | None:
@@ -244,7 +261,7 @@ class Process(Struct, frozen=True):
         if self.parked:
             return self.parked_bytes
         if self.state is not State.CHECKPOINTED:  # a checkpoint copies what is parked too, as zeros
-            return self.gpu_bytes and self.gpu_bytes + self.parked_bytes
+            return self.gpu_bytes and total_bytes(self.whole_shares)
         return total_bytes(self.image.footprint or None) or self.image.bound_bytes
 
     @property

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State, Step
 from ckpttui.model.demand import RoomRequest
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
+from ckpttui.model.gpu import LEAST_FREE as LEAST_FREE
 from ckpttui.room import budget
 from ckpttui.room.budget import HOST_RESERVE, in_other_transitions
 from ckpttui.support.text import MIB
@@ -16,7 +17,6 @@ Room = Mapping[str, int]  # bytes, by a GPU's UUID
 
 # A restore succeeded with 6 MiB more than the footprint free, and failed with 2 MiB less.
 THAW_MARGIN = 8 * MIB
-LEAST_FREE = 28 * MIB  # the helper's own figure: what a checkpoint needs, in whole pages
 FIRST_PARK_ROOM = 36 * MIB  # for the trial on scratch memory. A later park needs none
 _MOST_MARGIN = 768 * MIB
 _CONTEXT_BYTES = 640 * MIB  # one takes up to 0.6 GiB on the largest cards
@@ -45,9 +45,13 @@ def free_bytes(gpu: Gpu, snapshot: Snapshot) -> int | None:
     return gpu.free_bytes
 
 
+def lacks_checkpoint_room(process: Process, gpu: Gpu) -> bool:
+    free = gpu.free_bytes
+    return free is not None and free + process.reserve_bytes(gpu.uuid) < CHECKPOINT_ROOM
+
+
 def can_checkpoint(process: Process, snapshot: Snapshot) -> bool:
-    free = (gpu.free_bytes for gpu in snapshot.gpus_of(process))
-    return all(count is None or count >= CHECKPOINT_ROOM for count in free)
+    return not any(lacks_checkpoint_room(process, gpu) for gpu in snapshot.gpus_of(process))
 
 
 def storable_bytes(process: Process, snapshot: Snapshot) -> int:
@@ -211,13 +215,14 @@ def _on_gpus(process: Process) -> Room:
 
 
 def _whole(process: Process) -> Room:
-    return {share.gpu_uuid: share.bytes or 0 for share in process.image.footprint}
+    shares = process.image.footprint
+    return {x.gpu_uuid: (x.bytes or 0) + process.reserve_bytes(x.gpu_uuid) for x in shares}
 
 
 def _footprint(process: Process) -> Room:
     if not process.shares:
         return {} if process.state is State.RUNNING else _whole(process)
-    return {gpu: count + process.parked_bytes for gpu, count in _on_gpus(process).items()}
+    return {share.gpu_uuid: share.bytes or 0 for share in process.whole_shares}
 
 
 def _is_being_unparked(process: Process) -> bool:

@@ -12,6 +12,7 @@ from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.plan import make_plan
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
+from ckpttui.helper import claim
 from ckpttui.model import Goal, Process, ProcessId, Route, Step
 from ckpttui.model.events import Event, Finished, Outcome, Plan, Request, StepFinished
 from ckpttui.monitor.snapshots import Monitor
@@ -25,6 +26,7 @@ from ckpttui.worker.pool import WorkerPool
 
 # A lock waits for running kernels, so a short one tests whether a quiet process is really at rest.
 _PROBING_LOCK_TIMEOUT = 0.5
+_RESERVE_DEADLINE = 2.0
 _LOST_NVML = (
     "NVML fails in new processes, as after an upgrade of the driver's packages. Sleepers still "
     "wake while this sharer runs, and it freezes nobody for being idle. Reboot soon"
@@ -131,6 +133,13 @@ class Actions:
         with self._helper_of(process) as helper:
             helper.drop_copy()
         return None
+
+    def set_reserve(self, process: Process, gpu_uuid: str | None) -> None:
+        """It takes no lock, so no command is turned away. A later snapshot shows the outcome."""
+        with suppress(CkpttuiError, OSError):
+            claim.ask_for_reserve(process.id, gpu_uuid)
+            if process.target and not process.is_stopped:
+                Driver(self._route).state(process.target, _RESERVE_DEADLINE)
 
     def hand_over(self, processes: Sequence[Process]) -> Failure | None:
         """One worker stays behind, and thaws each of them as soon as it fits."""

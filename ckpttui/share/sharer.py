@@ -174,6 +174,9 @@ class Sharer:
                     self._offers.answer(effect)
                 case events.FailHeldCalls(process):
                     self._offers.fail_held_calls(process)
+                case events.SetReserve(process, gpu_uuid):
+                    change = partial(self._actions.set_reserve, process, gpu_uuid)
+                    self._actions.in_background(change, lambda _: None)
                 case events.Resumed(process, was_asleep):
                     self._actions.after_thaw(process, was_asleep)
                 case events.LongWait(process, seconds, reason, for_owner):
@@ -249,6 +252,9 @@ class Sharer:
         """Thaws the sleepers that fit, the waiting first. One worker stays on for the others."""
         self._finish_orders()
         self._copier.drop_all(self._membership.members.values())
+        for member in () if self._keeps_asleep else self._membership.members.values():
+            if member.process.helper.reserves is not None and member.process.shares:
+                self._actions.set_reserve(member.process, None)
         snapshot, owned = self._finish_orders(), self._watcher.owned
         if self._keeps_asleep and owned and not self._actions.workers.new_processes_lack_nvml():
             self._log(f"Leaving {len(owned)} asleep. They cannot wake until a sharer runs again")

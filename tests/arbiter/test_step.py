@@ -18,7 +18,16 @@ from arbiters import (
 from msgspec.structs import replace
 from samples import changed, parkable
 
-from ckpttui.arbiter.events import Answer, Done, Evict, FailHeldCalls, Failure, Log, Thaw
+from ckpttui.arbiter.events import (
+    Answer,
+    Done,
+    Evict,
+    FailHeldCalls,
+    Failure,
+    Log,
+    SetReserve,
+    Thaw,
+)
 from ckpttui.control.checks import room
 from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
@@ -106,6 +115,68 @@ def test_a_waiter_is_parked_a_little_if_nobody_else_can_make_the_room_for_a_chec
     big, job = running(1, 40), asking(parkable(2, 4), 30, at=40)
     others = [filler(big, job, leaving=14 * MIB)]
     assert evicted(after_a_turn(big, job, others=others)) == {2: 28 / 1024}
+
+
+def reserves_set(effects):
+    return {each.process.pid: each.gpu_uuid for each in only(SetReserve, effects)}
+
+
+@pytest.mark.parametrize(
+    ("count", "free_mib", "takers"), [(1, 28, 1), (1, 27, 0), (2, 55, 0), (2, 56, 1), (2, 84, 2)]
+)
+def test_reserves_leave_a_checkpoints_room_free_for_a_neighbour(count, free_mib, takers):
+    jobs = [running(pid, reserves=()) for pid in range(1, count + 1)]
+    effects = Stepper().settle(*jobs, others=[filler(*jobs, leaving=free_mib * MIB)])
+    assert [each.gpu_uuid for each in only(SetReserve, effects)] == [GPU] * takers
+
+
+def test_its_own_reserve_is_among_what_a_process_is_told_that_it_could_have():
+    arbiter = Stepper()
+    arbiter.observe(asking(running(1, 10, reserves=(GPU,)), 1))
+    assert arbiter[1].obtainable == {GPU: 70 * GIB + account.LEAST_FREE - MARGIN}
+
+
+def test_no_reserve_is_taken_from_room_that_is_meant_for_a_waiter():
+    arbiter, both = Stepper(), (running(1, reserves=()), frozen(2, waiting=True))
+    effects = arbiter.settle(*both)
+    effects += arbiter.observe(*both, others=[filler(*both, leaving=GIB + 48 * MIB)])
+    assert only(Thaw, effects) and not reserves_set(effects)
+
+
+def test_a_reserve_is_given_up_by_one_that_will_not_be_frozen_or_is_no_longer_shared():
+    arbiter, job = Stepper(), running(1, reserves=(GPU,))
+    assert not reserves_set(arbiter.observe(job))
+    assert reserves_set(arbiter.observe(others=[job])) == {1: None}
+    assert reserves_set(arbiter.observe(changed(job, guard_obstacle="it is odd"))) == {1: None}
+
+
+def test_on_a_full_card_a_freeze_uses_its_own_reserve_or_else_a_neighbours():
+    def effects(own):
+        both = running(1, 40, reserves=own), running(2, 4, reserves=(GPU,))
+        others = [filler(*both, leaving=14 * MIB)]
+        return after_a_turn(*both, frozen(3, 30, waiting=True), others=others)
+
+    assert (evicted(effects((GPU,))), reserves_set(effects((GPU,)))) == ({1: None}, {})
+    assert (evicted(effects(())), reserves_set(effects(()))) == ({}, {2: None})
+
+
+def test_a_parked_waiter_gives_up_its_reserve_only_if_that_lets_it_fit():
+    for lacking_mib, expected in ((20, {1: None}), (22, {})):
+        waiter = parked(1, 10, waiting=True, reserves=(GPU,))
+        others = [filler(waiter, leaving=waiter.parked_bytes - lacking_mib * MIB)]
+        assert reserves_set(Stepper().settle(waiter, others=others)) == expected
+
+
+def test_an_idle_one_that_cannot_be_frozen_is_said_to_be_left_alone(monkeypatch):
+    def reason(free):
+        arbiter, job = Stepper(), changed(parkable(1, 4), gpu_idle_seconds=600)
+        effects = arbiter.observe(job, others=[filler(job, leaving=free)])
+        assert not evicted(effects) and "Leaving 1 " in only(Log, effects)[0].line
+        return arbiter[1].sharing.left_alone
+
+    assert "that a checkpoint needs" in reason(14 * MIB)
+    monkeypatch.setattr(budget, "storable_bytes", lambda *_: GIB)
+    assert "neither in host memory nor on disk" in reason(GIB)
 
 
 def test_room_that_was_coming_anyway_is_not_logged_as_made():

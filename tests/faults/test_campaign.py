@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("helper_built")
 
 
 @pytest.fixture
-def card(rig):
-    return SimulatedCard(rig.simulation)
+def card(make_rig):
+    return SimulatedCard(make_rig(mib=1024).simulation)  # on a smaller one, nobody has a reserve
 
 
 @pytest.mark.timeout(0)  # its length is the caller's choice, and each of its waits has a deadline
@@ -39,7 +39,7 @@ def test_shared_work_runs_in_time_under_random_disturbances(
         card, disk, eviction, shorten=partial(shorten, monkeypatch, tmp_path)
     )
     # By default each kind of disturbance comes once.
-    campaign.run(max(1, cycles_wanted(190) // CYCLES_PER_SHARING_ROUND))
+    campaign.run(max(1, cycles_wanted(210) // CYCLES_PER_SHARING_ROUND))
     assert not campaign.failure
     assert campaign.counts["the sharer"]["Parked" if eviction == "--park" else "Froze"]
 

@@ -71,6 +71,12 @@ def test_parking_and_room_on_demand_under_the_sanitizers(compile_c, objects, fla
     assert_runs_clean(program, tmp_path)
 
 
+@pytest.mark.parametrize("flag", SANITIZERS)
+def test_the_reserve_under_the_sanitizers(compile_c, objects, flag):
+    linked = (*objects(flag), STAND_IN_LIBCUDA)
+    assert_runs_clean(compile_c("exercise_reserve.c", "exercise", *linked, *CHECKED, flag))
+
+
 def test_what_could_harm_a_process_is_not_parked(compile_c, objects):
     flag = SANITIZERS[0]
     linked = (*objects(flag), STAND_IN_LIBCUDA)

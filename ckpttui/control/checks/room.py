@@ -97,9 +97,9 @@ def _being_restored(gpu: Gpu, returning: list[Process], snapshot: Snapshot) -> l
 
 def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check]:
     """The driver allocates a little GPU memory for a checkpoint, and fails without it."""
-    used = {share.gpu_uuid for process in leaving for share in process.shares or ()}
-    for gpu in (each for each in snapshot.gpus if each.uuid in used):
-        if gpu.free_bytes is not None and gpu.free_bytes < CHECKPOINT_ROOM:
+    for gpu in snapshot.gpus:
+        users = (each for each in leaving if each.shares and gpu.uuid in each.gpu_uuids)
+        if any(account.lacks_checkpoint_room(each, gpu) for each in users):
             full = (
                 f"GPU {gpu.index} has {size(gpu.free_bytes)} free, and the driver needs "
                 f"{size(CHECKPOINT_ROOM)} there to make a checkpoint"

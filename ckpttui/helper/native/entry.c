@@ -20,6 +20,7 @@ static void reset_in_child(void)
     gate_reset_in_child();
     sharer_reset_in_child();
     restart_reset_in_child();
+    reserve_reset_in_child();
     park_reset_in_child();
     disk_reset_in_child();
     copy_reset_in_child();
@@ -41,6 +42,12 @@ static call_handler *find_handler(const char *name)
     return for_room ? for_room : find_in(park_handlers, name);
 }
 
+static bool before_checkpoint(void)
+{
+    give_up_reserves();
+    return park_before_checkpoint();
+}
+
 static void start(const struct libcuda *libcuda, uint64_t options, uint64_t cpu_limit,
                   bool is_in_cuinit)
 {
@@ -52,8 +59,9 @@ static void start(const struct libcuda *libcuda, uint64_t options, uint64_t cpu_
         expect_sharer();
     status->room.is_supported = find_driver_functions(libcuda);
     status->park.is_supported = find_parking_functions(libcuda);
+    status->reserve.is_supported = status->room.is_supported && status->park.is_supported;
     status->copy.has_slices = status->save.can_move_data = true;
-    const struct step_hooks hooks = {park_before_lock, park_before_checkpoint};
+    const struct step_hooks hooks = {park_before_lock, before_checkpoint};
     bool with_guard =
         hooks_allow_guard() && guard_start(libcuda, is_in_cuinit, find_handler, hooks);
     hooks_install(libcuda, with_guard);

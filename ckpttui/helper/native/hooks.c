@@ -121,7 +121,7 @@ static void *hooked_memcpy(void *to, const void *from, size_t bytes)
 
 static int send_to_driver(int fd, unsigned long request, void *argument)
 {
-    return next.ioctl(fd, request, argument);
+    return send_beside_reserves(next.ioctl, fd, request, argument);
 }
 
 static int send_recorded(int fd, unsigned long request, void *argument)
@@ -227,6 +227,7 @@ static void between_messages(void)
         run_command(command, status->command_bytes);
         status->command = COMMAND_NONE;
     }
+    reserve_between_messages();
 }
 
 /* It is exported so that another copy of the helper can recognise it in libcuda's slot. */

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -75,6 +75,7 @@ class SharingCampaign:
             self._sharer_suspended,
             self._swapped_with_a_wait,
             *([self._card_filled_by_an_outsider] if hasattr(card, "outsider") else []),
+            *([self._jobs_signalled, self._frozen_job_ended] * hasattr(card, "start_small")),
             *([self._ram_short, self._ram_short_and_disk_full] if shorten else []),
         ]
         self._shorten, self._set_room = shorten, None
@@ -191,10 +192,30 @@ class SharingCampaign:
             require(self._run("thaw", "--wait", leaving.pid), "a thaw that waits was refused")
 
     def _card_filled_by_an_outsider(self, chance):
-        """No checkpoint has room, so work may have to wait. It must go on once the room is back."""
-        with self._card.outsider(leave=14 << 20):
+        """One job is on the card, and only its reserve leaves room for a checkpoint."""
+        self._freeze_all()
+        self._give_work([holder := chance.choice(self._jobs)])
+        self._await_work()
+        await_no_complaint(lambda: not self._seen(holder).helper.reserves and "it has no reserve")
+        with self._card.outsider(leave=chance.choice([0, 14 << 20])):
             self._give_work(self._jobs)
-            time.sleep(chance.uniform(1, 2))
+            self._await_work()
+
+    def _jobs_signalled(self, chance):
+        """Room can be made for each, so no signal may fail a call, whenever it comes."""
+        self._give_work(self._jobs)
+        for _ in range(12):
+            chance.choice(self._jobs).signal(chance.choice([signal.SIGINT, signal.SIGUSR1]))
+            time.sleep(chance.uniform(0, 0.05))
+
+    def _frozen_job_ended(self, chance):
+        """Nothing wakes one that was frozen by hand, so it has to end without the GPU."""
+        self._freeze_all()
+        with closing(self._card.start_small(chance.choice(self._trees))) as job:
+            await_no_complaint(lambda: not self._run("freeze", job.pid) and "it is refused")
+            self._give_work_and_pause(chance)
+            job.signal(signal.SIGTERM)
+            await_no_complaint(lambda: procfs.is_alive(job.id) and f"{job.pid} does not end")
 
     def _ram_short(self, chance, disk_mib=None):
         """Even a freeze to disk needs some RAM, so work may have to wait. Nothing may be lost."""
@@ -231,8 +252,7 @@ class SharingCampaign:
     def _image_sent_to_disk(self, chance):
         job = chance.choice(self._jobs)
         if self._run("freeze", "--wake", "--disk", self._disk, job.pid):
-            seen = self._monitor.snapshot().process(job.pid)
-            require(seen.image_disk_bytes, f"the image of {job.pid} is not on disk")
+            require(self._seen(job).image_disk_bytes, f"the image of {job.pid} is not on disk")
         self._give_work_and_pause(chance)
 
     def _frozen_for_a_time(self, chance):
@@ -290,6 +310,19 @@ class SharingCampaign:
         require(kill == "lend" or code == _DONE, f"lend exited with {code}")
 
     # Work, and the checks.
+
+    def _freeze_all(self):
+        """One at a time, since there may be room for a checkpoint only in another's reserve."""
+
+        def complaint():
+            present = [job.pid for job in self._jobs if self._seen(job).shares]
+            refused = [pid for pid in present if not self._run("freeze", "--wake", pid)]
+            return refused and f"{refused} cannot be frozen"
+
+        await_no_complaint(complaint)
+
+    def _seen(self, job):
+        return self._monitor.snapshot().process(job.pid)
 
     def _some_jobs(self, chance):
         return chance.sample(self._jobs, chance.randint(2, len(self._jobs)))

@@ -5,6 +5,8 @@ import random
 import shutil
 from contextlib import contextmanager
 
+from helpers import customised
+
 from campaign import orders
 from campaign.jobs import Job, Loss
 from ckpttui.demo.fleet import start_stand_in
@@ -15,10 +17,18 @@ from ckpttui.room.account import THAW_MARGIN
 from ckpttui.support.text import MIB
 
 # All but 2 MiB of each can be parked, and the first size is the least for that.
-_JOB_BYTES, _SHARED_JOB_BYTES = 10 * MIB, 42 * MIB
+_JOB_BYTES, _SHARED_JOB_BYTES = 10 * MIB, 52 * MIB
 _FIRST_PARK_ROOM = 36 * MIB
 _HOG_PID = 1  # a slot counts only while its process lives
 _CALL_INTERVAL = 0.02
+_SIGNAL_HANDLERS = """
+import ctypes, os, signal
+from ckpttui.demo.imitation import STAND_IN_LIBCUDA
+release = ctypes.CDLL(str(STAND_IN_LIBCUDA)).cuDevicePrimaryCtxRelease_v2
+signal.signal(signal.SIGTERM, lambda *_: os._exit(release(0)))
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda *_: None)
+"""
 
 
 def fill(simulation, leave):
@@ -30,8 +40,9 @@ def fill(simulation, leave):
 
 
 class StandIn(Job):
-    def __init__(self, simulation, tree, size, busy):
-        child = start_stand_in(simulation, "stand-in", size, zeros=0.5, wrapper=tree.wrapper)
+    def __init__(self, simulation, tree, size, busy, handles_signals=False):
+        wrapper = [*tree.wrapper, *(customised(_SIGNAL_HANDLERS) if handles_signals else ())]
+        child = start_stand_in(simulation, "stand-in", size, zeros=0.5, wrapper=wrapper)
         super().__init__(child, busy)
         self.has_large_allocation = True
         self._directory, self._size, self._chance = simulation.directory, size, random.Random(0)
@@ -63,7 +74,8 @@ class SimulatedCard:
     extra_faults = (orders.FAILING_STEP, orders.ROOM_TAKEN)
     # Room for nothing, for one restore, for a checkpoint until a job returns, and for a first park.
     leftovers = (0, _JOB_BYTES + THAW_MARGIN + 5 * MIB, CHECKPOINT_ROOM + MIB, _FIRST_PARK_ROOM)
-    leftover_when_shared = _SHARED_JOB_BYTES + THAW_MARGIN - 5 * MIB  # no room for another job
+    # Room for a reserve and a checkpoint, and not for another job.
+    leftover_when_shared = _SHARED_JOB_BYTES + THAW_MARGIN - 3 * MIB
 
     def __init__(self, simulation):
         self._simulation = simulation
@@ -73,7 +85,11 @@ class SimulatedCard:
         return StandIn(self._simulation, tree, _JOB_BYTES, busy)
 
     def start_shared(self, tree):
-        return StandIn(self._simulation, tree, _SHARED_JOB_BYTES, busy=False)
+        return StandIn(self._simulation, tree, _SHARED_JOB_BYTES, busy=False, handles_signals=True)
+
+    def start_small(self, tree):
+        """On SIGTERM it gives its context back, and then exits."""
+        return StandIn(self._simulation, tree, MIB, busy=False, handles_signals=True)
 
     def fill(self, leave):
         fill(self._simulation, leave)

@@ -221,6 +221,15 @@ struct status {
         word is_damaged; /* some of that data came back changed */
     } save;
     word disk_waiting_time; /* of the copies that needed a chunk from a file; it only ever grows */
+
+    /* The GPU memory that the process holds for its own checkpoint. */
+    struct {
+        word is_supported;
+        word held[MAX_GPUS][2]; /* the UUIDs of the GPUs */
+        /* The sharer writes these, and the service thread acts when it next returns to its poll. */
+        word wanted[2]; /* a GPU to take one on, or zeros to give them all up */
+        word is_asked;
+    } reserve;
 };
 
 /* It points to private memory until the page is created, and again in a forked child. */

@@ -4,7 +4,6 @@
 
 #include <string.h>
 
-#define LOCATION_DEVICE 1
 #define ROW_ALIGNMENT 512
 #define ARRAY_WITHOUT_MEMORY (0x40 | 0x80) /* the flags for a sparse one, and one mapped later */
 #define TIME_TO_PRINT (5 * MILLISECOND)

@@ -2,31 +2,38 @@
  *
  * calls.c lists the CUDA calls that are handled here. allocations.c has those that take memory,
  * and figures.c those that only read, which nvml.c answers for NVML too, both from offered.c.
- * sharer.c and restart.c talk to the sharer, and driver.c to libcuda.
+ * sharer.c and restart.c talk to the sharer, and driver.c to libcuda. reserve.c keeps the room for
+ * a checkpoint.
  */
 #ifndef CKPTTUI_ROOM_H
 #define CKPTTUI_ROOM_H
 
 #include "../guard/guard.h"
 
+#include "../core/nvidia.h"
+
 /* driver.c */
 
-#define DRIVER_FUNCTIONS(ROW)       \
-    ROW(cuArrayDestroy)             \
-    ROW(cuCtxGetDevice)             \
-    ROW(cuDeviceGetMemPool)         \
-    ROW(cuDeviceGetUuid_v2)         \
-    ROW(cuDevicePrimaryCtxGetState) \
-    ROW(cuDeviceTotalMem_v2)        \
-    ROW(cuMemFreeAsync)             \
-    ROW(cuMemFreeAsync_ptsz)        \
-    ROW(cuMemFree_v2)               \
-    ROW(cuMemGetInfo_v2)            \
-    ROW(cuMemPoolTrimTo)            \
-    ROW(cuMemRelease)               \
-    ROW(cuMipmappedArrayDestroy)    \
-    ROW(cuStreamSynchronize)        \
-    ROW(cuStreamSynchronize_ptsz)
+#define LOCATION_DEVICE 1
+
+#define DRIVER_FUNCTIONS(ROW)              \
+    ROW(cuArrayDestroy)                    \
+    ROW(cuCtxGetDevice)                    \
+    ROW(cuDeviceGetMemPool)                \
+    ROW(cuDeviceGetUuid_v2)                \
+    ROW(cuDevicePrimaryCtxGetState)        \
+    ROW(cuDeviceTotalMem_v2)               \
+    ROW(cuMemCreate)                       \
+    ROW(cuMemFreeAsync)                    \
+    ROW(cuMemFreeAsync_ptsz)               \
+    ROW(cuMemFree_v2)                      \
+    ROW(cuMemGetInfo_v2)                   \
+    ROW(cuMemPoolTrimTo)                   \
+    ROW(cuMemRelease)                      \
+    ROW(cuMipmappedArrayDestroy)           \
+    ROW(cuStreamSynchronize)               \
+    ROW(cuStreamSynchronize_ptsz)          \
+    ROW(cuThreadExchangeStreamCaptureMode)
 
 /* libcuda's own entry points. All but cuCtxGetDevice may be called only from inside the gate. */
 extern struct driver {
@@ -45,6 +52,17 @@ int current_device(void);
 const struct device *describe_device(int ordinal, bool is_inside_gate);
 /* These count the ioctls with which the application has taken memory, and taken or freed it. */
 extern _Atomic uint64_t memory_taken, memory_changes;
+
+/* reserve.c */
+
+/* The page has room for one request at a time. While a thread has it, no reserve is taken. */
+extern _Atomic bool is_asking_for_room;
+/* Every ioctl goes through this. An allocation that finds the GPU full gets the reserves. */
+int send_beside_reserves(ioctl_function *send, int fd, unsigned long request, void *argument);
+/* Any thread may call it. Returns whether there were any. */
+bool give_up_reserves(void);
+void reserve_between_messages(void);
+void reserve_reset_in_child(void);
 
 /* sharer.c */
 

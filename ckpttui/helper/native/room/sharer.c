@@ -14,7 +14,6 @@
 #define LONGEST_PAUSE (20 * MILLISECOND)
 
 static _Atomic bool is_expected;  /* a sharer may not have seen this process yet */
-static _Atomic bool has_request; /* the page has room for one request at a time */
 static pthread_key_t own_request; /* it is set in the thread whose request that is */
 static bool has_key;
 
@@ -129,7 +128,7 @@ static void withdraw_request(void *unused)
     if (has_key)
         pthread_setspecific(own_request, NULL);
     status->request.kind = REQUEST_NONE;
-    has_request = false;
+    is_asking_for_room = false;
     ring_bell();
     if (status->guard.gate == PHASE_OPEN)
         watch_signals(false);
@@ -146,10 +145,11 @@ static bool take_page(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, create_key);
-    if (atomic_exchange(&has_request, true) && !(has_key && pthread_getspecific(own_request)))
+    bool is_own = has_key && pthread_getspecific(own_request);
+    if (atomic_exchange(&is_asking_for_room, true) && !is_own)
         return false;
     if (has_key)
-        pthread_setspecific(own_request, &has_request);
+        pthread_setspecific(own_request, &is_asking_for_room);
     return true;
 }
 
@@ -165,6 +165,7 @@ enum answer request_room(struct request *request)
     }
     if (!request->attempts++)
         discard_notice();
+    give_up_reserves();
     watch_signals(true);
     publish(request);
     for (uint64_t began = now();; pause_in_wait(began)) {
@@ -189,5 +190,5 @@ void end_request(struct request *request)
 
 void sharer_reset_in_child(void)
 {
-    is_expected = has_request = false;
+    is_expected = is_asking_for_room = false;
 }
