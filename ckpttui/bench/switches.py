@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import statistics
 import subprocess
 import tempfile
@@ -12,20 +13,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpttui.bench.disk_speed import measure_disk
 from ckpttui.errors import Failed, Refused
 from ckpttui.helper import library
 from ckpttui.helper.status import Option, StatusPage
 from ckpttui.host.nvml import Nvml
 from ckpttui.model import Gpu, Snapshot
+from ckpttui.settings.config import Config
 from ckpttui.support.spawn import python_module
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
 
-_WARM_UP_ROUNDS = 2
-_PAUSE = (
-    0.3  # between requests, since a sharer lets a holder be until it has been quiet for a while
-)
+# Between requests, since a sharer lets a holder be until it has been quiet for a while.
+_PAUSE = 0.3
 _HOST_ALLOWANCE, _MOST_OF_RAM = 4 * GIB, 0.9
 
 
@@ -37,6 +38,7 @@ class Case(NamedTuple):
     rewrites: bool = False  # every request rewrites all of its memory
     processes: int = 2
     rounds: int = 3
+    warm_up_rounds: int = 2
 
 
 CASES = (
@@ -67,6 +69,7 @@ class Switches:
     disk_bytes: int  # in all of their files at the end
     written_bytes: int  # to the disk, in one switch
     read_bytes: int
+    disk_seconds: float | None = None  # what the disk alone takes for those two
 
 
 class _Counts(NamedTuple):
@@ -94,9 +97,16 @@ def measure_switches(
     results = []
     for case in cases:
         announce(f"a switch between {case.name}")
-        count = int(free * case.share_of_card) // GIB * GIB
+        unit = max(case.block_size or GIB, GIB // 2)
+        count = int(free * case.share_of_card) // unit * unit
         with _shared_workloads(gpu, case, count) as (workloads, link):
-            results.append(_measure(case, workloads, count, free, link))
+            found = _measure(case, workloads, count, free, link)
+        if found.written_bytes or found.read_bytes:
+            disk = measure_disk(str(Config.spill_directory), GIB)
+            found.disk_seconds = (
+                found.written_bytes / disk["write"] + found.read_bytes / disk["read"]
+            )
+        results.append(found)
     return results
 
 
@@ -111,7 +121,7 @@ def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[C
         environment["CKPTTUI_SYSTEM_CONFIG"] = os.devnull
         with start_cuda_workload(GIB, environment=environment) as alone:
             link = alone.order("link")["pinned_in"]
-        line = python_module("ckpttui.__main__", "share", "--tree", os.getpid())
+        line = python_module("ckpttui.__main__", "share", "--match", re.escape(scratch))
         sharer = cleanup.enter_context(
             subprocess.Popen(line, env=environment, stderr=subprocess.DEVNULL)
         )
@@ -126,7 +136,11 @@ def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[C
         workloads = [
             cleanup.enter_context(
                 start_cuda_workload(
-                    count, zeros=case.zeros, block_size=case.block_size, environment=environment
+                    count,
+                    zeros=case.zeros,
+                    block_size=case.block_size,
+                    environment=environment,
+                    tag=scratch,
                 )
             )
             for _ in range(case.processes)
@@ -137,7 +151,7 @@ def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[C
 def _measure(case: Case, workloads: list[Child], count: int, free: int, link: float) -> Switches:
     order = "verify" if case.rewrites else "check"
     times, stays, moved = [], [], []
-    for workload in workloads * (_WARM_UP_ROUNDS + case.rounds):
+    for workload in workloads * (case.warm_up_rounds + case.rounds):
         time.sleep(_PAUSE)
         before = [_counts(each) for each in workloads]
         times.append(_seconds_to_answer(workload, order))

@@ -142,9 +142,11 @@ def start_cuda_workload(
     block_size: int | None = None,
     wrapper: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
+    tag: str = "",
 ) -> Child:
+    """`tag` goes on its command line, for a selector to find."""
     return Child(
-        [*wrapper, *python_module("ckpttui.workloads.pattern")],
+        [*wrapper, *python_module("ckpttui.workloads.pattern", *filter(None, [tag]))],
         {"size": size, "zeros": zeros, "block_size": block_size},
         environment,
     )

@@ -27,6 +27,7 @@ from sharers import sharing
 from ckpttui.bench.switches import Case, measure_switches
 from ckpttui.helper.status import StatusPage
 from ckpttui.monitor.wiring import open_host
+from ckpttui.room import budget
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 
@@ -180,11 +181,19 @@ def test_switches_on_a_card_of_8_gib_and_with_half_of_the_data_on_disk(nvml, emp
 
     with hog() as filler:
         filler.order("fill", leave=8 * GIB)
-        small = measure(Case("models on a small card", 0.75, rounds=2))
-        assert small.copied_in_bytes < small.size and not small.disk_bytes
-        with with_free_ram(psutil.virtual_memory().total // 32 + 12 * GIB):
-            four = measure(Case("four servers", 0.76, GIB, processes=4, rounds=1))
-        assert four.disk_bytes > 4 * GIB
+        small = measure(Case("models on a small card", 0.7, rounds=2, warm_up_rounds=1))
+        print(f"{small.seconds / small.shortfall_link_seconds:.2f}x the link's time", flush=True)
+        # The card holds one server of 2.5 GiB beside the four contexts and the sharer's margin.
+        # Of the 7 GiB that are then away, RAM holds half. The processes themselves take the rest.
+        filler.order("fill", leave=25 * GIB // 4)
+        kept_free = budget.kept_free_of_copies(psutil.virtual_memory().total)
+        with with_free_ram(kept_free + 19 * GIB // 4):
+            case = Case("four servers", 0.42, GIB // 2, processes=4, rounds=1, warm_up_rounds=1)
+            four = measure(case)
+    assert four.disk_seconds, "a switch moved nothing to or from the disk"
+    print(f"{four.seconds / four.disk_seconds:.2f}x the disk's time for what it moved", flush=True)
+    assert small.copied_in_bytes < small.size and not small.disk_bytes
+    assert four.disk_bytes > four.size
 
 
 def test_the_benchmark_of_a_sliced_programs_own_speed(pytorch, empty_card):
