@@ -28,6 +28,14 @@ def parkable_bytes(process: Process, snapshot: Snapshot) -> int:
     return min(known.parkable_bytes, account.storable_bytes(process, snapshot)) if can_start else 0
 
 
+def can_freeze_idle(holder: Holder, process: Process, snapshot: Snapshot) -> bool:
+    """Where its whole image has no room, the freeze parks it first and leaves its zeros out."""
+    known = process.helper.parking
+    fits_parked = known and parkable_bytes(process, snapshot) == known.parkable_bytes
+    by_parking = holder.may_park and fits_parked and account.can_checkpoint(process, snapshot)
+    return bool(by_parking) or account.can_freeze(process, snapshot)
+
+
 def plan_evictions(
     leaving: Sequence[Holder],
     parkers: Sequence[Holder],

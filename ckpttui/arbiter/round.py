@@ -20,7 +20,7 @@ from ckpttui.arbiter.events import (
     SetReserve,
     Thaw,
 )
-from ckpttui.arbiter.evictions import Eviction, parkable_bytes, plan_evictions
+from ckpttui.arbiter.evictions import Eviction, can_freeze_idle, parkable_bytes, plan_evictions
 from ckpttui.arbiter.policy import Delay, Grant, Waiter
 from ckpttui.arbiter.states import Arbiter, Leaving, Member, Returning, Running, Urgency, Wait
 from ckpttui.arbiter.supply import Supply
@@ -312,7 +312,7 @@ class Round:
             member, count = self._members[holder.id], None
             if member.polls_nvml and holder.may_park:
                 count = parkable_bytes(member.process, self._snapshot)
-            if count or account.can_freeze(member.process, self._snapshot):
+            if count or can_freeze_idle(holder, member.process, self._snapshot):
                 if len(self._leaving()) < _MOST_AT_ONCE:
                     reason = f"idle for {duration(holder.idle)}"
                     self._evict([Eviction(member.process, count)], reason)

@@ -17,6 +17,7 @@ _SETTLING_SECONDS = 10.0
 class Supply:
     def __init__(self, state: Arbiter, seen: Observed) -> None:
         self._members, self._snapshot = state.members, seen.snapshot
+        self._promised = state.promised
         self.account = Account(seen.snapshot, holders.targets(state.members, seen))
         self.holders = [
             each
@@ -51,7 +52,10 @@ class Supply:
     def spare_for_growth(self, process: Process, gpu: Gpu, for_certain: bool = False) -> int:
         """Nobody makes way for memory that could not be moved again."""
         spare = self.spare([process], gpu, for_certain)
-        storable = account.storable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
+        wait = self._members[process.id].wait
+        if wait and wait.was_delayed and process.id in self._promised and not for_certain:
+            return spare  # the moves that make its room are taking host memory for that
+        storable = account.most_movable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
         return min(spare, max(self._free_soon(gpu.uuid), storable + account.LEAST_FREE))
 
     def obtainable(self, process: Process, allowance: int | None) -> Room:

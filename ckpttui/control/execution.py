@@ -49,11 +49,13 @@ from ckpttui.model.messages import PipeMessage
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.host import Host
 from ckpttui.records.locks import Locks
+from ckpttui.room.budget import IN_FLIGHT
 from ckpttui.support import log
 
 _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
 _RETRY_INTERVAL = 0.2
+_PARKED_SINCE = (State.PARKED, State.RUNNING)
 
 
 class Execution:
@@ -184,14 +186,15 @@ class Execution:
                 helper.give_copy_file(self._request.spill)
             elif (member := self._members[pid]).parked and pid in self._placements:
                 # The image needs host memory on its way to its own file.
-                keep = max(0, member.host_copy_bytes - host_memory.IN_FLIGHT)
+                keep = max(0, member.host_copy_bytes - IN_FLIGHT)
                 helper.shrink_copy(keep, self._placements[pid].directory)
 
     def _stage_images(self) -> None:
         """Stages each image while its process still runs, which shortens the pause."""
         for pid, helper in self._helpers.items():
             freezing = {Move(pid, Step.LOCK), Move(pid, Step.CHECKPOINT)} <= set(self._plan.moves)
-            if freezing and helper.stages_first and not self._members[pid].parked:
+            is_parked = self._members[pid].parked or Move(pid, Step.PARK) in self._plan.moves
+            if freezing and helper.stages_first and not is_parked:
                 stage(self._members[pid], helper, self._reporter, self._snapshot)
 
     def _take(self, moves: list[Move], gpu_pairs: tuple[tuple[str, str], ...], force: bool) -> None:
@@ -232,9 +235,7 @@ class Execution:
                 try:
                     return parking.park(request, member, helper, claim)
                 except parking.ParkFailed:
-                    self.park_failed |= (
-                        not member.parked and request.destination(member) is State.PARKED
-                    )
+                    self.park_failed |= not member.parked and request.destination(member) in AWAY
                     raise
 
         for move in moves:
@@ -349,20 +350,23 @@ class Execution:
             self._emit(Notice(f"Putting {', '.join(map(str, changes))} back as before"))
         stuck = set()
         for move in route(changes):
-            try:
-                if move.pid not in stuck:
-                    self._take([move], gpu_pairs=(), force=False)
-            except Exception as failure:
+            if move.pid not in stuck and not self._try(move):
                 stuck.add(move.pid)
-                self._emit(Notice(_error_message(failure)))
-        # One that cannot be frozen again is better off running than locked.
-        for pid in sorted(stuck):
+        for pid in sorted(changes):
             standing = self._standing(self._members[pid])
+            # One that cannot be frozen again is better off running than locked.
             if standing.state is State.LOCKED and standing.before is not State.LOCKED:
-                try:
-                    self._take([Move(pid, Step.UNLOCK)], gpu_pairs=(), force=False)
-                except Exception as failure:
-                    self._emit(Notice(_error_message(failure)))
+                self._try(Move(pid, Step.UNLOCK))
+            elif pid not in stuck and (standing.state, standing.before) == _PARKED_SINCE:
+                self._try(Move(pid, Step.UNPARK))  # it was locked again after a park
+
+    def _try(self, move: Move) -> bool:
+        try:
+            self._take([move], gpu_pairs=(), force=False)
+        except Exception as failure:
+            self._emit(Notice(_error_message(failure)))
+            return False
+        return True
 
     def _release_spares(self) -> None:
         """Releases the images that this transition staged. Any that were prepared before stay."""

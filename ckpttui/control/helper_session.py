@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.control.checks.placement import Placement
 from ckpttui.control.signals import send_signal
 from ckpttui.driver import Driver
@@ -24,6 +23,7 @@ from ckpttui.measure.ioctls import histogram
 from ckpttui.model import Gpu, State, Step, Target
 from ckpttui.model.events import Inside
 from ckpttui.room import spill
+from ckpttui.room.budget import IMAGE_OVERHEAD
 from ckpttui.support import log
 from ckpttui.support.text import printable
 
@@ -165,9 +165,17 @@ class HelperSession:
         if not status.copy.has_slices:
             self.drop_copy()
             return
-        self.give_copy_file(spill_directory)
-        self.page.write(disk_limit=status.copy.disk_bytes + spill.disk_room(spill_directory))
+        self._allow_spilling(spill_directory)
         self._command(Command.SHRINK_COPY, keep, math.inf)
+
+    def write_copy_ahead(self, count: int, spill_directory: str | None) -> None:
+        """Parked pages go to the disk and stay in memory too, so a later shrink is quick."""
+        self._allow_spilling(spill_directory)
+        self._command(Command.WRITE_COPY, count, math.inf)
+
+    def _allow_spilling(self, directory: str | None) -> None:
+        self.give_copy_file(directory)
+        self.page.write(disk_limit=self.page.read().copy.disk_bytes + spill.disk_room(directory))
 
     def give_copy_file(self, directory: str | None) -> None:
         """It can do without one, and says so if host memory then turns out to be short."""

@@ -20,7 +20,7 @@ from ckpttui.host.holdings import read_limits
 from ckpttui.model import LedgerEntry, Process, Snapshot, Traits
 from ckpttui.records.ledger import Ledger
 from ckpttui.room import budget, spill
-from ckpttui.support.text import MIB
+from ckpttui.support.text import MIB, size
 
 _FIRST_INTERVAL, _INTERVAL = 0.002, 0.015
 _SMALLEST_GRANT = 8 * MIB
@@ -61,10 +61,16 @@ class HostClaim:
     ) -> None:
         self._member, self._page, self._snapshot = member, page, snapshot
         self._ledger, self._bookkeeper, self._directory = ledger, bookkeeper, spill_directory
+        self._image_bytes = 0
+        self.shortage: str | None = None  # why the park was granted nothing
 
     @contextmanager
-    def for_park(self, count: int) -> Iterator[None]:
-        """The block parks up to `count` bytes."""
+    def for_park(self, count: int, image_bytes: int = 0) -> Iterator[None]:
+        """The block parks up to `count` bytes, and leaves room for the image of a freeze after it.
+
+        Nobody hands pages over to such a park, so it gets all that it needs or nothing.
+        """
+        self._image_bytes = image_bytes
         status = self._page.read()
         self._page.write(host_limit=status.park.copy_bytes, has_answered=0, keep_bytes=_NO_LIMIT)
         try:
@@ -73,7 +79,7 @@ class HostClaim:
             with _repeating(self._answer_park):
                 yield
         finally:
-            self._bookkeeper.claim(self._member.pid, 0, 0)
+            self._bookkeeper.claim(self._member.pid, image_bytes, 0)
 
     @contextmanager
     def for_unpark(self) -> Iterator[None]:
@@ -103,16 +109,22 @@ class HostClaim:
 
     def _grant(self, status: Status, wanted: int) -> None:
         pid, copy, limit = self._member.pid, status.park.copy_bytes, status.park.host_limit
-        lacking = max(0, wanted - copy)
+        lacking, image = max(0, wanted - copy), self._image_bytes
         if limit < wanted:
             disk = status.copy.disk_bytes + spill.disk_room(self._directory)
-            self._bookkeeper.claim(pid, lacking, lacking)
-            most = min(wanted, copy + budget.room_for_copy(*self._look_again()))
+            self._bookkeeper.claim(pid, lacking + image, lacking)
+            most = min(wanted, copy + budget.room_for_copy(*self._look_again()) - image)
+            room = max(0, most) + (disk if status.copy.copy_fd else 0)
+            if image and room < wanted and not status.copy.has_answered:
+                data = f"{size(wanted)} of it is not zeros"
+                self.shortage = f"{data}, and host memory and the disk have room for {size(room)}"
+            if self.shortage:
+                most = disk = 0
             large = wanted // _MOST_GRANTS_BESIDE_A_DISK if status.copy.copy_fd else 0
             if most == wanted or most >= limit + max(_SMALLEST_GRANT, large):
                 self._page.write(host_limit=(limit := most))
             self._page.write(disk_limit=disk, has_answered=1)
-        self._bookkeeper.claim(pid, max(0, limit - copy), lacking)
+        self._bookkeeper.claim(pid, max(0, limit - copy) + image, lacking)
 
     def _look_again(self) -> tuple[Process, Snapshot]:
         """Reads only what the budget needs, and the claims before the free memory.

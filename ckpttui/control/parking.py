@@ -10,6 +10,7 @@ from ckpttui.errors import DriverError
 from ckpttui.helper.layout import ParkResult
 from ckpttui.model import Process, State
 from ckpttui.model.events import Request
+from ckpttui.room import budget
 
 # While another process is being parked, a slice waits for this long for its room.
 _SECONDS_FOR_ROOM_TO_COME = 3.0
@@ -29,11 +30,13 @@ def park(request: Request, member: Process, helper: HelperSession, claim: HostCl
         if count <= 0:
             return helper.unlock()
     ahead = (request.park_bytes or 0) if request.copies_ahead else 0
-    with claim.for_park(count or ahead or member.gpu_bytes or 0):
+    is_for_freeze = not member.parked and request.destination(member) is State.CHECKPOINTED
+    image = budget.memory_for_image((member.gpu_bytes or 0) - count) if is_for_freeze else 0
+    with claim.for_park(count or ahead or member.gpu_bytes or 0, image):
         result, problem = helper.park(count, ahead)
     if result is not ParkResult.DONE:
         helper.drop_copy()  # nobody else would, and it may count against a memory limit
-        raise ParkFailed(problem)
+        raise ParkFailed(claim.shortage or problem)
     if request.copies_ahead:
         helper.shrink_copy(claim.keepable_bytes())
     return None

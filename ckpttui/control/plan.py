@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ckpttui.control import staging
+from ckpttui.control import park_first, staging
 from ckpttui.control.checks import (
     guarding,
     hazards,
@@ -68,7 +68,8 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     if request.force:
         found = [override(check) for check in found]
     found.sort(key=lambda check: -list(Verdict).index(check.verdict))
-    return replace(plan, checks=tuple(found), simulated=snapshot.simulated)
+    plan = replace(plan, checks=tuple(found), simulated=snapshot.simulated)
+    return park_first.if_refused(request, plan, snapshot)
 
 
 def _plan_steps(

@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, descriptors, staging, turns
+from ckpttui.control import checks, descriptors, park_first, staging, turns
 from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.checks import placement, room, unreadable, wake_rules
 from ckpttui.control.execution import Execution
@@ -171,6 +171,7 @@ class Runner:
     def _with_gpu_lock(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
         unusable = placement.check_directory(self._request, plan, snapshot)
         plan = replace(plan, checks=(*unusable, *plan.checks))
+        plan = park_first.if_refused(self._request, plan, snapshot)
         if plan.refusals or self._request.dry_run:
             return plan
         found = self._gpu_lock.take(locks, _gpus_to_fill(plan, snapshot), snapshot)
@@ -207,7 +208,8 @@ class Runner:
         )
         finished = execution.run(once_recorded=lambda: self._entry.withdraw(locks))
         if execution.park_failed and all(x.state is x.before for x in finished.standings):
-            self._emit(Notice(f"warning: {finished.error}. Freezing instead"))
+            instead = "" if request.goal is Goal.FREEZE else ". Freezing instead"
+            self._emit(Notice(f"warning: {finished.error}{instead}"))
             self._request, self._pause = request.as_freeze(), 0
             return None
         if request.sets_wake_rule and finished.outcome is Outcome.DONE:

@@ -44,6 +44,7 @@ class Command(IntEnum):
     TAKE_COPY_FILE = 12
     SAVE_IMAGE = 13
     REPLACE_COPY_FILE = 14
+    WRITE_COPY = 15
 
 
 class ParkResult(IntEnum):
@@ -224,6 +225,7 @@ class Status(ctypes.Structure):
         ("save", SaveStatus),
         *_words("disk_waiting_time"),
         ("reserve", ReserveStatus),
+        *_words("spare_copy_bytes unwritten_copy_bytes"),
     )
 
     @property

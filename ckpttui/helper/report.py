@@ -100,6 +100,8 @@ def _parking(status: Status) -> Parking | None:
         obstacle or None,
         copy.disk_bytes,
         copy.zero_bytes,
+        spare_bytes=status.spare_copy_bytes,
+        unwritten_bytes=status.unwritten_copy_bytes,
         has_slices=bool(copy.has_slices),
         has_seen_every_export=bool(copy.has_slices and not copy.was_checkpointed),
         has_shared=bool(park.has_exported or copy.has_exported_handle),

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttui.control.checks.host_memory import IMAGE_OVERHEAD
 from ckpttui.errors import CkpttuiError, Refused, how_to_get_permission
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
@@ -17,6 +16,7 @@ from ckpttui.host.holdings import read_holdings
 from ckpttui.model import Process, Selection, Span, State, Work
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.host import Host
+from ckpttui.room.budget import IMAGE_OVERHEAD
 from ckpttui.support.text import MIB, size
 
 PAGE = 4096

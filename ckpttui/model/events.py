@@ -50,6 +50,7 @@ class Request(Struct, frozen=True):
     park_bytes: int | None = None  # park, or copy ahead, just enough to give this much back
     keep_copy: bool = False  # after an unpark, for the next park
     room_is_coming: bool = False  # an unpark begins while another request parks to make its room
+    never_parks: bool = False  # not even to leave the zeros out of a freeze that has no room
 
     @property
     def selection(self) -> Selection:
@@ -90,7 +91,8 @@ class Request(Struct, frozen=True):
         return State.CHECKPOINTED if leaves else State.RUNNING
 
     def as_freeze(self) -> "Request":
-        return replace(self, goal=Goal.FREEZE if self.goal is Goal.PARK else self.goal, park=False)
+        goal = Goal.FREEZE if self.goal is Goal.PARK else self.goal
+        return replace(self, goal=goal, park=False, never_parks=True)
 
     @property
     def cause(self) -> str | None:

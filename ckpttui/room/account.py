@@ -64,7 +64,23 @@ def storable_bytes(process: Process, snapshot: Snapshot) -> int:
 
 def is_storable(process: Process, snapshot: Snapshot) -> bool:
     """Whether its image has room. That is set aside before anything is known to be zeros."""
-    return budget.storable_bytes(process, snapshot) >= (process.gpu_bytes or 0)
+    fits = budget.storable_bytes(process, snapshot) >= (process.gpu_bytes or 0)
+    return fits and budget.has_room_for_image(process, snapshot)
+
+
+def most_movable_bytes(process: Process, snapshot: Snapshot) -> int:
+    """How much it may hold on its GPU, and still make way for whichever sleeper comes back.
+
+    That sleeper hands its own pages over, and needs no more room than it has when it runs.
+    """
+    storable = budget.storable_bytes(process, snapshot) + process.zero_bytes
+    limits = [
+        (storable + each.host_copy_bytes - budget.spare_copy_bytes(each), each.footprint_bytes or 0)
+        for each in snapshot.processes
+        if each.is_asleep and each.id != process.id and {*each.gpu_uuids} & {*process.gpu_uuids}
+    ]
+    binding = [most for most, need in limits if most < need]
+    return min(binding) if binding else max((most for most, _ in limits), default=storable)
 
 
 def can_freeze(process: Process, snapshot: Snapshot) -> bool:

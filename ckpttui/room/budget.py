@@ -7,7 +7,7 @@ other transitions have claimed and not yet taken counts as taken.
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from ckpttui.model import AWAY, Gpu, Limit, Process, Record, Snapshot
+from ckpttui.model import AWAY, Gpu, Limit, Process, Record, Snapshot, State
 from ckpttui.support.text import GIB, MIB
 
 HOST_MEMORY = "Host memory"
@@ -16,6 +16,22 @@ HOST_RESERVE = 256 * MIB
 _SHARE_FREE_OF_COPIES = 1 / 32
 # A running process's copy only saves time, so it leaves this much more.
 _RESERVE_BESIDE_KEPT_COPIES = GIB
+# An image is 9 MiB larger than the footprint.
+IMAGE_OVERHEAD = 16 * MIB
+IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
+_PAGE_TABLE_SHARE = 1 / 512
+# The rest of the room stays free, so that an image does not squeeze everything else out.
+_SHARE_OF_ROOM_BESIDE_A_FILE = 0.75
+
+
+def memory_for_image(gpu_bytes: int) -> int:
+    """If none of it is zeros."""
+    return int((gpu_bytes + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
+
+
+def memory_beside_file(room: int) -> int:
+    """How much of an image that has a file stays in host memory, which has that much room."""
+    return int(max(0, room - IN_FLIGHT) * _SHARE_OF_ROOM_BESIDE_A_FILE)
 
 
 def kept_free_of_copies(total_bytes: int) -> int:
@@ -51,8 +67,21 @@ def room_for_image(process: Process, group: Collection[Process], snapshot: Snaps
 
 def room_for_copy(process: Process, snapshot: Snapshot) -> int:
     """How much its host copy may grow. If this is negative, it should shrink by as much."""
+    return min(rooms_for_copy(process, snapshot).values())
+
+
+def rooms_for_copy(process: Process, snapshot: Snapshot) -> dict[str, int]:
+    """The same under each of its limits, by name."""
     claimed = claimed_by_others([process], snapshot)
-    return min(room - claimed[limit.name] for limit, room in _rooms_for_copy(process, snapshot))
+    return {x.name: room - claimed[x.name] for x, room in _limits_for_copy(process, snapshot)}
+
+
+def spare_copy_bytes(process: Process) -> int:
+    """How much of its host copy it can give back at once, with nothing written."""
+    parking = process.helper.parking
+    if not parking or process.is_stopped or (process.waiting and process.state in AWAY):
+        return 0
+    return parking.copy_bytes if process.state is State.RUNNING else parking.spare_bytes
 
 
 def others_lack(process: Process, snapshot: Snapshot) -> int:
@@ -61,7 +90,7 @@ def others_lack(process: Process, snapshot: Snapshot) -> int:
     for _, record in _others_that_leave([process], snapshot):
         names = (HOST_MEMORY, *record.memory_limits)
         wanted.update(dict.fromkeys(names, record.host_wanted_bytes))
-    rooms = _rooms_for_copy(process, snapshot)
+    rooms = _limits_for_copy(process, snapshot)
     return max(0, *(wanted[x.name] and wanted[x.name] - room for x, room in rooms))
 
 
@@ -73,7 +102,7 @@ def keepable_bytes(process: Process, snapshot: Snapshot, copy_bytes: int) -> int
     if process.traits and process.traits.limits_hidden:
         return 0
     claimed, most = claimed_by_others([process], snapshot), []
-    for limit, room in _rooms_for_copy(process, snapshot):
+    for limit, room in _limits_for_copy(process, snapshot):
         spare = room + copy_bytes - claimed[limit.name]
         reserve = spare // 2
         most.append(
@@ -83,12 +112,32 @@ def keepable_bytes(process: Process, snapshot: Snapshot, copy_bytes: int) -> int
 
 
 def storable_bytes(process: Process, snapshot: Snapshot) -> int:
-    """How much more data of this process's could leave the GPU now."""
+    """How much more data of this process's a sharer could move off the GPU now."""
     own = 0 if process.parked else process.host_copy_bytes + process.host_copy_disk_bytes
-    return own + max(0, room_for_copy(process, snapshot)) + (snapshot.disk_room_bytes or 0)
+    room = room_for_copy(process, snapshot) + _spare_copies_beside(process, snapshot)
+    return own + max(0, room) + (snapshot.disk_room_bytes or 0)
 
 
-def _rooms_for_copy(process: Process, snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
+def has_room_for_image(process: Process, snapshot: Snapshot) -> bool:
+    """Whether a sharer's freeze would pass the checks for host memory and disk, zeros and all."""
+    need = memory_for_image(process.gpu_bytes or 0)
+    room = room_for_image(process, [process], snapshot) + _spare_copies_beside(process, snapshot)
+    # A running process's copy goes back at the lock. A parked one's can go only to the disk.
+    if room + (0 if process.parked else process.host_copy_bytes) >= need:
+        return True
+    first_in_file = max(0, memory_beside_file(room) - IN_FLIGHT)
+    in_file = (process.footprint_bytes or 0) + IMAGE_OVERHEAD - first_in_file
+    can_stream = room + process.host_copy_bytes >= min(need, IN_FLIGHT)
+    return can_stream and in_file <= (snapshot.disk_room_bytes or 0)
+
+
+def _spare_copies_beside(process: Process, snapshot: Snapshot) -> int:
+    """A sharer has its members give these back before a move that needs the memory."""
+    others = (x for x in snapshot.processes if x.sharing and x.id != process.id)
+    return sum(spare_copy_bytes(each) for each in others if not each.ledger.in_transition)
+
+
+def _limits_for_copy(process: Process, snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
     extra = kept_free_of_copies(snapshot.memory_total_bytes or 0) - HOST_RESERVE
     for limit in limits_of(process, snapshot):
         yield limit, limit.room_bytes - (extra if limit.name == HOST_MEMORY else 0)

@@ -129,6 +129,13 @@ class Actions:
             has_shrunk = helper.page.read().park.copy_bytes < process.host_copy_bytes
         return None if has_shrunk else Failure("it did not shrink")
 
+    def write_copy_ahead(self, process: Process, count: int) -> Failure | None:
+        with self._helper_of(process) as helper:
+            before = helper.page.read().spare_copy_bytes
+            helper.write_copy_ahead(count, self.config.spill_directory)
+            has_written = helper.page.read().spare_copy_bytes > before
+        return None if has_written else Failure("none of it was written")
+
     def drop_copy(self, process: Process) -> Failure | None:
         with self._helper_of(process) as helper:
             helper.drop_copy()
@@ -189,6 +196,7 @@ class Actions:
             spill=self.config.spill_directory,
             sharer=self._own_id,
             automatic=True,
+            never_parks=not self.config.share.park,
         )
         return request.for_exactly(each.id for each in processes)
 

@@ -1,50 +1,59 @@
-"""Makes and shrinks host copies in the background, one at a time, as `host_copies` decides."""
+"""Makes and shrinks host copies in the background, as `host_copies` decides."""
 
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace as replace_member
 from functools import partial
 
 from msgspec.structs import replace
 
-from ckpttui.arbiter.events import Failure
-from ckpttui.arbiter.evictions import parkable_bytes
+from ckpttui.arbiter.events import Evict, Failure
+from ckpttui.arbiter.evictions import Eviction, parkable_bytes
 from ckpttui.host import clock
 from ckpttui.host.holdings import read_limits
-from ckpttui.model import ProcessId, Snapshot, State, Traits
+from ckpttui.model import AWAY, Process, ProcessId, Snapshot, State, Traits
 from ckpttui.share import host_copies
 from ckpttui.share.actions import Actions
 from ckpttui.share.host_copies import CopyAhead
 from ckpttui.share.member import Member
 from ckpttui.support import log
-from ckpttui.support.text import size
+from ckpttui.support.text import MIB, size
 
 _INTERVAL = 0.5  # between two readings of the processes' limits
 _IDLE_BEFORE_TRIAL = 1.0
+_SECONDS_FOR_A_SHRINK, _SLOWEST_DISK = 2.0, 50 * MIB
 
 
 class Copier:
     def __init__(self, actions: Actions, log_line: Callable[[str], None]) -> None:
-        self.busy: set[ProcessId] = set()  # the arbiter gives these no order meanwhile
+        self.busy: list[ProcessId] = []  # the arbiter gives these no order meanwhile
         self._actions, self._log = actions, log_line
-        self._due_at = 0.0
+        self._due_at, self._was_busy = 0.0, False
+        self._before_moves: list[tuple[threading.Event, float]] = []  # each with a deadline
+
+    def before_snapshot(self) -> frozenset[ProcessId]:
+        """Returns those whose copies the snapshot may catch in the middle of a change."""
+        self._was_busy = bool(busy := frozenset(self.busy))
+        return busy
 
     def tend(self, members: list[Member], snapshot: Snapshot, is_calm: bool) -> None:
         """`members` are those with no order under way. Nobody waits or moves if it `is_calm`."""
         now, by_id = clock.uptime(), {each.process.id: each for each in members}
-        if self.busy or now < self._due_at:
+        if self.busy or self._was_busy or now < self._due_at:
             return
         self._due_at = now + _INTERVAL
         members = [_with_limits(each) for each in members]
         # A park under way has claimed memory that a switch is about to hand over.
         is_moving = any(each.ledger.in_transition for each in snapshot.processes)
         if not is_moving and (shrink := host_copies.to_shrink(members, snapshot)):
-            member = by_id[shrink.member.process.id]
-            count = size(member.process.host_copy_bytes - shrink.keep_bytes)
-            how = "gives back" if member.process.state is State.RUNNING else "moves to disk"
-            self._log(f"Host memory is short, so {member.process.label} {how} {count} of its copy")
+            self._shrink(by_id[shrink.member.process.id], shrink.keep_bytes)
+        elif is_calm and (write := host_copies.to_write_ahead(members, snapshot)):
+            member = by_id[write.member.process.id]
+            self._due_at = now  # there may be more
             self._start(
-                member, partial(self._actions.shrink_copy, member.process, shrink.keep_bytes)
+                member, partial(self._actions.write_copy_ahead, member.process, write.write_bytes)
             )
         elif self._actions.config.share.park and (
             copy := host_copies.to_copy(members, snapshot, is_calm)
@@ -54,6 +63,34 @@ class Copier:
             member.copied_at = now
             self._start(member, partial(self._actions.copy_ahead, member.process, copy.park_bytes))
 
+    def make_room_for(
+        self, orders: Sequence[Evict], members: list[Member], snapshot: Snapshot
+    ) -> None:
+        """Has `members`, which have no order under way, free the host memory that these lack."""
+        by_id = {each.process.id: each for each in members if each.process.host_copy_bytes}
+        waiters = {pid for order in orders for pid in order.waiters}
+        donors = [
+            x for x in by_id.values() if not (x.process.pid in waiters and x.process.state in AWAY)
+        ]
+        if not donors:
+            return
+        leaving = [
+            Eviction(_limited(x), each.park_bytes) for each in orders for x in each.processes
+        ]
+        coming = [_limited(each) for each in snapshot.processes if each.pid in waiters]
+        donors = [_with_limits(each) for each in donors]
+        shrinks = host_copies.before_moves(leaving, coming, donors, snapshot)
+        count = sum(each.member.process.host_copy_bytes - each.keep_bytes for each in shrinks)
+        deadline = time.monotonic() + _SECONDS_FOR_A_SHRINK + count / _SLOWEST_DISK
+        self._before_moves = [each for each in self._before_moves if not each[0].is_set()] + [
+            (self._shrink(by_id[member.process.id], keep), deadline) for member, keep in shrinks
+        ]
+
+    def await_room(self) -> None:
+        """Any thread may call this. A move that goes ahead without the room only spills more."""
+        for ended, deadline in self._before_moves:
+            ended.wait(max(0, deadline - time.monotonic()))
+
     def drop_all(self, members: Iterable[Member]) -> None:
         """For a stop, after which nobody would give them back under memory pressure."""
         for member in members:
@@ -62,15 +99,31 @@ class Copier:
             if has_copy and process.state is State.RUNNING and not process.is_stopped:
                 self._start(member, partial(self._actions.drop_copy, process))
 
-    def _start(self, member: Member, action: Callable[[], Failure | None]) -> None:
+    def _shrink(self, member: Member, keep_bytes: int) -> threading.Event:
+        process = member.process
+        count = size(process.host_copy_bytes - keep_bytes)
+        how = "gives back" if process.state is State.RUNNING else "moves to disk"
+        self._log(f"Host memory is short, so {process.label} {how} {count} of its copy")
+        return self._start(member, partial(self._actions.shrink_copy, process, keep_bytes))
+
+    def _start(self, member: Member, action: Callable[[], Failure | None]) -> threading.Event:
+        """Returns an event that is set at the action's end."""
+        ended = threading.Event()
+
+        def in_turn() -> Failure | None:
+            with member.copy_lock:
+                return action()
+
         def conclude(failure: Failure | None) -> None:
             if failure:
                 log.write(f"share: The host copy of {member.process.label}: {failure.words}")
                 member.shrink_failed_at = clock.uptime()
-            self.busy.discard(member.process.id)
+            self.busy.remove(member.process.id)
+            ended.set()
 
-        self.busy.add(member.process.id)
-        self._actions.in_background(action, conclude)
+        self.busy.append(member.process.id)
+        self._actions.in_background(in_turn, conclude)
+        return ended
 
 
 def _to_try(members: list[Member], snapshot: Snapshot, is_calm: bool) -> CopyAhead | None:
@@ -90,10 +143,13 @@ def _to_try(members: list[Member], snapshot: Snapshot, is_calm: bool) -> CopyAhe
 
 
 def _with_limits(member: Member) -> Member:
-    """Only for one that is on a GPU and can be parked, since the others may be hundreds."""
-    process = member.process
+    return replace_member(member, process=_limited(member.process))
+
+
+def _limited(process: Process) -> Process:
+    """Only for one that can be parked or has a copy, since the others may be hundreds."""
     with suppress(OSError):  # it has ended
-        if process.shares and process.helper.parking and process.helper.parking.is_proven:
-            traits = Traits(limits=read_limits(process.pid))
-            return replace_member(member, process=replace(process, traits=traits))
-    return member
+        is_proven = process.helper.parking and process.helper.parking.is_proven
+        if is_proven and (process.shares or process.host_copy_bytes):
+            return replace(process, traits=Traits(limits=read_limits(process.pid)))
+    return process

@@ -1,27 +1,33 @@
-"""Decides which host copy to make ahead of need, and which to shrink. Pure.
+"""Decides which host copy to make ahead of need, which to write to disk, and which to shrink. Pure.
 
 The processes have their limits in their traits, if they have a copy or could be given one.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ckpttui.arbiter.evictions import Eviction
 from ckpttui.control.checks import parking
 from ckpttui.model import AWAY, Process, Snapshot, State
 from ckpttui.room import account, budget
 from ckpttui.share.member import Member
-from ckpttui.support.text import GIB
+from ckpttui.support.text import MIB
 
 IDLE_BEFORE_COPY = 3.0
-# Among servers that take turns, the one that has been away longest is often the next to be asked.
-IDLE_BEFORE_SPILL = 60.0
 _SHRINK_RETRY = 5.0
-_MOST_SPILLED_AT_ONCE = 2 * GIB
+_MOST_FOR_ROUNDING = 256 * MIB  # a park moves whole slices
+_MOST_WRITTEN_AT_ONCE = 512 * MIB  # in the background, since a switch may have to wait for it
 
 
 class Shrink(NamedTuple):
     member: Member
     keep_bytes: int
+
+
+class WriteAhead(NamedTuple):
+    member: Member
+    write_bytes: int
 
 
 class CopyAhead(NamedTuple):
@@ -30,26 +36,66 @@ class CopyAhead(NamedTuple):
 
 
 def to_shrink(members: Sequence[Member], snapshot: Snapshot) -> Shrink | None:
-    """A running process's copy goes first. A sleeper's goes to disk, the longest idle first."""
-    now = snapshot.uptime or 0.0
-    ready = [x for x in members if x.process.host_copy_bytes and not x.process.is_stopped]
-    ready = [each for each in ready if now >= each.shrink_failed_at + _SHRINK_RETRY]
-    running = (each for each in ready if each.process.state is State.RUNNING)
-    for member in sorted(running, key=lambda each: -each.process.host_copy_bytes):
-        copy = member.process.host_copy_bytes
-        if (keep := budget.keepable_bytes(member.process, snapshot, copy)) < copy - copy // 32:
-            return Shrink(member, keep)
-    asleep = [x for x in ready if x.process.state in AWAY and not x.process.waiting]
-    asleep = sorted(asleep, key=lambda each: -_idle_seconds(each.process))
-    for member in asleep if snapshot.disk_room_bytes else ():
-        process = member.process
-        lacking = -budget.room_for_copy(process, snapshot)
-        # The latest sleeper keeps its pages, since it hands them over in the next switch.
-        if member is not asleep[-1] and _idle_seconds(process) >= IDLE_BEFORE_SPILL:
-            lacking += max((_still_to_copy(x.process, snapshot) for x in members), default=0)
-        if lacking > 0:
-            count = min(lacking, _MOST_SPILLED_AT_ONCE, snapshot.disk_room_bytes or 0)
-            return Shrink(member, max(0, process.host_copy_bytes - count))
+    """For a host whose memory has become short."""
+    for member in _in_order_of_giving_way(members, snapshot):
+        process, copy = member.process, member.process.host_copy_bytes
+        if process.state is State.RUNNING:
+            if (keep := budget.keepable_bytes(process, snapshot, copy)) < copy - copy // 32:
+                return Shrink(member, keep)
+            continue
+        writable = min(_unwritten(process), snapshot.disk_room_bytes or 0, _MOST_WRITTEN_AT_ONCE)
+        most = budget.spare_copy_bytes(process) + writable
+        if (count := min(most, -budget.room_for_copy(process, snapshot))) > 0:
+            return Shrink(member, copy - count)
+    return None
+
+
+def before_moves(
+    leaving: Sequence[Eviction],
+    coming: Sequence[Process],
+    members: Sequence[Member],
+    snapshot: Snapshot,
+) -> list[Shrink]:
+    """Makes the host memory that these evictions lack, so that the latest data stays off the disk.
+
+    Those that are `coming` hand their own pages over. `members` take no part in the moves.
+    """
+    lacking: Counter[str] = Counter()
+    for process, park_bytes in leaving:
+        for name, room in budget.rooms_for_copy(process, snapshot).items():
+            lacking[name] = lacking.get(name, -room) + _growth(process, park_bytes)
+    for process in (each for each in coming if each.parked):
+        lacking.subtract(dict.fromkeys(_limit_names(process, snapshot), process.host_copy_bytes))
+    # An image may be mostly zeros, so nothing is written for its sake.
+    disk = (snapshot.disk_room_bytes or 0) * all(each.park_bytes for each in leaving)
+    shrinks = []
+    for member in _in_order_of_giving_way(members, snapshot):
+        process, names = member.process, _limit_names(member.process, snapshot)
+        copy, spare = process.host_copy_bytes, budget.spare_copy_bytes(process)
+        most = spare + min(_unwritten(process), disk)
+        if (count := min(most, max(lacking[name] for name in names))) > 0:
+            shrinks.append(Shrink(member, copy - count))
+            lacking.subtract(dict.fromkeys(names, count))
+            disk -= max(0, count - spare)
+    return shrinks
+
+
+def to_write_ahead(members: Sequence[Member], snapshot: Snapshot) -> WriteAhead | None:
+    """The pages that the next switch may need the memory of, so that it has nothing to write.
+
+    They stay in memory until then, since their process may be the one that comes back.
+    """
+    donors = _in_order_of_giving_way(members, snapshot)
+    sleepers = [each.process for each in members if each.process.state in AWAY]
+    if not snapshot.disk_room_bytes or len(sleepers) < 2:
+        return None
+    parks = ((each.process, _expected_park(each.process, snapshot)) for each in members)
+    needs = (_growth(x, count) - budget.room_for_copy(x, snapshot) for x, count in parks if count)
+    lacking = max(needs, default=0) - min(each.host_copy_bytes for each in sleepers)
+    for member in (each for each in donors if each.process.state in AWAY):
+        lacking -= budget.spare_copy_bytes(member.process)
+        if (count := min(lacking, _unwritten(member.process), _MOST_WRITTEN_AT_ONCE)) > 0:
+            return WriteAhead(member, count)
     return None
 
 
@@ -89,5 +135,31 @@ def _expected_park(process: Process, snapshot: Snapshot) -> int:
     return max(0, min(known.parkable_bytes, need + account.margin(gpu) - (gpu.free_bytes or 0)))
 
 
-def _still_to_copy(process: Process, snapshot: Snapshot) -> int:
-    return max(0, _expected_park(process, snapshot) - process.zero_bytes - process.host_copy_bytes)
+def _growth(process: Process, park_bytes: int | None) -> int:
+    """How much more host memory a park takes, or with `None` a freeze."""
+    kept = 0 if process.parked else process.host_copy_bytes
+    if not park_bytes:
+        return max(0, budget.memory_for_image(process.gpu_bytes or 0) - kept)
+    data = park_bytes + min(park_bytes // 8, _MOST_FOR_ROUNDING) - process.zero_bytes
+    return max(0, data - kept)
+
+
+def _unwritten(process: Process) -> int:
+    return process.helper.parking.unwritten_bytes if process.helper.parking else 0
+
+
+def _limit_names(process: Process, snapshot: Snapshot) -> list[str]:
+    return [each.name for each in budget.limits_of(process, snapshot)]
+
+
+def _in_order_of_giving_way(members: Sequence[Member], snapshot: Snapshot) -> list[Member]:
+    """Running processes come first, the largest copy first, and then the longest idle sleepers."""
+    now = snapshot.uptime or 0.0
+    ready = [x for x in members if x.process.host_copy_bytes and not x.process.is_stopped]
+    ready = [each for each in ready if now >= each.shrink_failed_at + _SHRINK_RETRY]
+    running = (each for each in ready if each.process.state is State.RUNNING)
+    asleep = (x for x in ready if x.process.state in AWAY and not x.process.waiting)
+    return [
+        *sorted(running, key=lambda each: -each.process.host_copy_bytes),
+        *sorted(asleep, key=lambda each: -_idle_seconds(each.process)),
+    ]

@@ -1,6 +1,7 @@
 """A process that a sharer has selected. The arbiter keeps track of where it is."""
 
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ class Member:
     is_deselected: bool = False  # by a change of the config. It stays a member until it runs
     copied_at: float = float("-inf")  # in seconds since boot, like the next
     shrink_failed_at: float = float("-inf")  # of its host copy
+    copy_lock: threading.Lock = field(default_factory=threading.Lock)  # for a change to that
 
     @property
     def past_names(self) -> list[Process]:

@@ -25,6 +25,7 @@ from ckpttui.share import summary
 from ckpttui.share.actions import Actions
 from ckpttui.share.copying import Copier
 from ckpttui.share.journaling import Journaler
+from ckpttui.share.member import Member
 from ckpttui.share.membership import Membership
 from ckpttui.share.offers import Offers, presence_file
 from ckpttui.share.own_devices import OwnDevices
@@ -113,7 +114,7 @@ class Sharer:
         """Orders that have ended come first, so that the snapshot shows what they did."""
         while not self._done.empty():
             self._conclude(self._done.get())
-        copying, began_at = frozenset(self._copier.busy), time.monotonic()
+        copying, began_at = self._copier.before_snapshot(), time.monotonic()
         disk_room = spill.disk_room(self._actions.config.spill_directory)
         is_hurried = any(each.is_moving or each.unlogged for each in self._arbiter.members.values())
         snapshot = replace(self._watcher.poll(is_hurried), disk_room_bytes=disk_room)
@@ -141,6 +142,8 @@ class Sharer:
             self._offers.publish(self._arbiter, seen, self._actions.config.spill_directory)
             for process in self._membership.unwanted(snapshot):
                 self._offers.decline(process)
+        if evictions := [each for each in effects if isinstance(each, events.Evict)]:
+            self._copier.make_room_for(evictions, self._at_rest(), snapshot)
         self._carry_out(effects)
         happened = self._journaler.compare(self._arbiter.members, effects, snapshot)
         self._recorder.record(happened, self._journaler.shared)
@@ -168,7 +171,7 @@ class Sharer:
         for effect in effects:
             match effect:
                 case Order():
-                    action = partial(self._actions.carry_out, effect)
+                    action = partial(self._obey, effect)
                     self._actions.in_background(action, partial(self._report_done, effect))
                 case events.Answer():
                     self._offers.answer(effect)
@@ -186,6 +189,11 @@ class Sharer:
                     self._actions.on_wait(process, reason)
                 case events.Log(line):
                     self._log(line)
+
+    def _obey(self, order: Order) -> Failure | None:
+        if isinstance(order, events.Evict) or (isinstance(order, events.Thaw) and order.overlaps):
+            self._copier.await_room()
+        return self._actions.carry_out(order)
 
     def _report_done(self, order: Order, failure: Failure | None) -> None:
         self._done.put(Done(order, clock.uptime(), failure))
@@ -230,10 +238,12 @@ class Sharer:
             self._unrecordable = f"its freeze could not be recorded: {error.strerror} in {where}"
 
     def _tend_host_copies(self, snapshot: Snapshot) -> None:
+        is_calm = not any(each.wait or each.is_busy for each in self._arbiter.members.values())
+        self._copier.tend(self._at_rest(), snapshot, is_calm)
+
+    def _at_rest(self) -> list[Member]:
         known = self._arbiter.members
-        at_rest = [x for k, x in self._membership.members.items() if not known[k].is_busy]
-        is_calm = not any(each.wait or each.is_busy for each in known.values())
-        self._copier.tend(at_rest, snapshot, is_calm)
+        return [x for k, x in self._membership.members.items() if not known[k].is_busy]
 
     def _watch_for_newcomers(self) -> None:
         """cuInit opens these devices. A process that starts with the helper opens our own file."""

@@ -80,5 +80,6 @@ def parkable(pid, gib, parked_gib=0, context_gib=0.5, copy_gib=0, **changes):
     """It takes `gib` when it runs, of which it has given `parked_gib` back."""
     sizes = (parked_gib, gib - context_gib - parked_gib, copy_gib)
     parking = Parking(*(int(each * GIB) for each in sizes), is_proven=True, has_slices=True)
+    parking = replace(parking, unwritten_bytes=parking.copy_bytes if parked_gib else 0)
     state = State.PARKED if parked_gib else State.RUNNING
     return process(pid, state, gib - parked_gib, **{"guarded": True, "parking": parking} | changes)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from samples import changed, parkable, process, snapshot
 
+from ckpttui.arbiter.evictions import Eviction
 from ckpttui.model import Limit, Sharing, Traits, WakeRule
 from ckpttui.settings.config import ShareConfig
 from ckpttui.share import host_copies
@@ -90,15 +91,61 @@ def test_a_copy_ahead_is_not_shrunk_again(gib, room, has_limit):
 def test_a_running_copy_goes_first_and_then_the_longest_idle_sleeper_goes_to_disk():
     sleepers = [sleeper(2, 5), sleeper(3, 30), sleeper(4, 10)]
     assert shrunk([idle(1, 10, copy_gib=9), *sleepers], room_gib=-1) == (1, 7)
-    assert shrunk([idle(1, 10), *sleepers], room_gib=-1) == (3, 19)
+    assert shrunk([idle(1, 10), *sleepers], room_gib=-1) == (3, 19.5)
     assert not shrunk([idle(1, 10), *sleepers], room_gib=-1, disk_gib=0)
 
 
-def test_a_long_idle_sleeper_makes_room_for_the_next_switch_unless_it_is_the_only_one():
-    assert shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 61)], room_gib=5) == (3, 18)
-    assert not shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 59)], room_gib=5)
-    assert not shrunk([idle(1, 78), sleeper(3, 61)], room_gib=5)
-    assert not shrunk([idle(1, 78), sleeper(2, 5), sleeper(3, 61)], room_gib=25)
+def written(member, gib):
+    """That much of its copy is on disk too."""
+    known, count = member.process.helper.parking, int(gib * GIB)
+    parking = replace(known, spare_bytes=count, unwritten_bytes=known.copy_bytes - count)
+    member.process = changed(member.process, parking=parking)
+    return member
+
+
+def test_what_the_next_switch_would_send_to_disk_is_written_ahead_the_longest_idle_first():
+    def written_next(*sleepers, **host):
+        members = [idle(1, 78), *sleepers]
+        found = host_copies.to_write_ahead(members, host_of(members, **host))
+        return found and found.member.process.pid
+
+    on_disk = idle(4, 20.5, 99, parked_gib=20, wake=WakeRule(on_work=True))
+    assert written_next(sleeper(2, 5), sleeper(3, 9, gib=10), on_disk, room_gib=5) == 3
+    assert written_next(sleeper(2, 5), written(sleeper(3, 9, 10), 10), on_disk, room_gib=5) == 2
+    assert not written_next(sleeper(2, 5), written(sleeper(3, 9), 17), on_disk, room_gib=5)
+    assert not written_next(sleeper(2, 5), sleeper(3, 9), on_disk, room_gib=25)
+    assert not written_next(sleeper(2, 5), sleeper(3, 9), on_disk, room_gib=5, disk_gib=0)
+    # Whichever of these comes back hands its own pages over.
+    assert not written_next(sleeper(2, 5), sleeper(3, 9), room_gib=5)
+    assert not written_next(sleeper(3, 9), room_gib=0)
+
+
+def freed_for(park_gib, members, coming=(), leaver=None, **host):
+    leaver = leaver or idle(1, 60)
+    eviction = Eviction(leaver.process, park_gib and park_gib * GIB - 256 * MIB)
+    seen, arriving = host_of([leaver, *members, *coming], **host), [x.process for x in coming]
+    found = host_copies.before_moves([eviction], arriving, members, seen)
+    return [(x.process.pid, round((x.process.host_copy_bytes - keep) / GIB)) for x, keep in found]
+
+
+def test_a_park_takes_the_memory_of_running_copies_and_then_of_the_longest_idle():
+    others = [sleeper(2, 5), sleeper(3, 30), idle(4, 10, copy_gib=4)]
+    assert freed_for(30, others, room_gib=1) == [(4, 4), (3, 20), (2, 5)]
+    assert freed_for(30, others, [sleeper(5, 99)], room_gib=1) == [(4, 4), (3, 5)]
+    assert freed_for(30, others, room_gib=1, disk_gib=7) == [(4, 4), (3, 7)]
+    assert not freed_for(30, others, room_gib=30)
+
+
+def test_nothing_is_written_for_the_sake_of_an_image():
+    others = [written(sleeper(2, 5), 3), sleeper(3, 30), idle(4, 10, copy_gib=4)]
+    assert freed_for(None, others, room_gib=1) == [(4, 4), (2, 3)]
+
+
+def test_only_those_under_the_limit_that_is_short_give_way():
+    in_group = Traits(limits=(Limit("memory.max", GIB),))
+    inside, leaver = sleeper(2, 5), idle(1, 60, traits=in_group)
+    inside.process = changed(inside.process, traits=in_group)
+    assert freed_for(10, [inside, sleeper(3, 30)], leaver=leaver) == [(2, 9)]
 
 
 def test_a_copy_that_cannot_be_shrunk_does_not_keep_the_others():

@@ -14,6 +14,7 @@ from ckpttui.control.checks import directory
 from ckpttui.helper import image_file
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
+from ckpttui.model import State
 from ckpttui.room import spill
 from ckpttui.settings.config import Config
 from ckpttui.support.text import MIB
@@ -47,6 +48,10 @@ def within(mib, jobs):
 def written_mib(job):
     with StatusPage.find(job.pid) as page:
         return page.read().store.bytes_to_disk // MIB
+
+
+def in_ram(job):
+    return listed(job.pid)["ram_bytes"] // MIB
 
 
 @pytest.fixture
@@ -113,13 +118,55 @@ def test_a_park_that_fits_nowhere_is_undone(rig, spilling, short, disk_mib):
     assert job.order("verify")
 
 
+def test_a_freeze_with_no_room_for_its_zeros_leaves_them_out(rig, short):
+    write_config("spill_directory = false")
+    job = parkable(rig.start(202, zeros=0.85))
+    short([job], 80)
+    with within(80, [job]):
+        assert "parked first" in cli("freeze", job.pid).stderr
+    seen = listed(job.pid)
+    assert (seen["state"], seen["frozen_bytes"] // MIB) == ("checkpointed", 205)
+    assert 30 * MIB <= seen["ram_bytes"] <= 50 * MIB
+    cli("thaw", job.pid)
+    assert job.order("verify") and listed(job.pid)["ram_bytes"] == 0
+
+
+def test_a_freeze_with_no_room_for_its_data_is_refused_before_any_is_copied(rig, short):
+    write_config("spill_directory = false")
+    job = parkable(rig.start(202, zeros=0.4))
+    short([job], 80)
+    with within(0, [job]):
+        said = cli("freeze", job.pid, code=3).stderr
+    assert "122 MiB of it is not zeros" in said and "Host memory has room for" in said
+    assert not listed(job.pid)["parked"] and job.order("verify")
+
+
+def test_a_freeze_that_fails_after_its_park_leaves_the_process_running(rig, short):
+    write_config("spill_directory = false")
+    job = parkable(rig.start(202, zeros=0.85))
+    short([job], 80)
+    job.order("fail", step="checkpoint", code=999)
+    cli("freeze", job.pid, code=1)
+    seen = listed(job.pid)
+    assert (seen["state"], seen["parked"], seen["ram_bytes"]) == ("running", False, 0)
+    assert job.order("verify")
+
+
+def test_an_idle_one_that_is_mostly_zeros_is_frozen_by_a_sharer(rig, short):
+    write_config("spill_directory = false")
+    job = parkable(rig.start(202, zeros=0.85))
+    short([job], 80)
+    with sharing("--all", "--idle", "6s"), within(80, [job]):
+        eventually(lambda: rig.seen(job).state is State.CHECKPOINTED)
+        assert job.order("verify")
+
+
 def take_turns(rig, short, count, mib, ram_mib):
     jobs = [rig.start(4, f"server {number}") for number in range(count)]
     short(jobs, ram_mib)
     with sharing("--all"), within(ram_mib, jobs):
         claimed(rig, *jobs)
-        for job in jobs:  # with RAM this short, what another job uses for a moment can refuse one
-            eventually(lambda x=job: x.order("allocate", mib=mib) == 0)
+        assert [job.order("allocate", mib=mib) for job in jobs] == [0] * count
         assert all(job.order("verify") for job in jobs * 2)
     return jobs
 
@@ -134,6 +181,50 @@ def test_the_side_that_comes_in_hands_its_pages_to_the_other(rig, disk, short, m
 
 def test_three_take_turns_with_half_of_their_data_on_disk(rig, spilling, short):
     assert sum(map(written_mib, take_turns(rig, short, 3, 160, 140))) >= 100
+
+
+def test_one_may_grow_in_steps_as_far_as_at_once(rig, short):
+    """Its first step fills host memory with the other's pages, which that one will hand back."""
+    write_config("spill_directory = false")
+    first, second = jobs = [rig.start(4, f"server {number}") for number in range(2)]
+    short(jobs, 220)
+    with sharing("--all"), within(220, jobs):
+        claimed(rig, *jobs)
+        assert first.order("allocate", mib=192) == 0
+        assert [second.order("allocate", mib=mib) for mib in (120, 64)] == [0, 0]
+        assert all(job.order("verify") for job in jobs * 2)
+
+
+def test_a_running_ones_copy_does_not_keep_another_from_being_parked(make_rig, short):
+    """The park needs about 170 MiB, and RAM has 145 beside the bystander's copy."""
+    write_config("spill_directory = false\n[[share.rules]]\nmatch = 'bystander'\nexempt = true")
+    rig = make_rig(mib=512)
+    jobs = [parkable(rig.start(102, "bystander")), rig.start(4, "leaver"), rig.start(4, "third")]
+    bystander, leaver, third = jobs
+    change = short(jobs, 1000)
+    cli("prepare", "--park", bystander.pid)
+    with sharing("--all"):
+        claimed(rig, *jobs)
+        assert leaver.order("allocate", mib=300) == 0
+        change(255)
+        assert third.order("allocate", mib=230, zeros=True) == 0
+        assert listed(leaver.pid)["parked"] and listed(bystander.pid)["ram_bytes"] < 90 * MIB
+        assert bystander.order("verify")
+
+
+def test_the_longest_idle_one_goes_to_disk_and_is_written_ahead_of_the_switch(rig, spilling, short):
+    """The GPU holds one and a quarter of the four, and RAM not quite two."""
+    oldest, older, newer, newest = jobs = [rig.start(4, f"server {number}") for number in range(4)]
+    short(jobs, 300)
+    with sharing("--all"):
+        claimed(rig, *jobs)
+        assert [job.order("allocate", mib=160) for job in jobs] == [0] * 4
+        assert in_ram(oldest) <= 60 and in_ram(newer) >= 90
+        eventually(lambda: rig.seen(older).helper.parking.spare_bytes >= 80 * MIB)
+        assert in_ram(older) >= 100
+        assert oldest.order("verify")
+        assert in_ram(older) <= 60 and in_ram(newest) >= 120
+        assert all(job.order("verify") for job in jobs)
 
 
 def test_a_sleepers_pages_go_to_disk_when_ram_is_needed(rig, spilling, short):

@@ -6,14 +6,18 @@ from collections.abc import Collection, Iterator
 from ckpttui.control.checks import risky, warn
 from ckpttui.model import Process, Snapshot, State
 from ckpttui.model.events import Check, Verdict
-from ckpttui.room.budget import HOST_MEMORY, claimed_by_others, limits_of, most_held
-from ckpttui.support.text import MIB, size
+from ckpttui.room.budget import (
+    HOST_MEMORY,
+    IMAGE_OVERHEAD,
+    IN_FLIGHT,
+    claimed_by_others,
+    limits_of,
+    memory_for_image,
+    most_held,
+)
+from ckpttui.support.text import size
 
 HOST_ROOM = "host-room"
-# The image is 9 MiB larger than the footprint.
-IMAGE_OVERHEAD = 16 * MIB
-IN_FLIGHT = 256 * MIB  # the most of an image that is in memory on its way to a file
-_PAGE_TABLE_SHARE = 1 / 512
 
 
 def _most_held_anywhere(unmatched: list[Process], snapshot: Snapshot) -> int:
@@ -47,7 +51,7 @@ def in_host_memory(
         if process.traits and process.traits.limits_hidden:
             hidden = f"Not all of {process.pid}'s cgroups can be seen, so a limit may be missed"
             yield warn("cgroup", hidden, "In a container, use --cgroupns=host", process.pid)
-        image = int((footprint + IMAGE_OVERHEAD) * (1 + _PAGE_TABLE_SHARE))
+        image = memory_for_image(footprint)
         # A host copy goes back at the lock. One that has outlasted the lock stays beside the image.
         copy = process.host_copy_bytes if process.state is State.RUNNING else 0
         need = max(0, image - process.helper.spare_bytes - copy)

@@ -11,13 +11,10 @@ from ckpttui.control.checks import directory, host_memory, refuse, risky, warn
 from ckpttui.control.checks.directory import DISK
 from ckpttui.control.checks.guarding import stays_frozen
 from ckpttui.helper import library
-from ckpttui.model import Process, Snapshot, State, Step, Traits
+from ckpttui.model import Goal, Process, Snapshot, State, Step, Traits
 from ckpttui.model.events import Check, Move, Plan, Request, Verdict
-from ckpttui.room.budget import room_for_image
+from ckpttui.room.budget import IN_FLIGHT, memory_beside_file, room_for_image
 from ckpttui.support.text import size
-
-# The rest of the room stays free, so that an image does not squeeze everything else out.
-_SHARE_OF_ROOM = 0.75
 
 
 class Placement(NamedTuple):
@@ -29,13 +26,15 @@ class Placement(NamedTuple):
     @property
     def start(self) -> int:
         """The first offset that can reach the file, since memory is filled first."""
-        return max(0, self.ram_budget - host_memory.IN_FLIGHT)
+        return max(0, self.ram_budget - IN_FLIGHT)
 
 
 def place(
     request: Request, members: tuple[Process, ...], moves: tuple[Move, ...], snapshot: Snapshot
 ) -> dict[int, Placement]:
     """Returns a placement for each pid whose image gets a file. Pure."""
+    if request.goal is Goal.FREEZE and any(move.step is Step.PARK for move in moves):
+        return {}  # the parks make their own room, and what they leave fits in host memory
     leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
     path = request.disk or request.spill
     if request.disk:
@@ -53,8 +52,8 @@ def place(
     placements = {}
     for member in chosen:
         room = room_for_image(member, leaving, snapshot) - others
-        limit = max(0, room // len(chosen) - host_memory.IN_FLIGHT)
-        budget = 0 if request.disk else int(limit * _SHARE_OF_ROOM)
+        limit = max(0, room // len(chosen) - IN_FLIGHT)
+        budget = 0 if request.disk else memory_beside_file(room // len(chosen))
         most = host_memory.most_image_bytes(member, snapshot)
         if member.state is State.CHECKPOINTED:
             limit = most  # it is in memory already

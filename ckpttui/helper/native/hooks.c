@@ -203,7 +203,8 @@ static void run_command(enum command command, uint64_t argument)
         take_file(argument, status->image_bytes ? store_save : NULL);
     else if (command == COMMAND_REPLACE_COPY_FILE)
         take_file(argument, spill_replace);
-    else if (command >= COMMAND_PARK && command <= COMMAND_SHRINK_COPY)
+    else if ((command >= COMMAND_PARK && command <= COMMAND_SHRINK_COPY) ||
+             command == COMMAND_WRITE_COPY)
         park_run(command, argument);
 }
 

@@ -51,6 +51,7 @@ enum command {
     COMMAND_TAKE_COPY_FILE,
     COMMAND_SAVE_IMAGE,        /* moves the images into the file that comes with it */
     COMMAND_REPLACE_COPY_FILE, /* by one that holds the same bytes */
+    COMMAND_WRITE_COPY, /* about this many bytes of parked pages go to its file, and stay in memory */
 };
 
 enum guard_state {
@@ -230,6 +231,9 @@ struct status {
         word wanted[2]; /* a GPU to take one on, or zeros to give them all up */
         word is_asked;
     } reserve;
+
+    /* Of the host copy: what could be given back with no write, and what is only in memory. */
+    word spare_copy_bytes, unwritten_copy_bytes;
 };
 
 /* It points to private memory until the page is created, and again in a forked child. */

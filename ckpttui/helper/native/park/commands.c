@@ -214,6 +214,12 @@ static void shrink_copy(void *keep)
         host_copy_shrink(*(uint64_t *)keep, true);
 }
 
+static void write_copy(void *bytes)
+{
+    if (discard_pages_where(has_unneeded_pages))
+        host_copy_write(*(uint64_t *)bytes);
+}
+
 static void publish(struct problem found)
 {
     memmove(status->park_problem, found.text, sizeof found.text);
@@ -246,6 +252,8 @@ void park_run(enum command command, uint64_t argument)
         found = run_on_worker(drop_copy, NULL);
     else if (command == COMMAND_SHRINK_COPY)
         found = run_on_worker(shrink_copy, &argument);
+    else if (command == COMMAND_WRITE_COPY)
+        found = run_on_worker(write_copy, &argument);
     else if (command == COMMAND_UNPARK && guard_sees_running())
         found = bring_data_back(argument);
     else if (command == COMMAND_PARK && guard_sees_running())

@@ -209,6 +209,24 @@ void host_copy_shrink(uint64_t keep, bool may_write)
     }
 }
 
+void host_copy_write(uint64_t bytes)
+{
+    uint64_t until = status->store.bytes_to_disk + bytes;
+    for (const struct host_chunk *chunk = chunks; chunk && spill_is_open(); chunk = chunk->next)
+        if (status->store.bytes_to_disk >= until || status->guard.waiting_since ||
+            !write_to_file(chunk))
+            return;
+}
+
+void host_copy_publish(void)
+{
+    size_t spare = 0, unwritten = 0;
+    for (const struct host_chunk *chunk = chunks; chunk; chunk = chunk->next)
+        *(loss_of(chunk) == ONLY_COPY ? &unwritten : &spare) += chunk->pages;
+    status->spare_copy_bytes = spare * PAGE_BYTES;
+    status->unwritten_copy_bytes = unwritten * PAGE_BYTES;
+}
+
 bool host_copy_pin(const struct page *page)
 {
     return !page->copy || pin(page->chunk);

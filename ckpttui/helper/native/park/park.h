@@ -250,6 +250,10 @@ char *host_copy_transit(size_t *pages);
 /* Gives memory back until `keep` bytes are left. A parked page goes only if the file has it. With
  * `may_write` it is written there, for as long as the process has no work. */
 void host_copy_shrink(uint64_t keep, bool may_write);
+/* Writes about that much to the file, as a shrink would, but gives nothing back. */
+void host_copy_write(uint64_t bytes);
+/* Tells ckpttui what a shrink could give back, without a write and with one. */
+void host_copy_publish(void);
 /* A checkpoint takes the pins away. Call this before the GPU is to reach a page's copy. */
 bool host_copy_pin(const struct page *page);
 /* `has_context` is false if the pins have gone with their context. */

@@ -31,6 +31,7 @@ static void *run_tasks(void *unused)
         await(&task_given);
         gate_admit_this_thread();
         task(task_argument);
+        host_copy_publish();
         gpu_leave();
         gate_leave();
     }
