@@ -71,6 +71,7 @@ class ProcessReader:
         if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
             self.read_holdings()
             self._signs_when_read = signs
+            process = _with_current_launchers(process)
             if process.pod and (annotations := pods.annotations_of(pid)) is not None:
                 process = replace(process, annotations=annotations)
         if (command := procfs.command(pid)) != process.command:
@@ -171,6 +172,16 @@ class ProcessReader:
         private = (status.number("RssAnon") or 0) + (status.number("VmSwap") or 0)
         largest = max((span.size for span in self.holdings.private_memory or ()), default=None)
         return ImagePlace(footprint, None if largest is None else min(largest, private or largest))
+
+
+def _with_current_launchers(process: Process) -> Process:
+    """A launcher gets its command line late if CRIU restores it. One that has ended is kept."""
+    current = {each.pid: each for each in titles.launchers_of(procfs.ancestors(process.pid))}
+    launchers = tuple(current.get(each.pid, each) for each in process.launchers)
+    if launchers == process.launchers:
+        return process
+    title = titles.names_of(process.pid, launchers).title
+    return replace(process, launchers=launchers, title=title or process.title)
 
 
 def _has_no_context(process: Process, threads: Threads) -> bool:

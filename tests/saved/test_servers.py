@@ -19,7 +19,7 @@ import ckpttui
 from ckpttui.control import runner
 from ckpttui.helper import library
 from ckpttui.host import procfs
-from ckpttui.model import Goal, State
+from ckpttui.model import Goal, Selection, State, resolve
 from ckpttui.model.events import Outcome, Request
 from ckpttui.saved import namespaces
 from ckpttui.support.text import MIB
@@ -210,6 +210,21 @@ def test_three_that_are_loaded_asleep_answer_in_turn_on_a_card_that_holds_one(ri
         # The sharer takes them on, so no worker has to stay for each.
         eventually(lambda: not any(x.name() == "ckpttui" for x in workers_left_behind(sharer)))
         assert all(server.order("verify") for server in servers * 2)
+
+
+def test_a_worker_that_is_restored_before_its_launcher_is_still_known_by_it(rig, place):
+    slow_to_restore = "import time\nif os.fork(): ballast = b'x' * (300 << 20); time.sleep(600)\n"
+    worker = Loadable(rig, slow_to_restore)
+    rig.cleanup.callback(end, front := procfs.stat(worker.pid).parent)
+    eventually(lambda: procfs.status(front).number("RssAnon") > 300 * MIB)
+    cli("save", front, place, "--stop")
+    end(front), end(worker.pid)
+    watcher = rig.monitor.sibling()
+    with start_cli("load", place, "--wake") as loading:
+        while loading.poll() is None:
+            watcher.snapshot()
+    found = resolve(Selection(match=("ballast",), tree=True), watcher.snapshot(), os.getpid())
+    assert found.pids == (worker.pid,)
 
 
 def test_one_that_is_asleep_wakes_with_no_sharer_and_can_be_saved_again(rig, place):
