@@ -17,7 +17,6 @@ _SETTLING_SECONDS = 10.0
 class Supply:
     def __init__(self, state: Arbiter, seen: Observed) -> None:
         self._members, self._snapshot = state.members, seen.snapshot
-        self._promised = state.promised
         self.account = Account(seen.snapshot, holders.targets(state.members, seen))
         self.holders = [
             each
@@ -53,8 +52,8 @@ class Supply:
         """Nobody makes way for memory that could not be moved again."""
         spare = self.spare([process], gpu, for_certain)
         wait = self._members[process.id].wait
-        if wait and wait.was_delayed and process.id in self._promised and not for_certain:
-            return spare  # the moves that make its room are taking host memory for that
+        if wait and wait.was_delayed and not for_certain:
+            return spare  # that was judged at first, and its own moves have taken host memory since
         storable = account.most_movable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
         return min(spare, max(self._free_soon(gpu.uuid), storable + account.LEAST_FREE))
 

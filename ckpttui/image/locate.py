@@ -39,7 +39,7 @@ class Image:
     span: Span
     work: Work
     simulated: bool
-    doubt: str | None = None  # This says why its bounds are not certain.
+    doubt: str | None = None  # This says why its bounds or its bytes are not certain.
     ambiguous: bool = False  # Another mapping could be the image instead.
     file_fd: int = 0  # If part of the image is on disk, this is the process's fd for that file.
 
@@ -113,7 +113,14 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
     try:
         work = procfs.stat(pid, process.service.tid).work
         if span := _known_span(process):
-            return Image(process, span, work, snapshot.simulated, file_fd=_file_fd(process))
+            return Image(
+                process,
+                span,
+                work,
+                snapshot.simulated,
+                _doubt_if_parked(process),
+                file_fd=_file_fd(process),
+            )
         spans = read_holdings(pid, host.device_prefix).private_memory or ()
         found = _candidates(pid, spans)
     except PermissionError:
@@ -128,6 +135,12 @@ def open_image(monitor: Monitor, host: Host, pid: int) -> Image:
     if others:
         doubt = f"Unsure: a mapping of {size(others[0].size)} could be the image instead"
     return Image(process, found[0], work, snapshot.simulated, doubt, ambiguous=bool(others))
+
+
+def _doubt_if_parked(process: Process) -> str | None:
+    if not (count := process.bytes_in_host_copy):
+        return None
+    return f"{size(count)} of it was parked. That reads as zeros here, and a write to it is lost"
 
 
 def _file_fd(process: Process) -> int:

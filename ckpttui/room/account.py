@@ -10,7 +10,7 @@ from ckpttui.model.demand import RoomRequest
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.model.gpu import LEAST_FREE as LEAST_FREE
 from ckpttui.room import budget
-from ckpttui.room.budget import HOST_RESERVE, in_other_transitions
+from ckpttui.room.budget import HOST_RESERVE
 from ckpttui.support.text import MIB
 
 Room = Mapping[str, int]  # bytes, by a GPU's UUID
@@ -71,13 +71,19 @@ def is_storable(process: Process, snapshot: Snapshot) -> bool:
 def most_movable_bytes(process: Process, snapshot: Snapshot) -> int:
     """How much it may hold on its GPU, and still make way for whichever sleeper comes back.
 
-    That sleeper hands its own pages over, and needs no more room than it has when it runs.
+    That sleeper hands its own pages over, and needs no more room than it has when it runs. The
+    same holds for both sides of a switch that is under way.
     """
     storable = budget.storable_bytes(process, snapshot) + process.zero_bytes
+    others = [each for each in snapshot.processes if each.id != process.id]
+    for each in others:
+        if each.ledger.in_transition and each.ledger.record:
+            storable += each.host_copy_bytes + (each.ledger.record.host_claim_bytes or 0)
     limits = [
         (storable + each.host_copy_bytes - budget.spare_copy_bytes(each), each.footprint_bytes or 0)
-        for each in snapshot.processes
-        if each.is_asleep and each.id != process.id and {*each.gpu_uuids} & {*process.gpu_uuids}
+        for each in others
+        if each.is_asleep and not each.ledger.in_transition
+        if {*each.gpu_uuids} & {*process.gpu_uuids}
     ]
     binding = [most for most, need in limits if most < need]
     return min(binding) if binding else max((most for most, _ in limits), default=storable)
@@ -133,10 +139,18 @@ def total(*rooms: Room) -> Room:
     return sum(map(Counter, rooms), Counter[str]())
 
 
+def most_held(gpu: Gpu, unmatched: list[Process], snapshot: Snapshot) -> int:
+    """The most that processes whose pids NVML does not know can hold on this GPU."""
+    count = sum(gpu in snapshot.gpus_of(process) for process in unmatched)
+    matched = {process.pid for process in snapshot.processes if process.shares}
+    sizes = [share.bytes or 0 for share in gpu.shares or () if share.pid not in matched]
+    return sum(sorted(sizes)[-count:]) + gpu.unlisted_bytes if count else 0
+
+
 def being_restored(snapshot: Snapshot, beside: Sequence[Process] = ()) -> list[Process]:
     """Those that other transitions are restoring. NVML omits a process until that is over."""
     unread, found = {failure.pid for failure in snapshot.read_failures}, []
-    for each in in_other_transitions(list(beside), snapshot):
+    for each in _in_other_transitions(beside, snapshot):
         record, service = each.ledger.record, each.service
         assert record
         coming = each.ledger.in_transition and record.destination is not State.CHECKPOINTED
@@ -210,6 +224,18 @@ class Account:
         staying += unowned + sum(each.bytes or 0 for each in gpu.other_shares)
         own = sum(_footprint(each).get(gpu.uuid, 0) for each in processes)
         return (gpu.free_bytes or 0) + (gpu.used_bytes or 0) - staying - own
+
+
+def _in_other_transitions(members: Sequence[Process], snapshot: Snapshot) -> list[Process]:
+    """The processes that some other worker is moving, or was until it was killed."""
+    ours = {each.ledger.record.runner for each in members if each.ledger.record}
+    ids = {each.id for each in members}
+    return [
+        each
+        for each in snapshot.processes
+        if each.ledger.record and each.ledger.record.runner and each.id not in ids
+        if not (each.ledger.in_transition and each.ledger.record.runner in ours)
+    ]
 
 
 def _taken_by(count: int, gpu: Gpu) -> int:

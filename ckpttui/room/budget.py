@@ -7,7 +7,9 @@ other transitions have claimed and not yet taken counts as taken.
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from ckpttui.model import AWAY, Gpu, Limit, Process, Record, Snapshot, State
+from msgspec.structs import replace
+
+from ckpttui.model import AWAY, Limit, Process, Record, Snapshot, State
 from ckpttui.support.text import GIB, MIB
 
 HOST_MEMORY = "Host memory"
@@ -73,7 +75,7 @@ def room_for_copy(process: Process, snapshot: Snapshot) -> int:
 def rooms_for_copy(process: Process, snapshot: Snapshot) -> dict[str, int]:
     """The same under each of its limits, by name."""
     claimed = claimed_by_others([process], snapshot)
-    return {x.name: room - claimed[x.name] for x, room in _limits_for_copy(process, snapshot)}
+    return {x.name: x.room_bytes - claimed[x.name] for x in _limits_for_copy(process, snapshot)}
 
 
 def spare_copy_bytes(process: Process) -> int:
@@ -90,8 +92,8 @@ def others_lack(process: Process, snapshot: Snapshot) -> int:
     for _, record in _others_that_leave([process], snapshot):
         names = (HOST_MEMORY, *record.memory_limits)
         wanted.update(dict.fromkeys(names, record.host_wanted_bytes))
-    rooms = _limits_for_copy(process, snapshot)
-    return max(0, *(wanted[x.name] and wanted[x.name] - room for x, room in rooms))
+    limits = _limits_for_copy(process, snapshot)
+    return max(0, *(wanted[x.name] and wanted[x.name] - x.room_bytes for x in limits))
 
 
 def keepable_bytes(process: Process, snapshot: Snapshot, copy_bytes: int) -> int:
@@ -102,8 +104,8 @@ def keepable_bytes(process: Process, snapshot: Snapshot, copy_bytes: int) -> int
     if process.traits and process.traits.limits_hidden:
         return 0
     claimed, most = claimed_by_others([process], snapshot), []
-    for limit, room in _limits_for_copy(process, snapshot):
-        spare = room + copy_bytes - claimed[limit.name]
+    for limit in _limits_for_copy(process, snapshot):
+        spare = limit.room_bytes + copy_bytes - claimed[limit.name]
         reserve = spare // 2
         most.append(
             spare - (min(reserve, _RESERVE_BESIDE_KEPT_COPIES) if limit.covers_ckpttui else reserve)
@@ -137,10 +139,10 @@ def _spare_copies_beside(process: Process, snapshot: Snapshot) -> int:
     return sum(spare_copy_bytes(each) for each in others if not each.ledger.in_transition)
 
 
-def _limits_for_copy(process: Process, snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
+def _limits_for_copy(process: Process, snapshot: Snapshot) -> Iterator[Limit]:
     extra = kept_free_of_copies(snapshot.memory_total_bytes or 0) - HOST_RESERVE
     for limit in limits_of(process, snapshot):
-        yield limit, limit.room_bytes - (extra if limit.name == HOST_MEMORY else 0)
+        yield replace(limit, room_bytes=limit.room_bytes - extra * (limit.name == HOST_MEMORY))
 
 
 def _others_that_leave(
@@ -152,23 +154,3 @@ def _others_that_leave(
         leaves = record and (record.destination in AWAY or record.host_wanted_bytes)
         if record and leaves and process.ledger.in_transition and process.id not in ids:
             yield process, record
-
-
-def in_other_transitions(members: list[Process], snapshot: Snapshot) -> list[Process]:
-    """The processes that some other worker is moving, or was until it was killed."""
-    ours = {each.ledger.record.runner for each in members if each.ledger.record}
-    ids = {each.id for each in members}
-    return [
-        each
-        for each in snapshot.processes
-        if each.ledger.record and each.ledger.record.runner and each.id not in ids
-        if not (each.ledger.in_transition and each.ledger.record.runner in ours)
-    ]
-
-
-def most_held(gpu: Gpu, unmatched: list[Process], snapshot: Snapshot) -> int:
-    """The most that processes whose pids NVML does not know can hold on this GPU."""
-    count = sum(gpu in snapshot.gpus_of(process) for process in unmatched)
-    matched = {process.pid for process in snapshot.processes if process.shares}
-    sizes = [share.bytes or 0 for share in gpu.shares or () if share.pid not in matched]
-    return sum(sorted(sizes)[-count:]) + gpu.unlisted_bytes if count else 0

@@ -127,6 +127,7 @@ def test_a_freeze_with_no_room_for_its_zeros_leaves_them_out(rig, short):
     seen = listed(job.pid)
     assert (seen["state"], seen["frozen_bytes"] // MIB) == ("checkpointed", 205)
     assert 30 * MIB <= seen["ram_bytes"] <= 50 * MIB
+    assert "200 MiB of it was parked" in cli("image", "map", job.pid).stderr
     cli("thaw", job.pid)
     assert job.order("verify") and listed(job.pid)["ram_bytes"] == 0
 

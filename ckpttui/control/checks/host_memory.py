@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from ckpttui.control.checks import risky, warn
 from ckpttui.model import Process, Snapshot, State
 from ckpttui.model.events import Check, Verdict
+from ckpttui.room.account import most_held
 from ckpttui.room.budget import (
     HOST_MEMORY,
     IMAGE_OVERHEAD,
@@ -13,7 +14,6 @@ from ckpttui.room.budget import (
     claimed_by_others,
     limits_of,
     memory_for_image,
-    most_held,
 )
 from ckpttui.support.text import size
 
@@ -54,10 +54,10 @@ def in_host_memory(
         image = memory_for_image(footprint)
         # A host copy goes back at the lock. One that has outlasted the lock stays beside the image.
         copy = process.host_copy_bytes if process.state is State.RUNNING else 0
-        need = max(0, image - process.helper.spare_bytes - copy)
-        resident = min(need, IN_FLIGHT) if process.pid in with_file else need
-        if process.parked and process.pid in with_file:  # that much of its copy goes to disk first
-            resident = max(0, resident - process.host_copy_bytes)
+        resident = need = max(0, image - process.helper.spare_bytes - copy)
+        if process.pid in with_file:  # then that much of a parked process's copy goes to disk first
+            freed = process.host_copy_bytes if process.parked else copy
+            resident = max(0, min(image - process.helper.spare_bytes, IN_FLIGHT) - freed)
         for limit in limits_of(process, snapshot):
             # An image takes its addresses wherever its bytes are.
             needs[limit.name] += need + process.parked_bytes if limit.on_addresses else resident

@@ -9,7 +9,6 @@ from ckpttui.model import Gpu, Process, Snapshot
 from ckpttui.model.events import Check, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.room import account, obstacles
-from ckpttui.room.budget import most_held
 from ckpttui.support.text import MIB, size
 
 GPU_ROOM = "gpu-room"
@@ -166,7 +165,9 @@ def _on_gpu(
     hoped_for = 0
     if not gpu.unified:  # With unified memory, the image fills what a freeze frees.
         free += sum(each.bytes or 0 for each in gpu.shares or () if each.pid in gone)
-        hoped_for = most_held(gpu, [each for each in leaving if each.gpu_bytes is None], snapshot)
+        hoped_for = account.most_held(
+            gpu, [each for each in leaving if each.gpu_bytes is None], snapshot
+        )
     if free < need:
         free += hoped_for
     else:
