@@ -38,12 +38,14 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 class CudaUse(StrEnum):
     """How far the program got with CUDA."""
 
+    NVML_ONLY = "nvml only"  # as a monitor that polls the GPU
     INIT_FAILED = "init failed"
     INIT_ONLY = "init only"
     CONTEXT = "context"
 
 
 _FDS_AND_VMAS = {
+    CudaUse.NVML_ONLY: (8, 1),
     CudaUse.INIT_FAILED: (0, 0),
     CudaUse.INIT_ONLY: (7, 3),
     CudaUse.CONTEXT: (23, 31),
@@ -252,7 +254,7 @@ class Context:
         threading.Thread(target=self._handle_events, daemon=True).start()
 
     def _lock(self, timeout: float) -> int:
-        if self._progress is CudaUse.INIT_FAILED:
+        if self._progress in (CudaUse.NVML_ONLY, CudaUse.INIT_FAILED):
             signal.raise_signal(signal.SIGSEGV)
         remaining = max(0.0, self._kernel_ends_at - time.monotonic())
         _stay_busy(min(remaining, timeout or remaining))
@@ -360,8 +362,10 @@ class Context:
         fds, vmas = _FDS_AND_VMAS[self._progress]
         names = ["ctl", "-uvm"] + [str(self._slot.gpu_index)] * fds
         self._fds = [os.open(prefix + name, os.O_RDONLY) for name in names[:fds]]
-        for fd in self._fds[1:2] + self._fds[:1] * (vmas - 1):
-            address = self.libcuda.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+        # The first is the page of the GPU's figures, which can only be read.
+        for number, fd in enumerate((self._fds[:2] + self._fds[:1] * vmas)[:vmas]):
+            access = mmap.PROT_READ | (mmap.PROT_WRITE if number else 0)
+            address = self.libcuda.mmap(None, mmap.PAGESIZE, access, mmap.MAP_PRIVATE, fd, 0)
             self._vmas.append(address)
 
     def _close_devices(self, keep: int) -> None:

@@ -29,6 +29,7 @@ class Holdings(NamedTuple):
     ipc_files: frozenset[str] = frozenset()
     helper_fd: int | None = None
     holds_uvm: bool = False
+    maps_to_write: bool = False  # one of NVIDIA's devices
     has_other_nvidia_library: bool = False
     has_xla: bool = False
     has_video_codec: bool = False
@@ -37,8 +38,8 @@ class Holdings(NamedTuple):
 
     @property
     def cuda_is_initialised(self) -> bool | None:
-        """NVML opens the UVM device too, but maps nothing. OpenGL maps, but leaves UVM closed."""
-        return None if self.nvidia_vmas is None else bool(self.nvidia_vmas and self.holds_uvm)
+        """NVML opens the UVM device too, but maps only to read. OpenGL leaves UVM closed."""
+        return None if self.nvidia_vmas is None else self.maps_to_write and self.holds_uvm
 
 
 def read_holdings(pid: int, device_prefix: str) -> Holdings:
@@ -49,7 +50,7 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         return Holdings()
     if not mappings:  # its main thread has ended, and /proc shows both only through that one
         return Holdings()
-    nvidia = [each.path for each in mappings if each.path.startswith(device_prefix)]
+    nvidia = [each for each in mappings if each.path.startswith(device_prefix)]
     paths, devices = {each.path for each in mappings}, os.path.dirname(device_prefix)
     return Holdings(
         nvidia_fds=sum(path.startswith(device_prefix) for path in files.values()),
@@ -58,6 +59,7 @@ def read_holdings(pid: int, device_prefix: str) -> Holdings:
         ipc_files=frozenset(each.file_id for each in mappings if "/cuda.shm." in each.path),
         helper_fd=helper_status_fd(pid, files),
         holds_uvm=f"{device_prefix}-uvm" in files.values(),
+        maps_to_write=any("w" in each.permissions for each in nvidia),
         has_other_nvidia_library=any(map(_OTHER_NVIDIA_LIBRARY.search, paths)),
         has_xla=any(map(_XLA.search, paths)),
         has_video_codec=any(map(_VIDEO_CODEC.search, paths)),

@@ -25,6 +25,7 @@ from helpers import (
 from ckpttui.control.runner import run
 from ckpttui.helper.attach import attach
 from ckpttui.helper.status import Option
+from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads, target_of
 from ckpttui.model import Goal
 from ckpttui.model.events import Request
@@ -243,6 +244,15 @@ def test_a_process_whose_init_failed_gets_no_step(before):
         cli("--action", "lock", "--pid", job.pid, code=1)
         assert job.pid not in [each["pid"] for each in cli_json("list")["processes"]]
         assert job.poll() is None
+
+
+def test_a_monitor_that_polls_nvml_is_not_taken_for_a_cuda_process():
+    polls = "from pynvml import *; nvmlInit(); gpu = nvmlDeviceGetHandleByIndex(0); "
+    polls += "nvmlDeviceGetUtilizationRates(gpu), nvmlDeviceGetPowerUsage(gpu), "
+    with python(polls + "nvmlDeviceGetTemperature(gpu, 0)") as job:
+        print([each for each in procfs.mappings(job.pid) if each.path.startswith("/dev/nvidia")])
+        assert job.pid not in [each["pid"] for each in cli_json("list")["processes"]]
+        assert "no GPU" in cli("freeze", job.pid, "--force", code=3).stderr
 
 
 def test_a_heap_is_not_taken_for_an_image():

@@ -32,8 +32,9 @@ def test_one_whose_init_failed_is_sent_no_step(rig, arguments, code):
     assert job.order("report")["steps"] == []
 
 
-def test_it_is_not_listed_and_a_tree_goes_on_without_it(rig):
-    worker, job = rig.start(progress="init failed"), rig.start()
+@pytest.mark.parametrize("progress", ["init failed", "nvml only"])
+def test_it_is_not_listed_and_a_tree_goes_on_without_it(rig, progress):
+    worker, job = rig.start(progress=progress), rig.start()
     assert [each.pid for each in ckpttui.list_processes()] == [job.pid]
     frozen = cli_json("freeze", os.getpid(), "--tree")["processes"]
     assert [(each["pid"], each["state"]) for each in frozen] == [(job.pid, "checkpointed")]
