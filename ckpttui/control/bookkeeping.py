@@ -80,7 +80,7 @@ class Bookkeeper:
                 wake=earlier.wake,
                 loans=entry.loans,
             )
-        self._write(record)
+        self.write(record)
 
     def footprint(self, pid: int) -> tuple[Share, ...]:
         return self._records[pid].footprint
@@ -98,13 +98,13 @@ class Bookkeeper:
                 held_nothing=member.shares == (),
                 guarded=guarded,
             )
-        self._write(record)
+        self.write(record)
 
     def claim(self, pid: int, claimed: int, wanted: int) -> None:
         """Tells other transitions how much more host memory the process may take, and would."""
         record = self._records[pid]
         if (record.host_claim_bytes or 0, record.host_wanted_bytes) != (claimed, wanted):
-            self._write(replace(record, host_claim_bytes=claimed, host_wanted_bytes=wanted))
+            self.write(replace(record, host_claim_bytes=claimed, host_wanted_bytes=wanted))
 
     def found_image(self, pid: int, image: Span | None) -> None:
         self._records[pid] = replace(self._records[pid], image=image)
@@ -112,7 +112,7 @@ class Bookkeeper:
     def close(self, member: Process, state: State | None) -> None:
         record = replace(self._records[member.pid], work=_work_of(member)).at_rest()
         is_back = state is State.RUNNING or (state is State.LOCKED and not member.parked_bytes)
-        self._write(record.unfrozen() if is_back else record)
+        self.write(record.unfrozen() if is_back else record)
 
     def record_wake_rules(self, members: tuple[Process, ...]) -> None:
         """After a freeze, its rule replaces any earlier one. A plain freeze leaves none."""
@@ -128,7 +128,7 @@ class Bookkeeper:
                 if (wake, loans) != (earlier, record.loans if record else ()):
                     self._ledger.amend(member.id, record, wake=wake, loans=loans)
 
-    def _write(self, record: Record) -> None:
+    def write(self, record: Record) -> None:
         self._records[record.process.pid] = record = replace(record, written_at=time.time())
         with self._tolerating_failure():
             self._ledger.write(record)

@@ -21,7 +21,6 @@ from ckpttui.host import procfs
 from ckpttui.model import Target
 
 _SYS_MEMFD_CREATE, _SYS_CLOSE = 319, 3
-_MFD_CLOEXEC = 1  # conda's Python leaves it out of `os`
 _CALL_DEADLINE = 5.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EINTR)
 _LOADER_TIMEOUT = 3.0
@@ -108,7 +107,7 @@ def _load(target: Target) -> None:
             thread.call(function, sigreturn, *arguments, deadline=_CALL_DEADLINE)
 
         name = f"ckpttui-boost-{os.urandom(4).hex()}"
-        call(syscall, _SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC)
+        call(syscall, _SYS_MEMFD_CREATE, name.encode(), library.MFD_CLOEXEC)
         fd = _fill_memfd(pid, name)
         cleanup.callback(call, syscall, _SYS_CLOSE, fd)
         _await_free_loader(memory, mappings)

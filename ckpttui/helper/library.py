@@ -11,6 +11,7 @@ from ckpttui.host import cgroups
 from ckpttui.support import files
 
 PATH = Path(__file__).with_name("libckpttui-helper.so")
+MFD_CLOEXEC = 1  # for a memfd that holds the library; conda's Python leaves it out of `os`
 # For the benchmark, which measures some of the speed-ups alone.
 SPEEDUPS_VARIABLE = "CKPTTUI_SPEEDUPS"
 _INJECTION_VARIABLE, _CHAINED_VARIABLE = "CUDA_INJECTION64_PATH", "CKPTTUI_CHAINED_INJECTION"

@@ -15,7 +15,7 @@ from ckpttui.errors import Refused, StepFailed
 from ckpttui.host.procfs import own_pid
 from ckpttui.saved import connections, terminals
 from ckpttui.saved.manifest import Surroundings
-from ckpttui.saved.namespaces import Namespace
+from ckpttui.saved.namespaces import OURS, Namespace
 from ckpttui.support import log
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -54,7 +54,7 @@ class PidTaken(StepFailed):
 class Criu(NamedTuple):
     path: str
     version: str
-    namespace: Namespace = Namespace()  # It runs there.
+    namespace: Namespace = OURS  # It runs there.
 
     def dump(
         self, pid: int, directory: Path, surroundings: Surroundings, shared_names: Iterable[str]
@@ -181,3 +181,8 @@ def _explain(verb: str, code: int, output: str) -> str:
             if re.search(pattern, error):
                 return f"CRIU says: {error.rstrip('.')}. {remedy}. {rest}"
     return f"CRIU says: {errors[0].rstrip('.')}. {rest}"
+
+
+def name_of(path: str | bytes) -> bytes:
+    """What CRIU calls the file at this absolute path, for giving a restore another in its place."""
+    return os.fsencode(path).removeprefix(b"/")

@@ -43,14 +43,25 @@ class Namespace(NamedTuple):
     def holds(self, pid: int) -> bool:
         return _are_alike(pid, self.init or os.getpid(), (*_OWN_KINDS, *_SHARED_KINDS))
 
-    def pids(self) -> dict[int, int]:
-        """Maps the pid that each of its processes knows to the one that ckpttui sees."""
+    def status(self, own_pid: int) -> procfs.Status:
+        """Of the process that has this pid inside. It comes from the namespace's own /proc."""
+        if not self.init:
+            return procfs.status(own_pid)
+        return procfs.Status(procfs.read(self.init, f"root/proc/{own_pid}/status"))
+
+    def outer_pids(self, own_pids: Sequence[int]) -> dict[int, int]:
+        """Maps the pids that its processes know to those that ckpttui sees."""
+        if not self.init:
+            return {pid: pid for pid in own_pids}
         found = {}
         for pid in procfs.pids():
             with suppress(*procfs.GONE, PermissionError):
                 if self.holds(pid):
                     found[procfs.own_pid(pid)] = pid
-        return found
+        return {pid: found[pid] for pid in own_pids if pid in found}
+
+
+OURS = Namespace()
 
 
 def of(pid: int) -> Namespace:
@@ -65,7 +76,7 @@ def of(pid: int) -> Namespace:
                 and os.path.samefile(f"/proc/{ancestor}/root", "/")
             ):
                 return Namespace(ancestor)
-    return Namespace()
+    return OURS
 
 
 @contextmanager

@@ -12,8 +12,9 @@ import psutil
 from ckpttui.host import procfs
 from ckpttui.model import ProcessId
 from ckpttui.saved import namespaces
-from ckpttui.saved.criu import SHARED_MEMORY
+from ckpttui.saved.criu import SHARED_MEMORY, name_of
 from ckpttui.saved.manifest import Stream, Surroundings
+from ckpttui.saved.namespaces import Namespace
 
 _TERMINAL = re.compile(r"/dev/(pts/\d+|ptmx|tty\w*|console)")
 _EPOLL = "anon_inode:[eventpoll]"
@@ -55,12 +56,12 @@ def read(root: int) -> list[TreeProcess]:
     return processes
 
 
-def resident_bytes(pids: tuple[int, ...]) -> int:
+def resident_bytes(pids: tuple[int, ...], inside: Namespace = namespaces.OURS) -> int:
     """Adds up the memory that no file on disk backs, which is what CRIU saves."""
     total = 0
     for pid in pids:
         with suppress(*procfs.GONE):
-            status = procfs.status(pid)
+            status = inside.status(pid)
             total += (status.number("RssAnon") or 0) + (status.number("RssShmem") or 0)
     return total
 
@@ -95,12 +96,12 @@ def _stream(pid: int, fd: int) -> Stream | None:
     if target.startswith((b"pipe:", b"socket:")):
         return Stream(fd, target)
     if _TERMINAL.fullmatch(os.fsdecode(target)):
-        return Stream(fd, target.removeprefix(b"/"))
+        return Stream(fd, name_of(target))
     # CRIU refuses a file that has grown since the save, unless it is open only to append.
     flags = int(procfs.Status(procfs.read(pid, f"fdinfo/{fd}")).words("flags")[0], 8)
     appends = flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
     if fd and stat.S_ISREG(found.st_mode) and found.st_nlink and not appends:
-        return Stream(fd, target.removeprefix(b"/"))
+        return Stream(fd, name_of(target))
     return None
 
 

@@ -21,7 +21,7 @@ from ckpttui.helper import library
 from ckpttui.host import procfs
 from ckpttui.model import Goal, Selection, State, resolve
 from ckpttui.model.events import Outcome, Request
-from ckpttui.saved import namespaces
+from ckpttui.saved import namespaces, tree
 from ckpttui.support.text import MIB
 
 pytestmark = pytest.mark.usefixtures("place")
@@ -179,6 +179,8 @@ def test_a_taken_pid_is_no_obstacle_to_a_load_or_to_the_next_save(engine, place)
         assert worker.order("eval", code="int(os.readlink('/proc/self'))") == worker.pid
         assert openings() == 2 and worker.order("verify") and listed(pid)["guarded"]
         assert "running already" in cli("load", place, code=3).stderr
+        inside = tree.resident_bytes((worker.pid,), namespaces.of(pid))
+        assert inside == pytest.approx(tree.resident_bytes((pid,)), rel=0.1)
 
         init = psutil.Process(namespaces.of(pid).init)
         cli("save", procfs.stat(pid).parent, place.with_name("again"), "--stop")

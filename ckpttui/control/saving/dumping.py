@@ -50,7 +50,7 @@ def dump(
             raise StepFailed(f"Its GPU data was not written: {error.strerror}{remedy}") from None
         helpers = _copy_helpers(members, path)
         program.dump(pids[0], path, surroundings, shared_names)
-        gpu_files = {x.name: _criu_name(os.path.realpath(x)) for x in directory.gpu_files(path)}
+        gpu_files = {x.name: criu.name_of(os.path.realpath(x)) for x in directory.gpu_files(path)}
         sizes = {each.name: each.stat().st_size for each in sorted(path.iterdir())}
         directory.make_private(path, sizes)
         sums = checksums.compute(path, [name for name in sizes if name not in gpu_files])
@@ -91,12 +91,8 @@ def _copy_helpers(members: list[Process], path: Path) -> dict[str, bytes]:
     helpers = {}
     for number, (mapped, source) in enumerate(sources.items()):
         shutil.copyfile(source, path / (name := f"helper-{number}.so"))
-        helpers[name] = _criu_name(mapped)
+        helpers[name] = criu.name_of(mapped)
     return helpers
-
-
-def _criu_name(path: str) -> bytes:
-    return os.fsencode(path).removeprefix(b"/")
 
 
 def _as_saved(member: Process, disk_bytes: int) -> SavedProcess:

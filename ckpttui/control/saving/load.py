@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from ckpttui.control.bookkeeping import rule_of
+from ckpttui.control.bookkeeping import Bookkeeper, rule_of
 from ckpttui.control.saving import nvml, restoring
 from ckpttui.control.saving.transition import SaveOrLoad
 from ckpttui.control.signals import send_signal
@@ -15,7 +15,7 @@ from ckpttui.errors import BadFile, CkpttuiError, HelperUnavailable, StepFailed
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs
 from ckpttui.model import Freezer, Goal, ProcessId, Record, Selection, State
-from ckpttui.model.events import Finished, Notice, Outcome, Request, Standing
+from ckpttui.model.events import Finished, Outcome, Request, Standing
 from ckpttui.saved import directory, manifest
 from ckpttui.saved.manifest import Manifest, SavedProcess
 
@@ -62,6 +62,7 @@ class Load(SaveOrLoad):
         for pid in selection.pids:
             self._locks.take_process(pid)  # If another ckpttui has the lock, the thaw reports it.
         snapshot, members, pages = self._monitor.snapshot(selection), [], []
+        bookkeeper = Bookkeeper(self._host.ledger, self._request, self._emit)
         for member in saved.members:
             process = snapshot.process(pids.get(member.pid, 0))
             if not (process and process.service):
@@ -74,6 +75,7 @@ class Load(SaveOrLoad):
                     pages.append(cleanup.enter_context(page))
                     page.write(was_loaded=1, timeout=0)  # The sharer that it had is not this one.
             record = self._record(process.id, process.service.tid, member, saved)
+            bookkeeper.write(record)
             members.append(replace(process, ledger=replace(process.ledger, record=record)))
         self._plan = replace(self._plan, members=tuple(members))
         self._emit(self._plan)
@@ -85,7 +87,7 @@ class Load(SaveOrLoad):
         self, process: ProcessId, tid: int, member: SavedProcess, saved: Manifest
     ) -> Record:
         """A loaded process has a new start time, which matches no old record."""
-        record = Record(
+        return Record(
             process,
             time.time(),
             saved.operator,
@@ -98,12 +100,6 @@ class Load(SaveOrLoad):
             wake=rule_of(self._request),
             guarded=member.guarded,
         )
-        try:
-            self._host.ledger.write(record)
-        except OSError as error:
-            where = self._host.ledger.directory
-            self._emit(Notice(f"Going on unrecorded: {error.strerror} in {where}"))
-        return record
 
 
 def _identities(pids: Iterable[int]) -> list[ProcessId]:

@@ -2,10 +2,11 @@
 
 import os
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from ckpttui.control.saving.load_plan import is_any_pid_taken
-from ckpttui.control.saving.progress import Progress, reported
+from ckpttui.control.saving.progress import reported
 from ckpttui.helper import library
 from ckpttui.model.events import Emit, Notice, Phase, Task
 from ckpttui.saved import checksums, criu, directory, manifest, namespaces, tree
@@ -14,7 +15,6 @@ from ckpttui.saved.namespaces import Namespace
 from ckpttui.support import files, paths
 
 _OUTPUTS = {1: "stdout", 2: "stderr"}
-_MFD_CLOEXEC = 1  # conda's Python leaves it out of `os`
 
 
 def restore(path: Path, shown_as: str, saved: Manifest, emit: Emit) -> dict[int, int]:
@@ -35,13 +35,20 @@ def restore(path: Path, shown_as: str, saved: Manifest, emit: Emit) -> dict[int,
         progress.begin(Phase.DISK, lambda: min(verified, size) // 2)
         manifest.verify(saved, checksums.compute(path, saved.host_files, on_read), shown_as)
         outputs = _new_outputs(saved)
+
+        def restore_in(namespace: Namespace) -> dict[int, int]:
+            resident = partial(tree.resident_bytes, saved.pids, namespace)
+            progress.begin(Phase.CRIU, lambda: (size + resident()) // 2)
+            _run_criu(namespace, path, saved, outputs)
+            return namespace.outer_pids(saved.pids)
+
         pids = None
         if not is_any_pid_taken(saved):
             with suppress(criu.PidTaken):
-                pids = _restore_in(Namespace(), path, saved, outputs, progress)
+                pids = restore_in(namespaces.OURS)
         if pids is None:
             with namespaces.created(max(saved.tids)) as namespace:
-                pids = _restore_in(namespace, path, saved, outputs, progress)
+                pids = restore_in(namespace)
     for stream, file in outputs.items():
         if stream.fd:
             emit(Notice(f"Its {_OUTPUTS[stream.fd]} goes to {file}"))
@@ -50,19 +57,9 @@ def restore(path: Path, shown_as: str, saved: Manifest, emit: Emit) -> dict[int,
     return pids
 
 
-def _restore_in(
-    namespace: Namespace,
-    path: Path,
-    saved: Manifest,
-    outputs: dict[manifest.Stream, Path],
-    progress: Progress,
-) -> dict[int, int]:
-    def tree_pids() -> dict[int, int]:
-        seen = namespace.pids() if namespace.init else {pid: pid for pid in saved.pids}
-        return {pid: seen[pid] for pid in saved.pids if pid in seen}
-
-    size = directory.page_bytes(path)
-    progress.begin(Phase.CRIU, lambda: (size + tree.resident_bytes((*tree_pids().values(),))) // 2)
+def _run_criu(
+    namespace: Namespace, path: Path, saved: Manifest, outputs: dict[manifest.Stream, Path]
+) -> None:
     with ExitStack() as cleanup:
         fds: dict[bytes, int] = {}
 
@@ -75,10 +72,9 @@ def _restore_in(
         for name, key in saved.gpu_files.items():
             replace_file(key, namespace.open(path / name, os.O_RDONLY))
         for name, key in saved.helpers.items():  # The directory may allow no code to run from it.
-            replace_file(key, os.memfd_create(library.PATH.name, _MFD_CLOEXEC))
+            replace_file(key, os.memfd_create(library.PATH.name, library.MFD_CLOEXEC))
             Path(f"/proc/self/fd/{fds[key]}").write_bytes((path / name).read_bytes())
         criu.find()._replace(namespace=namespace).restore(path, saved.surroundings, fds)
-    return tree_pids()
 
 
 def _new_outputs(saved: Manifest) -> dict[manifest.Stream, Path]:
