@@ -231,6 +231,9 @@ class Round:
             if not self._is_any_busy(ours):
                 self._start_chore(CheckThaw(want.due.members, self._now))
             return
+        # A park frees whole slices, and its trial keeps a little. What it gives shows afterwards.
+        if any(grant.waiter.ids[0].pid in order.waiters for order in self._evictions().values()):
+            return
         wished = self._wished_for_growth(ours[0]) if want.kind is Kind.GROW else {}
         is_easing = any(self._account.coming.get(gpu) for gpu in grant.lacking)
         parkers = () if is_easing else [x for x in self._holders if x.may_park and not x.pinned]
@@ -287,7 +290,10 @@ class Round:
         contested = {gpu for grant in grants if grant.ready for gpu in grant.waiter.need}
         for grant in (x for x in grants if contested.isdisjoint(x.waiter.need)):
             want, ours = self._wants[grant.waiter.ids], self._members_of(grant.waiter.ids)
-            leaving = [x for x in self._leaving() if want.need.keys() & x.process.gpu_uuids]
+            evictions = self._evictions()
+            leaving = [
+                x for x in self._members_of(evictions) if want.need.keys() & x.process.gpu_uuids
+            ]
             if (
                 want.kind is Kind.THAW
                 and want.due.owner == self._state.sharer
@@ -295,7 +301,7 @@ class Round:
                 and not self._is_any_busy(ours)
                 and all(self._members[each.id].is_moving for each in grant.leaving)
                 and leaving
-                and all(isinstance(x.place, Leaving) and x.place.order.park_bytes for x in leaving)
+                and all(evictions[each.process.id].park_bytes for each in leaving)
             ):
                 parkings = (each.process.helper.parking for each in leaving)
                 if all(each and each.is_proven for each in parkings):
@@ -303,9 +309,13 @@ class Round:
                 else:  # nothing announces the end of a first park's trial
                     self._times.append(self._now + _TRIAL_POLL_INTERVAL)
 
-    def _leaving(self) -> list[Member]:
-        going = (each for each in self._members.values() if isinstance(each.place, Leaving))
-        return [each for each in going if not each.is_stalled(self._now)]
+    def _evictions(self) -> dict[ProcessId, Evict]:
+        """Those that are under way, and can be counted on."""
+        return {
+            identity: each.place.order
+            for identity, each in self._members.items()
+            if isinstance(each.place, Leaving) and not each.is_stalled(self._now)
+        }
 
     def _freeze_idle(self, idle: Sequence[policy.Holder]) -> None:
         for holder in idle:
@@ -313,7 +323,7 @@ class Round:
             if member.polls_nvml and holder.may_park:
                 count = parkable_bytes(member.process, self._snapshot)
             if count or can_freeze_idle(holder, member.process, self._snapshot):
-                if len(self._leaving()) < _MOST_AT_ONCE:
+                if len(self._evictions()) < _MOST_AT_ONCE:
                     reason = f"idle for {duration(holder.idle)}"
                     self._evict([Eviction(member.process, count)], reason)
             elif account.is_storable(member.process, self._snapshot):

@@ -179,6 +179,24 @@ def test_an_idle_one_that_cannot_be_frozen_is_said_to_be_left_alone(monkeypatch)
     assert "neither in host memory nor on disk" in reason(GIB)
 
 
+@pytest.mark.parametrize("cause", ["a trial keeps memory", "NVML's totals are older than its list"])
+def test_nobody_else_is_moved_for_a_waiter_until_its_parks_are_over(cause):
+    arbiter, two = Stepper(), (quiet(parkable(1, 20.5), 9), quiet(parkable(2, 20.5), 5))
+    waiter = short_by(25, *two)
+    arbiter.observe(*two)
+    first, second = only(Evict, arbiter.settle(*two, waiter, at=40))
+    arbiter.tell(Done(first, 41))
+    kept = 1 / 256 if "trial" in cause else 0
+    done = parkable(1, 20.5 + kept, 20, 0.5 + kept, wake=RULE, seconds_since_work=10)
+    host = samples.snapshot(done, parkable(2, 20.5, 1), waiter, uptime=41)
+    (gpu,), late = host.gpus, 0 if kept else GIB // 8
+    gpu = replace(gpu, used_bytes=gpu.used_bytes + late, free_bytes=gpu.free_bytes - late)
+    assert not evicted(arbiter.show(replace(host, gpus=(gpu,)), host.processes))
+    arbiter.tell(Done(second, 42))
+    effects = arbiter.settle(done, parkable(2, 20.5, 5, wake=RULE), waiter, at=42)
+    assert (evicted(effects), bool(only(Thaw, effects))) == ({2: kept} if kept else {}, not kept)
+
+
 def test_room_that_was_coming_anyway_is_not_logged_as_made():
     arbiter, job = Stepper(), running(2, 9)
     arbiter.observe(parkable(1, 70), job)

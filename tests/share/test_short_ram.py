@@ -89,12 +89,13 @@ def test_two_idle_ones_in_a_cgroup_survive_a_third_that_wants_their_room(make_ri
             (group / "cgroup.procs").write_text(str(job.pid))
             cleanup.callback(job.close)
         third = rig.start(4, "third")
-        with sharing("--all") as sharer:
+        with sharing("--all"):
             claimed(rig, *jobs, third)
             assert third.order("allocate", mib=440, zeros=True) == 0
-            # On a busy host, the sharer may go on to freeze one of the two.
-            eventually(lambda: sharer.said().count(" Parked ") >= 2)
-            eventually(lambda: sum(listed(x.pid)["disk_bytes"] or 0 for x in jobs) >= 50 * MIB)
+            # The room may be there a moment before the second park has ended.
+            eventually(lambda: all(listed(job.pid)["parked"] for job in jobs))
+            assert all(job.order("report")["steps"].count("checkpoint") == 1 for job in jobs)
+            assert sum(listed(job.pid)["disk_bytes"] for job in jobs) >= 50 * MIB
         assert int((group / "memory.max_usage_in_bytes").read_text()) < 340 * MIB
 
 
