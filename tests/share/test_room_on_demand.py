@@ -258,3 +258,14 @@ def test_the_memory_of_a_stopped_process_is_neither_promised_nor_waited_for(rig)
         stopped.process.send_signal(signal.SIGCONT)
         sharer.await_status("awake", stopped.pid)
         assert job.order("allocate", mib=100) == 0
+
+
+def test_one_that_loads_with_pauses_lends_its_turn_at_each_and_gets_it_back(rig):
+    """No turn ends here, so the loader would never come back if a pause cost it its own."""
+    busy, loader = asleep(rig.start(150, "busy", zeros=1)), rig.start(120, "loader", zeros=1)
+    with sharing("--all", "--turn", "1h", "--quiet", "0.5s") as sharer:
+        claimed(rig, busy, loader)
+        busy.order("work", percent=90)
+        for pauses in (1, 2):
+            eventually(lambda x=pauses: sharer.of(busy.pid).wakes >= x)
+            assert in_background(loader.order, "allocate", mib=10).result(60) == 0
