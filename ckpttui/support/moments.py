@@ -8,7 +8,7 @@ from datetime import date, datetime, timedelta
 from ckpttui.support.text import parse_duration
 
 EXAMPLES = "7d, 15:00, 'yesterday 15:00', 2026-12-31 or '2026-12-31 15:00'"
-_DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
+_DAYS_AGO = {"today": 0, "yesterday": 1}
 # As durations, these bare numbers would be most of a year, or decades.
 _COMPACT_DATE = re.compile(r"\A(20\d\d)(\d\d)(\d\d)\Z", re.ASCII)
 _SINCE_EPOCH = re.compile(r"(?:@|(?=\d{10}))(\d{1,10}(?:\.\d+)?)", re.ASCII)
@@ -21,8 +21,11 @@ _MOMENT = re.compile(
 )
 
 
-def parse_moment(text: str, now: float | None = None) -> float:
-    """Seconds since the epoch. A duration means that long ago, and a day means its start."""
+def parse_moment(text: str, now: float | None = None, after: float | None = None) -> float:
+    """Seconds since the epoch. A duration means that long ago, and a day means its start.
+
+    A time of day alone means when it last was, or the next if that would not be `after` this.
+    """
     now, words = now or time.time(), " ".join(text.lower().split())
     if words == "now":
         return now
@@ -36,11 +39,19 @@ def parse_moment(text: str, now: float | None = None) -> float:
         raise ValueError(f"{text!r} is not a time; write it like {EXAMPLES}")
     day, offset = found["day"], "+00" if found["utc"] else found["zone"]
     zone = f"{offset}:{found['zone_minutes'] or '00'}" if offset else ""
-    if day in _DAYS_AGO:
-        day = str(date.fromtimestamp(now) - timedelta(_DAYS_AGO[day]))
+    clock = f"T{found['hour'] or 0:0>2}{found['minutes'] or ':00'}{zone}"
+
+    def on(day: object) -> float:
+        moment = datetime.fromisoformat(f"{day}{clock}")
+        return max(0.0, moment.timestamp() + float(found["fraction"] or 0))
+
+    today = date.fromtimestamp(now)
     try:
-        moment = f"{day}T{found['hour'] or 0:0>2}{found['minutes'] or ':00'}{zone}"
-        return max(0.0, datetime.fromisoformat(moment).timestamp() + float(found["fraction"] or 0))
+        if day:
+            return on(today - timedelta(_DAYS_AGO[day]) if day in _DAYS_AGO else day)
+        near = [on(today + timedelta(days)) for days in range(-2, 3)]  # a zone can shift the date
+        last, coming = max(x for x in near if x <= now), min(x for x in near if x > now)
+        return coming if after is not None and last <= after else last
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a time: {error}") from None
 

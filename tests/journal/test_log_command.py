@@ -128,6 +128,8 @@ def test_a_mistake_is_named(journal, options, words):
         ("90m", "2026-03-10 10:30"),
         ("2 hours ago", "2026-03-10 10:00"),
         ("9:05", "2026-03-10 09:05"),
+        ("23:00", "2026-03-09 23:00"),
+        ("today 23:00", "2026-03-10 23:00"),
         ("Yesterday 15:00", "2026-03-09 15:00"),
         ("2026-01-02", "2026-01-02 00:00"),
         ("2026-01-02T03:04:05.500Z", "2026-01-02 03:04:05.500+00:00"),
@@ -144,6 +146,22 @@ def test_a_mistake_is_named(journal, options, words):
 def test_times_as_people_write_them(typed, meant):
     now = datetime(2026, 3, 10, 12).timestamp()
     assert parse_moment(typed, now) == datetime.fromisoformat(meant).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "meant"),
+    [("23:00", "23:30", "09 23:30"), ("23:00", "1:00", "10 01:00"), ("9:00", "17:00", "10 17:00")],
+)
+def test_a_time_of_day_ends_a_period_after_its_start(since, until, meant):
+    now = datetime(2026, 3, 10, 12).timestamp()
+    end = parse_moment(until, now, after=parse_moment(since, now))
+    assert end == datetime.fromisoformat(f"2026-03-{meant}").timestamp()
+
+
+def test_a_period_may_reach_into_the_future_whichever_option_comes_first(journal):
+    since, until = (local(time.time() + x, "%H:%M") for x in (-7200, 7200))
+    found = cli_json("log", "--until", until, "--since", since)
+    assert found["since"] < time.time() < found["until"]
 
 
 @given(st.text("0123456789-:+. dTZ", max_size=25) | st.from_regex(r"\A\d{4}-\d\d-\d\d\Z"))

@@ -16,14 +16,22 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def period_options(command: F) -> F:
-    moment = common.parsed_by(parse_moment)
+    start, end = common.parsed_by(parse_moment), common.parsed_by(_parse_end)
     since = click.option(
-        "--since", metavar="TIME", callback=moment, help=f"From this time on: {EXAMPLES}."
+        "--since",
+        metavar="TIME",
+        callback=start,
+        is_eager=True,
+        help=f"From this time on: {EXAMPLES}.",
     )
     until = click.option(
-        "--until", metavar="TIME", callback=moment, help="Before this time. A date means its start."
+        "--until", metavar="TIME", callback=end, help="Before this time. A date means its start."
     )
     return since(until(command))
+
+
+def _parse_end(text: str) -> float:
+    return parse_moment(text, after=click.get_current_context().params.get("since"))
 
 
 def period(since: float | None, until: float | None) -> tuple[float, float]:
