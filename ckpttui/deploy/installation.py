@@ -24,7 +24,11 @@ _CONFIG_HEADER = """\
 # The policy of this host, for the sharer, the screen and every command.
 # A running sharer reads it again when it changes. See docs/sharing.md in ckpttui's manual.
 """
-_PURPOSES = {units.SHARER: "the sharer's unit", units.LOADER: "loads saved processes at each boot"}
+_PURPOSES = {
+    units.SHARER: "the sharer's unit",
+    units.WAKER: "wakes the sleepers if a stop finds the sharer down",
+    units.LOADER: "loads saved processes at each boot",
+}
 _SHOW_LOG = "journalctl -u ckpttui-share"
 
 Say = Callable[[str], None]
@@ -93,7 +97,7 @@ def install(
     for name, text in unit_texts.items():
         put(_UNITS / name, text.encode(), _PURPOSES[name])
     _systemctl("daemon-reload")
-    _systemctl("enable", *unit_texts)
+    _systemctl("enable", *(name for name in unit_texts if name != units.WAKER))
     was_running = _systemctl("show", "--property=MainPID", "--value", units.SHARER) != "0"
     try:
         _systemctl("restart", units.SHARER)

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 SHARER, LOADER = "ckpttui-share.service", "ckpttui-load.service"
+WAKER = "ckpttui-wake.service"
 
 _SHARER = """\
 # Made by `ckpttui service`, for /etc/systemd/system/ckpttui-share.service.
 [Unit]
 Description=Share GPUs: freeze idle CUDA processes, and thaw them when they have work
-After=nvidia-persistenced.service
+Wants=ckpttui-wake.service
+After=nvidia-persistenced.service ckpttui-wake.service
 StartLimitIntervalSec=0
 
 [Service]
@@ -33,6 +35,22 @@ RestartSec=2
 
 [Install]
 WantedBy=multi-user.target
+"""
+_WAKER = """\
+# Made by `ckpttui service --install`.
+[Unit]
+Description=Wake the sleepers if ckpttui-share is stopped while its sharer is down
+# That unit needs this one through crashes and restarts, and no longer once it has been stopped.
+StopWhenUnneeded=yes
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+{command}
+SyslogIdentifier=ckpttui
+# A thaw runs in a process of its own, which may have to wait for room.
+KillMode=process
+OOMPolicy=continue
 """
 _LOADER = """\
 # Made by `ckpttui service --install --load`.
@@ -58,6 +76,10 @@ def sharer(command: Sequence[str], environment: Mapping[str, str]) -> str:
     return _SHARER.format(command=_command_lines(command, environment))
 
 
+def waker(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    return _WAKER.format(command=_command_lines(command, environment, "ExecStop"))
+
+
 def loader(command: Sequence[str], environment: Mapping[str, str]) -> str:
     return _LOADER.format(command=_command_lines(command, environment))
 
@@ -69,10 +91,12 @@ def report_ready() -> None:
             channel.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
-def _command_lines(command: Sequence[str], environment: Mapping[str, str]) -> str:
+def _command_lines(
+    command: Sequence[str], environment: Mapping[str, str], key: str = "ExecStart"
+) -> str:
     words = (_quoted(word.replace("$", "$$")) for word in command)
     lines = (f"Environment={_quoted(f'{name}={value}')}\n" for name, value in environment.items())
-    return f"{''.join(lines)}ExecStart={' '.join(words)}"
+    return f"{''.join(lines)}{key}={' '.join(words)}"
 
 
 def _quoted(word: str) -> str:

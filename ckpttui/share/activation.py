@@ -30,9 +30,13 @@ def make_active(process: Process, route: Route = Route.AUTO) -> Finished:
     return event
 
 
-def wake_stranded(host: Host, route: Route) -> None:
-    """Has a worker thaw the sleepers whose sharer has ended, each as soon as it fits."""
-    if stranded := [x.id for x in _left_by_a_sharer(Monitor(host, route)) if not x.ledger.wake]:
+def wake_stranded(host: Host, route: Route, operator: str | None = None) -> None:
+    """Has a worker thaw the sleepers whose sharer has ended, each as soon as it fits.
+
+    With an `operator`, those of other people's sharers stay asleep.
+    """
+    left = _left_by_a_sharer(Monitor(host, route), operator)
+    if stranded := [each.id for each in left if not each.ledger.wake]:
         own_id = procfs.identify(os.getpid())
         request = Request(Goal.THAW, (), wait=True, route=route, sharer=own_id, automatic=True)
         *_, event = WorkerClient(request.for_exactly(stranded)).events()
@@ -48,6 +52,7 @@ def still_asleep(host: Host, route: Route) -> list[Process]:
     return away
 
 
-def _left_by_a_sharer(monitor: Monitor) -> list[Process]:
+def _left_by_a_sharer(monitor: Monitor, operator: str | None = None) -> list[Process]:
     away = (x for x in monitor.snapshot().processes if x.state in AWAY and not x.sharing)
-    return [x for x in away if (rule := x.ledger.recorded_wake) and rule.shared]
+    rules = ((each, each.ledger.recorded_wake) for each in away)
+    return [x for x, rule in rules if rule and rule.shared and operator in (None, rule.operator)]

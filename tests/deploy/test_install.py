@@ -68,10 +68,34 @@ def test_it_can_be_repeated_and_then_taken_away_without_a_trace(host):
     assert "not installed" in host.ckpttui("service", "--uninstall").stdout
 
 
+def test_a_crash_wakes_nobody_but_a_stop_before_the_restart_does(host):
+    def crash():
+        before = host.run("systemctl", "show", "--property=MainPID", UNIT)
+        host.run("systemctl", "kill", "--kill-who=main", "--signal=KILL", UNIT)
+        eventually(lambda: host.run("systemctl", "show", "--property=MainPID", UNIT) != before)
+
+    host.ckpttui("service", "--install", "--idle", "0.5s")
+    job = sleeper(host)
+    waker = ["systemctl", "show", "--property=InvocationID,ActiveState", "ckpttui-wake.service"]
+    before = host.run(*waker), job.order("report")["steps"]
+    crash()
+    eventually(lambda: host.succeeds("systemctl", "is-active", UNIT))
+    host.run("systemctl", "restart", UNIT)
+    assert (host.run(*waker), job.order("report")["steps"]) == before
+
+    host.write(f"/run/units/{UNIT}.d/test.conf", "[Service]\nRestartSec=1h\n")
+    host.run("systemctl", "daemon-reload")
+    crash()
+    host.run("systemctl", "stop", UNIT)
+    eventually(lambda: host.listed("kernel")["state"] == "running")
+    assert job.order("verify")
+
+
 def test_uninstall_also_wakes_those_that_a_dead_sharer_left(host):
     host.ckpttui("service", "--install", "--idle", "0.5s")
     job = sleeper(host)
     host.write(f"/run/units/{UNIT}.d/test.conf", "[Service]\nRestart=no\n")
+    host.path("/etc/systemd/system/ckpttui-wake.service").unlink()  # as with a unit made by hand
     host.run("systemctl", "daemon-reload")
     host.run("systemctl", "kill", "--kill-who=main", "--signal=KILL", UNIT)
     eventually(lambda: not host.succeeds("systemctl", "is-active", UNIT))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ckpttui.cli.serving.share import share
 from ckpttui.deploy import installation, units
 from ckpttui.errors import BadSettings, CkpttuiError, Refused
 from ckpttui.helper import library
+from ckpttui.host.system import operator_name
 from ckpttui.model import Route
 from ckpttui.model.selection import REPEATABLE
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE, ledger_directory
@@ -33,6 +35,7 @@ _PACKAGE = Path(ckpttui.__file__).parent
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.option("--install", is_flag=True, help="Set sharing up on this host, and start it.")
 @click.option("--uninstall", is_flag=True, help="Wake the sleepers, and take it all away.")
+@click.option("--stopped", is_flag=True, hidden=True)  # systemd runs this after a stop
 @click.option(
     "--load",
     "loads",
@@ -47,6 +50,7 @@ def service(
     options: common.Globals,
     install: bool,
     uninstall: bool,
+    stopped: bool,
     loads: tuple[Path, ...],
     arguments: tuple[str, ...],
 ) -> None:
@@ -63,6 +67,8 @@ def service(
     """
     if options.demo or options.readonly or options.guard is False:
         raise click.UsageError("A service cannot run with --demo, --readonly or --no-guard")
+    if stopped:
+        return _after_stop(options)
     if loads and not install:
         raise click.UsageError("--load takes a unit of its own, so it needs --install")
     if uninstall:
@@ -111,6 +117,8 @@ def _install(options: common.Globals, given: dict[str, Any], loads: tuple[Path, 
         helper = helper_options(options, None, None)
     _warn_if_not_roots([Path(sys.prefix), _PACKAGE, *filter(Path.exists, [path])])
     unit_texts = {units.SHARER: units.sharer(_command(options, path, "share"), environment)}
+    after_stop = _command(options, path, "service", "--stopped")
+    unit_texts[units.WAKER] = units.waker(after_stop, environment)
     if loads:
         words = ["load", *(str(each.absolute()) for each in loads), "--wake"]
         unit_texts[units.LOADER] = units.loader(_command(options, path, *words), environment)
@@ -120,6 +128,14 @@ def _install(options: common.Globals, given: dict[str, Any], loads: tuple[Path, 
             f"warning: Root's own commands follow the [share] in {own}, and the service does not. "
             f"Move that table to {path}"
         )
+
+
+def _after_stop(options: common.Globals) -> None:
+    """A sharer that had crashed, or was still starting, has woken nobody."""
+    with suppress(BadSettings):
+        if options.read_config().share.keep_asleep:
+            return
+    wake_stranded(options.host, options.route, operator_name())
 
 
 def _uninstall(options: common.Globals) -> None:
