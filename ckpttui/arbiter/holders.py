@@ -83,7 +83,8 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
     if process.state not in (State.RUNNING, *AWAY):
         return f"its state is {process.state or f'unknown: {process.problem}'}", _DOUBTFUL
     if process.state in AWAY and not (rule or process.ledger.recorded_wake or member.wait):
-        return f"it was {'parked' if process.parked else 'frozen'} by hand", _LASTING
+        by_hand = f"it was {'parked' if process.parked else 'frozen'} by hand"
+        return process.freeze_cause or by_hand, _LASTING
     if not on_gpu:
         return None
     if process.parked and not (rule and rule.on_work and not (rule.seconds or rule.borrower)):

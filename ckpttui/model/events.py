@@ -96,7 +96,9 @@ class Request(Struct, frozen=True):
 
     @property
     def cause(self) -> str | None:
-        """Of a thaw that no person asked for just now."""
+        """Of a freeze or a thaw that no person asked for just now."""
+        if self.saved_in and self.goal in (Goal.FREEZE, Goal.SAVE):
+            return "it was frozen for a save"
         is_automatic = self.automatic and self.goal is Goal.THAW
         return self.note[:MAX_NOTE_LENGTH] if is_automatic and self.note else None
 

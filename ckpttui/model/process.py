@@ -9,7 +9,7 @@ from ckpttui.model.identity import ProcessId, ServiceThread, Target
 from ckpttui.model.parking import Parking
 from ckpttui.model.records import Freezer, Pending, Record, Span
 from ckpttui.model.sharing import Sharing
-from ckpttui.model.states import AWAY, Alarm, State, Step
+from ckpttui.model.states import AWAY, Alarm, Goal, State, Step
 from ckpttui.model.terms import Override
 from ckpttui.model.wake import WakeRule
 from ckpttui.support.command_line import shorten
@@ -204,6 +204,12 @@ class Process(Struct, frozen=True):
             replace(x, bytes=x.bytes and max(0, x.bytes + parked - self.reserve_bytes(x.gpu_uuid)))
             for x in self.shares or ()
         )
+
+    @property
+    def freeze_cause(self) -> str | None:
+        """Why it is frozen, if that is only a part of what a person asked for."""
+        record = self.ledger.record
+        return record.cause if record and record.goal is not Goal.THAW else None
 
     @property
     def is_stopped(self) -> bool:

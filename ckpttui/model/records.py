@@ -85,7 +85,7 @@ class Record(Struct, frozen=True):
     wake: WakeRule | None = None
     loans: tuple[ProcessId, ...] = ()  # the borrowers that its GPUs are lent to
     guarded: bool | None = None  # at the freeze
-    cause: str | None = None  # of a thaw that no person asked for just then
+    cause: str | None = None  # of a freeze or a thaw that no person asked for just then
     # The ledger adds these as it writes, so that setting the clock changes no order and no age.
     uptime: float | None = None
     booted_at: float | None = None

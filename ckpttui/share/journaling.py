@@ -143,7 +143,9 @@ class Journaler:
         told.is_away, record = not told.is_away, process.ledger.record
         if told.is_away:
             who = process.freezer.operator if process.freezer else "another tool"
-            return self._add(told, Kind.FREEZE, f"{who} asked for it", **moved)
+            return self._add(
+                told, Kind.FREEZE, process.freeze_cause or f"{who} asked for it", **moved
+            )
         is_ours = (record and record != before.process.ledger.record) or before.process.step
         who, cause = (record.operator, record.cause) if record and is_ours else ("another tool", "")
         reason = order.reason if isinstance(order, Thaw) else cause or f"{who} asked for it"

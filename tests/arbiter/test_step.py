@@ -31,7 +31,7 @@ from ckpttui.arbiter.events import (
 from ckpttui.control.checks import room
 from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
-from ckpttui.model.events import Verdict
+from ckpttui.model.events import Request, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.room import account, budget
 from ckpttui.support.text import GIB, MIB
@@ -374,6 +374,13 @@ def test_a_freeze_by_hand_is_not_woken_by_work():
     arbiter = Stepper()
     assert not only(Thaw, arbiter.settle(frozen(1, wake=None, waiting=True)))
     assert arbiter[1].sharing.left_alone == "it was frozen by hand"
+
+
+def test_the_freeze_within_a_save_is_not_called_one_by_hand():
+    arbiter, request = Stepper(), Request(Goal.FREEZE, (1,), saved_in="/saves/a")
+    record = Record(ProcessId(1, 1000), 0, "ml", request.goal, cause=request.cause)
+    arbiter.observe(frozen(1, wake=None, record=record))
+    assert arbiter[1].sharing.left_alone == "it was frozen for a save"
 
 
 def test_its_own_freeze_is_not_called_one_by_hand_before_the_record_is_read():

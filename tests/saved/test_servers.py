@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import cli, cli_json, command, eventually, listed, start_cli, state
 from real_criu import Loadable, end, flip_a_bit
-from sharers import parkable, sharing
+from sharers import claimed, parkable, sharing
 
 import ckpttui
 from ckpttui.control import runner
@@ -238,6 +238,17 @@ def test_one_that_is_asleep_wakes_with_no_sharer_and_can_be_saved_again(rig, pla
     end(child.pid)
     cli("load", place.with_name("again"))
     assert child.order("verify")
+
+
+def test_the_journal_puts_the_freeze_of_a_shared_process_down_to_its_save(rig, place):
+    child = Loadable(rig)
+    with sharing(child.pid) as sharer:
+        claimed(rig, child)
+        cli("save", child.pid, place)
+        sharer.await_status("awake", child.pid)
+        assert sharer.stop() == 0
+    reasons = {x["reason"] for x in cli_json("log")["events"] if x["kind"] == "freeze"}
+    assert reasons <= {"it was frozen for a save"} and "by hand" not in sharer.said()
 
 
 def test_one_bad_directory_does_not_stop_the_others(rig, place):
