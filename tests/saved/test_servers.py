@@ -246,9 +246,9 @@ def test_the_journal_puts_the_freeze_of_a_shared_process_down_to_its_save(rig, p
         claimed(rig, child)
         cli("save", child.pid, place)
         sharer.await_status("awake", child.pid)
-        assert sharer.stop() == 0
+        assert sharer.stop() == 0 and "by hand" not in sharer.said()
     reasons = {x["reason"] for x in cli_json("log")["events"] if x["kind"] == "freeze"}
-    assert reasons <= {"it was frozen for a save"} and "by hand" not in sharer.said()
+    assert reasons <= {"it was frozen for a save"}
 
 
 def test_one_bad_directory_does_not_stop_the_others(rig, place):
