@@ -43,6 +43,7 @@ T = TypeVar("T")
 
 _SCAN_DEADLINE = 3.0
 _ORPHANS_MAX_AGE = 5.0
+_MOST_READINGS = 3  # of one process in one snapshot
 
 
 class Monitor:
@@ -89,7 +90,7 @@ class Monitor:
         named = set(selection.pids) if selection else set()
         holders = {share.pid for gpu in gpus for share in gpu.shares or ()}
         read_failures = self._scan(holders | named)
-        records, ledger_problem = self._records()
+        records, ledger_problem = self._records(list(self._found))
         processes, unread = [], set(self._found)
         for pid in unread - holders - named:
             record, earlier = records.get(pid), (unchanged or {}).get(pid)
@@ -98,11 +99,8 @@ class Monitor:
                 unread.remove(pid)
             elif selection and not selection.tree and record and _is_plainly_frozen(record):
                 unread.remove(pid)
-        readings = [
-            self._read_with_record(pid, records.get(pid), selection, read_failures)
-            for pid in sorted(unread)
-        ]
-        read, unmatched = attribution.attribute([each for each in readings if each], gpus)
+        readings = self._read_with_records(sorted(unread), records, selection, read_failures)
+        read, unmatched = attribution.attribute(readings, gpus)
         read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
         processes += [each for each in read if selection or not each.has_no_gpu]
         missing = named - {process.pid for process in processes}
@@ -221,32 +219,36 @@ class Monitor:
         self._trackers = {pid: each for pid, each in self._trackers.items() if pid in self._found}
         return {pid: read_failure_from(pid, error) for pid, error in unreadable.items()}
 
-    def _records(self) -> tuple[dict[int, Record], str | None]:
+    def _records(self, pids: list[int]) -> tuple[dict[int, Record], str | None]:
         """By pid, and why there are none if the ledger cannot be read."""
         ledger = self._host.ledger
         try:
-            read = partial(ledger.records_of, list(self._found))
+            read = partial(ledger.records_of, pids)
             return self._in_time("ledger", _SCAN_DEADLINE, read), None
         except OSError as error:
             cause = error.strerror or "it is slow to answer"
             return {}, f"Could not read who froze what in {ledger.directory}: {cause}"
 
-    def _read_with_record(
+    def _read_with_records(
         self,
-        pid: int,
-        record: Record | None,
+        pids: list[int],
+        records: dict[int, Record],
         selection: Selection | None,
         read_failures: dict[int | None, ReadFailure],
-    ) -> Process | None:
-        """A thaw of ours that came after the record was read must not pass for another tool's."""
-        process = self._read_process(pid, record, selection, read_failures)
-        was_frozen = record and record.freezer and not record.runner
-        if was_frozen and process and (process.state is State.RUNNING or process.ledger.outdated):
-            with suppress(OSError):
-                read = partial(self._host.ledger.records_of, [pid])
-                if (newer := self._in_time("ledger", _SCAN_DEADLINE, read).get(pid)) != record:
-                    return self._read_process(pid, newer, selection, read_failures)
-        return process
+    ) -> list[Process]:
+        """Each process is in a transition, or had the same record before and after it was read.
+
+        A step of ours that began in between would otherwise pass for another tool's.
+        """
+        read: dict[int, Process | None] = {}
+        for _ in range(_MOST_READINGS):
+            for pid in pids:
+                read[pid] = self._read_process(pid, records.get(pid), selection, read_failures)
+            at_rest = [pid for pid in pids if (x := read[pid]) and not x.ledger.in_transition]
+            newer, problem = self._records(at_rest) if at_rest else ({}, None)
+            pids = [pid for pid in at_rest if not problem and newer.get(pid) != records.get(pid)]
+            records = newer
+        return [each for each in read.values() if each]
 
     def _read_process(
         self,

@@ -76,7 +76,6 @@ class ScreenMemory:
         self._rules: dict[ProcessId, WakeRule] = {}
         self._queued: dict[ProcessId, Pending] = {}
         self._shared: set[int] = set()
-        self._lost_rule: set[ProcessId] = set()
         self._names: dict[int, str] = {}
 
     @property
@@ -166,7 +165,8 @@ class ScreenMemory:
             self._told.pop(process.pid, None)
             self._done_here.discard(process.pid)
         self._compare_queues(now)
-        self._compare_rules(now, snapshot.uptime)
+        if not snapshot.ledger_problem:  # or no rule can be seen
+            self._compare_rules(now, snapshot.uptime)
         waiting = {
             key for key, each in now.items() if each.waiting and not each.ledger.in_transition
         }
@@ -217,12 +217,9 @@ class ScreenMemory:
                 self.add_message(
                     f"{key.pid} {rule.outlook(uptime)}, for {rule.operator}", Tone.QUIET
                 )
-        # A thaw may end between the reading of a process and that of its record, so this waits
-        # for a second snapshot that says the same.
         resting = {key for key, x in now.items() if x.state in AWAY and not x.ledger.in_transition}
-        for key in (self._lost_rule & resting) - self._rules.keys():
+        for key in (earlier.keys() & resting) - self._rules.keys():
             self.add_message(f"{key.pid} will no longer thaw by itself", Tone.WARNING)
-        self._lost_rule = (earlier.keys() & resting) - self._rules.keys()
 
     def _note_change(self, earlier: Process, process: Process) -> None:
         if earlier.state in AWAY or process.state in AWAY:

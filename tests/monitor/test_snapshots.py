@@ -285,9 +285,21 @@ def test_a_sharers_nvml_lists_other_programs_again_only_when_there_may_be_new_on
     assert len(asked) == 2
 
 
-def test_a_thaw_just_after_the_ledger_was_read_is_not_taken_for_another_tools(rig, monkeypatch):
-    job, read_records = rig.start(), rig.monitor._records
-    cli("freeze", job.pid)
-    monkeypatch.setattr(rig.monitor, "_records", lambda: (read_records(), cli("thaw", job.pid))[0])
-    entry = rig.seen(job).ledger
-    assert not entry.outdated and entry.record.goal == "thaw"
+@pytest.mark.parametrize(
+    ("before", "meanwhile", "state"),
+    [([], "freeze", "checkpointed"), (["freeze"], "thaw", "running"), ([], "lock", "locked")],
+)
+def test_a_transition_that_overtakes_a_snapshot_is_seen_with_its_record(
+    rig, monkeypatch, before, meanwhile, state
+):
+    job, ledger, monitor = rig.start(), rig.host.ledger, Monitor(rig.host)
+    for command in before:
+        cli(command, job.pid)
+    earlier = ledger.records_of([job.pid])
+    cli(meanwhile, job.pid)
+    readings, records_of = [earlier], ledger.records_of
+    monkeypatch.setattr(
+        ledger, "records_of", lambda x: readings.pop() if readings else records_of(x)
+    )
+    seen = monitor.snapshot().process(job.pid)
+    assert (seen.state, seen.ledger.record.goal) == (state, meanwhile)

@@ -51,11 +51,11 @@ def test_the_log_warns_when_a_frozen_process_loses_its_thaw():
     ]
 
 
-def test_a_thaw_that_ends_during_a_snapshot_brings_no_such_warning():
+def test_an_unreadable_ledger_brings_no_such_warning():
     memory = ScreenMemory()
     memory.compare(frozen_host(WakeRule(on_work=True)))
-    for seen in (State.CHECKPOINTED, State.RUNNING):
-        memory.compare(samples.snapshot(samples.process(1, seen)))
+    unrecorded = samples.process(1, State.CHECKPOINTED)
+    memory.compare(samples.snapshot(unrecorded, ledger_problem="It is slow to answer"))
     assert not any("no longer" in each.words for each in memory.entries)
 
 
