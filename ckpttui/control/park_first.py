@@ -13,12 +13,13 @@ from ckpttui.model import Goal, Process, Snapshot, State, Step
 from ckpttui.model.events import Move, Plan, Request
 
 _ABOUT_ROOM = (host_memory.HOST_ROOM, DISK)
+_FREEZING = (Goal.FREEZE, Goal.SWAP)  # the first part of a save is a freeze too
 
 
 def if_refused(request: Request, plan: Plan, snapshot: Snapshot) -> Plan:
     """The plan with parks before its checkpoints, if that takes away every refusal."""
-    is_plain = not (request.disk or request.keep_image or request.saved_in or request.never_parks)
-    if not (request.goal is Goal.FREEZE and request.guard and request.boost and is_plain):
+    is_plain = not (request.disk or request.keep_image or request.park or request.never_parks)
+    if not (request.goal in _FREEZING and request.guard and request.boost and is_plain):
         return plan
     if not plan.refusals or any(check.name not in _ABOUT_ROOM for check in plan.refusals):
         return plan

@@ -208,7 +208,7 @@ class Runner:
         )
         finished = execution.run(once_recorded=lambda: self._entry.withdraw(locks))
         if execution.park_failed and all(x.state is x.before for x in finished.standings):
-            instead = "" if request.goal is Goal.FREEZE else ". Freezing instead"
+            instead = ". Freezing instead" if request.goal is Goal.PARK or request.park else ""
             self._emit(Notice(f"warning: {finished.error}{instead}"))
             self._request, self._pause = request.as_freeze(), 0
             return None

@@ -13,7 +13,8 @@ import psutil
 import pytest
 from helpers import cli, cli_json, command, eventually, listed, start_cli, state
 from real_criu import Loadable, end, flip_a_bit
-from sharers import claimed, parkable, sharing
+from sharers import claimed, parkable, sharing, write_config
+from short_hosts import shorten
 
 import ckpttui
 from ckpttui.control import runner
@@ -301,6 +302,19 @@ def test_damage_does_not_end_the_process_that_was_saved(rig, place):
     eventually(lambda: listed(child.pid)["state"] == "locked")
     cli("thaw", child.pid)
     assert child.order("verify")
+
+
+def test_a_save_needs_no_host_memory_for_zeros(rig, place, monkeypatch, tmp_path):
+    write_config("spill_directory = false")
+    child = parkable(Loadable(rig, mib=202, zeros=0.85))
+    shorten(monkeypatch, tmp_path, [child.pid], 80)
+    assert "parked first" in cli("save", child.pid, place.with_name("first")).stderr
+    assert not listed(child.pid)["parked"] and child.order("verify")
+    assert "parked first" in cli("save", child.pid, place, "--stop").stderr
+    end(child.pid)
+    monkeypatch.delenv("PYTHONPATH")
+    cli("load", place)
+    assert not listed(child.pid)["parked"] and child.order("verify")
 
 
 def test_a_parked_one_with_its_copy_on_disk_is_saved_and_the_save_outlasts_its_thaw(rig, place):

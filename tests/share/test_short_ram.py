@@ -154,6 +154,40 @@ def test_a_freeze_that_fails_after_its_park_leaves_the_process_running(rig, shor
     assert job.order("verify")
 
 
+@pytest.fixture
+def swappable(rig, short):
+    """One that is mostly zeros, and one that needs its room. RAM has none for the zeros."""
+    write_config("spill_directory = false")
+    coming = rig.start(150, zeros=0.9)
+    cli("freeze", coming.pid)
+    leaving = parkable(rig.start(202, zeros=0.85))
+    return leaving, coming, short([leaving], 80)
+
+
+def test_a_swap_with_no_room_for_the_zeros_leaves_them_out(swappable):
+    leaving, coming, _ = swappable
+    with within(80, [leaving]):
+        assert "parked first" in cli("swap", leaving.pid, coming.pid).stderr
+    assert listed(leaving.pid)["state"] == "checkpointed" and coming.order("verify")
+    cli("freeze", coming.pid, "--force")
+    cli("thaw", leaving.pid)
+    assert leaving.order("verify")
+
+
+@pytest.mark.parametrize("trouble", ["no room for the data", "the restore fails"])
+def test_a_swap_that_parks_first_and_cannot_go_on_leaves_both_as_they_were(swappable, trouble):
+    leaving, coming, change = swappable
+    if trouble == "the restore fails":
+        coming.order("fail", step="restore", code=1)
+    else:
+        change(35)
+    failed = cli("swap", leaving.pid, coming.pid, code=1 if trouble == "the restore fails" else 3)
+    assert "parked first" in failed.stderr and "Freezing instead" not in failed.stderr
+    seen = listed(leaving.pid)
+    assert (seen["state"], seen["parked"], seen["ram_bytes"]) == ("running", False, 0)
+    assert leaving.order("verify") and listed(coming.pid)["state"] == "checkpointed"
+
+
 def test_an_idle_one_that_is_mostly_zeros_is_frozen_by_a_sharer(rig, short):
     write_config("spill_directory = false")
     job = parkable(rig.start(202, zeros=0.85))

@@ -11,7 +11,7 @@ from ckpttui.control.checks import directory, host_memory, refuse, risky, warn
 from ckpttui.control.checks.directory import DISK
 from ckpttui.control.checks.guarding import stays_frozen
 from ckpttui.helper import library
-from ckpttui.model import Goal, Process, Snapshot, State, Step, Traits
+from ckpttui.model import Process, Snapshot, State, Step, Traits
 from ckpttui.model.events import Check, Move, Plan, Request, Verdict
 from ckpttui.room.budget import IN_FLIGHT, memory_beside_file, room_for_image
 from ckpttui.support.text import size
@@ -33,9 +33,9 @@ def place(
     request: Request, members: tuple[Process, ...], moves: tuple[Move, ...], snapshot: Snapshot
 ) -> dict[int, Placement]:
     """Returns a placement for each pid whose image gets a file. Pure."""
-    if request.goal is Goal.FREEZE and any(move.step is Step.PARK for move in moves):
-        return {}  # the parks make their own room, and what they leave fits in host memory
     leaving = [each for each in members if Move(each.pid, Step.CHECKPOINT) in moves]
+    if any(Move(each.pid, Step.PARK) in moves for each in leaving):
+        return {}  # the parks make their own room, and what they leave fits in host memory
     path = request.disk or request.spill
     if request.disk:
         chosen = leaving + [each for each in members if is_to_be_moved(each, request)]

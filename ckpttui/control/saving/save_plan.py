@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.plan import make_plan, route
 from ckpttui.control.saving import gpu_data
-from ckpttui.model import AWAY, Goal, Process, Snapshot, State
-from ckpttui.model.events import Check, Plan, Request, Verdict
+from ckpttui.model import AWAY, Goal, Process, Snapshot, State, Step
+from ckpttui.model.events import Check, Move, Plan, Request, Verdict
 from ckpttui.saved import directory, tree
 from ckpttui.support.text import size
 
@@ -33,6 +33,8 @@ def plan_save(request: Request, name: str, snapshot: Snapshot) -> Plan:
         found.append(warn("directory", in_memory, "Name a directory on a disk"))
     returning = [] if request.stop else [x for x in plan.members if x.state not in AWAY]
     back = route({each.pid: (State.CHECKPOINTED, State.RUNNING) for each in returning})
+    parked = (each.pid for each in returning if Move(each.pid, Step.PARK) in plan.moves)
+    back += tuple(Move(pid, Step.UNPARK) for pid in parked)
     return replace(plan, moves=(*plan.moves, *back), checks=(*found, *plan.checks))
 
 
