@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.containers import Vertical, VerticalScroll
-from textual.screen import ModalScreen
+from textual.containers import VerticalScroll
 
 from ckpttui.control.checks.device_map import compatible
 from ckpttui.control.checks.guarding import GUARD
@@ -21,18 +19,16 @@ from ckpttui.support import text
 from ckpttui.tui import paint, plan_text
 from ckpttui.tui.advice import Proposal
 from ckpttui.tui.base import Painted, in_background, in_order, palette_of
-from ckpttui.tui.widgets.field import Field, directory_named
+from ckpttui.tui.screens.form import Form, Hints
+from ckpttui.tui.widgets.field import directory_named
 
 _DIALOG_ROOM = 74
 _MAKE_AN_IMAGE = (Goal.FREEZE, Goal.SWAP, Goal.CHECKPOINT)
 _TAKE_A_NOTE = (*_MAKE_AN_IMAGE, Goal.PARK)
 
 
-class ActionDialog(ModalScreen[Request | None]):
-    AUTO_FOCUS = "VerticalScroll"
+class ActionDialog(Form[Request]):
     BINDINGS = in_order(
-        ("enter", "confirm"),
-        ("escape", "cancel"),
         ("u", "switch('guard')"),
         ("b", "switch('boost')"),
         ("k", "switch('keep_image')"),
@@ -58,34 +54,15 @@ class ActionDialog(ModalScreen[Request | None]):
 
         `on_screen` knows who is busy, which the dialog's own single look cannot tell.
         """
-        super().__init__()
+        super().__init__("", on_screen.simulated)
         self.request, self._proposals, self._proposed = proposals[0].request, proposals, 0
         self.plan: Plan | None = None
         self._snapshot: Snapshot | None = None
         self._monitor, self._on_screen = monitor, on_screen
         self._checking = self._confirm_when_clear = False
-        self._field = Field(self._answered)
-        self._asking: str | None = None  # the request's field that is being typed
-        self._mistake: str | None = None  # in what was typed
-
-    def compose(self) -> ComposeResult:
-        with VerticalScroll(classes="dialog"):
-            yield Painted(id="plan")
-            with Vertical(classes="keys"):
-                yield from (self._field, Painted(id="options"))
 
     def on_mount(self) -> None:
-        self._field.display = False
         self._check()
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action == "cancel" or not self._asking
-
-    def action_cancel(self) -> None:
-        if self._asking:
-            self._close_field()
-        else:
-            self.dismiss(None)
 
     def action_confirm(self) -> None:
         if self._checking:
@@ -132,19 +109,33 @@ class ActionDialog(ModalScreen[Request | None]):
             self._check()
 
     def action_note(self) -> None:
+        def take(answer: str) -> None:
+            self.request = replace(self.request, note=answer or None)
+
         if self.request.goal in _TAKE_A_NOTE:
-            self._ask("note", "Why? Other operators will see this.", self.request.note)
+            self.ask(
+                "Why? Other operators will see this.", take, self.request.note, MAX_NOTE_LENGTH
+            )
 
     def action_thaw_after(self) -> None:
+        def take(answer: str) -> None:
+            seconds = positive_seconds(answer) if answer else None
+            self.request = replace(self.request, thaw_after=seconds)
+            self._check()
+
         if self._is_a_freeze_or_park:
-            self._ask("thaw_after", "Thaw it after how long? Such as 30m; empty for never", None)
+            self.ask("Thaw it after how long? Such as 30m; empty for never", take)
 
     def action_disk(self, ask: bool) -> None:
+        def take(answer: str) -> None:
+            self.request = replace(self.request, disk=directory_named(answer) if answer else None)
+            self._check()
+
         if not self._may_go_to_disk():
             return
         request = self.request
         if ask or not (request.disk or request.spill):
-            self._ask("disk", "The directory for the image", request.disk or request.spill)
+            self.ask("The directory for the image", take, request.disk or request.spill)
         else:
             self.request = replace(request, disk=None if request.disk else request.spill)
             self._check()
@@ -152,37 +143,10 @@ class ActionDialog(ModalScreen[Request | None]):
     def _may_go_to_disk(self) -> bool:
         return self.request.goal in _MAKE_AN_IMAGE and not self.request.park
 
-    def _ask(self, what: str, question: str, answer: str | None) -> None:
-        self._asking, field = what, self._field
-        field.max_length = MAX_NOTE_LENGTH if what == "note" else 0
-        field.placeholder, field.value, field.display = question, answer or "", True
-        self.set_focus(field)
-
-    def _answered(self, answer: str) -> None:
-        asked, given = self._asking, answer.strip() or None
-        if asked == "note":
-            self.request = replace(self.request, note=given)
-        elif asked == "disk":
-            self.request = replace(self.request, disk=given and directory_named(given))
-        else:
-            try:
-                seconds = positive_seconds(given) if given else None
-            except ValueError as error:
-                self._mistake = str(error)
-                return self._paint()
-            self.request = replace(self.request, thaw_after=seconds)
-        self._close_field()
-        return None if asked == "note" else self._check()
-
-    def _close_field(self) -> None:
-        self._asking, self._mistake, self._field.display = None, None, False
-        self._paint()
-        self.set_focus(self.query_one(VerticalScroll))
-
     def _check(self) -> None:
         request, monitor = self.request, self._monitor.sibling()
         self._checking, self._confirm_when_clear = True, False
-        self._paint()
+        self.redraw()
 
         def make_plan_now() -> tuple[Snapshot, Plan]:
             snapshot = monitor.snapshot(request.selection)
@@ -193,14 +157,14 @@ class ActionDialog(ModalScreen[Request | None]):
             self,
             make_plan_now,
             lambda found: self._checked(request, *found),
-            lambda error: self.query_one("#plan", Painted).show(paint.line(error)),
+            lambda error: self.query_one("#body", Painted).show(paint.line(error)),
         )
 
     def _checked(self, request: Request, snapshot: Snapshot, plan: Plan) -> None:
         if replace(request, note=self.request.note) != self.request:
             return  # a later look is on its way
         self._checking, self._snapshot, self.plan = False, snapshot, plan
-        self._paint()
+        self.redraw()
         # An Enter that came before the checks counts only if they found nothing to read.
         clear = all(check.verdict is Verdict.PASS for check in self.plan.checks)
         clear &= not any(
@@ -256,13 +220,20 @@ class ActionDialog(ModalScreen[Request | None]):
         ]
         return [home, *others] if home and others else []
 
-    def _paint(self) -> None:
+    @property
+    def _is_refused(self) -> bool:
+        return bool(self.plan and self.plan.refusals and not may_wait(self.request, self.plan))
+
+    def redraw(self) -> None:
+        self.heading = self.request.goal.capitalize()
+        self.query_one(VerticalScroll).set_class(self._is_refused, "refused")
+        super().redraw()
+
+    def content(self) -> tuple[list[Text], list[Hints]]:
+        return self._about_plan(), self._keys()
+
+    def _about_plan(self) -> list[Text]:
         palette, request, plan = palette_of(self), self.request, self.plan
-        refused = bool(plan and plan.refusals and not may_wait(request, plan))
-        box = self.query_one(VerticalScroll)
-        badge = paint.simulated_badge(self._on_screen.simulated, palette)
-        box.border_title = paint.line(badge, request.goal.capitalize())
-        box.set_class(refused, "refused")
         lines = [Text("Checking…")]
         if plan and self._snapshot:
             lines = plan_text.describe(request, plan, self._snapshot, self._on_screen, palette)
@@ -274,8 +245,10 @@ class ActionDialog(ModalScreen[Request | None]):
             total = len(self._proposals)
             count = f"Proposal {self._proposed + 1} of {total}: " if total > 1 else ""
             lines[:0] = [paint.line((count, palette.accent), f"{why}."), Text()]
-        self.query_one("#plan", Painted).show(paint.block([*lines, ""]))
+        return lines
 
+    def _keys(self) -> list[Hints]:
+        request, plan = self.request, self.plan
         options = [
             (key, f"{label}: {'ON' if getattr(request, name) else 'off'}")
             for name, (key, label) in self._switches().items()
@@ -294,15 +267,13 @@ class ActionDialog(ModalScreen[Request | None]):
         if len(self._proposals) > 1:
             options.append(("o", "next proposal"))
         final = [("Esc", "cancel")]
-        if not refused:
+        if not self._is_refused:
             final.insert(0, ("Enter", request.goal.value))
         elif request.guard and plan and any(check.name == GUARD for check in plan.refusals):
             final.insert(0, ("u", "go without the guard"))
-        rows = [Text()]
-        for hint in (paint.hints([option], palette) for option in options):
-            if rows[-1].cell_len + hint.cell_len > _DIALOG_ROOM:
-                rows.append(Text())
-            rows[-1].append_text(hint)
-        if self._mistake:
-            rows.insert(0, paint.line((self._mistake, f"bold {palette.danger}")))
-        self.query_one("#options", Painted).show(paint.block([*rows, paint.hints(final, palette)]))
+        rows: list[Hints] = [[]]
+        for option in options:
+            if paint.hints([*rows[-1], option], palette_of(self)).cell_len > _DIALOG_ROOM:
+                rows.append([])
+            rows[-1].append(option)
+        return [*rows, final]

@@ -4,14 +4,11 @@ import os
 import shlex
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.containers import Vertical, VerticalScroll
-from textual.screen import ModalScreen
 
 from ckpttui.model import Override, Process, Selection, Snapshot
 from ckpttui.model.sharers import SharerInfo
@@ -22,86 +19,14 @@ from ckpttui.share.launching import Launcher, Start
 from ckpttui.support import text
 from ckpttui.support.command_line import short_name
 from ckpttui.tui import paint
-from ckpttui.tui.base import Painted, in_background, in_order, palette_of
-from ckpttui.tui.widgets.field import Field
+from ckpttui.tui.base import in_background, in_order, palette_of
+from ckpttui.tui.screens.form import ROOM, Form, Hints, wrapped
 
-T = TypeVar("T")
-Hints = list[tuple[str, str]]
-
-_ROOM, _LABEL_WIDTH, _MOST_NAMED = 73, 10, 4
+_LABEL_WIDTH, _MOST_NAMED = 10, 4
 _DEMO_SECONDS = 5.0  # of idle time and of a turn, so that something happens soon
 
 
-class _Form(ModalScreen[T | None]):
-    """Text, with keys below it that change values or ask for one."""
-
-    AUTO_FOCUS = "VerticalScroll"
-    BINDINGS = in_order(("enter", "confirm"), ("escape", "cancel"))
-
-    def __init__(self, title: str, snapshot: Snapshot) -> None:
-        super().__init__()
-        self._heading, self._snapshot = title, snapshot
-        self._field = Field(self._answered)
-        self._take_answer: Callable[[str], None] | None = None  # while a value is being typed
-        self._mistake: str | None = None
-
-    def compose(self) -> ComposeResult:
-        with VerticalScroll(classes="dialog") as box:
-            badge = paint.simulated_badge(self._snapshot.simulated, palette_of(self))
-            box.border_title = paint.line(badge, self._heading)
-            yield Painted(id="body")
-            with Vertical(classes="keys"):
-                yield from (self._field, Painted(id="options"))
-
-    def on_mount(self) -> None:
-        self._field.display = False
-        self.redraw()
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action == "cancel" or not self._take_answer
-
-    def action_cancel(self) -> None:
-        if self._take_answer:
-            self._close_field()
-        else:
-            self.dismiss(None)
-
-    def content(self) -> tuple[list[Text], list[Hints]]:
-        """The text, and the rows of keys."""
-        raise NotImplementedError
-
-    def redraw(self) -> None:
-        palette, (lines, rows) = palette_of(self), self.content()
-        if self._take_answer:
-            rows = [[("Enter", "take it"), ("Esc", "leave it as it is")]]
-        keys = [paint.hints(row, palette) for row in rows if row]
-        mistake = _wrapped(self._mistake or "", f"bold {palette.danger}")
-        self.query_one("#body", Painted).show(paint.block([*lines, ""]))
-        self.query_one("#options", Painted).show(paint.block([*mistake, *keys]))
-
-    def ask(self, question: str, take_answer: Callable[[str], None]) -> None:
-        """`take_answer` raises `ValueError` for a bad one."""
-        self._take_answer, field = take_answer, self._field
-        field.placeholder, field.value, field.display = question, "", True
-        self.set_focus(field)
-        self.redraw()
-
-    def _answered(self, answer: str) -> None:
-        assert self._take_answer
-        try:
-            self._take_answer(answer.strip())
-        except ValueError as error:
-            self._mistake = str(error)
-            return self.redraw()
-        return self._close_field()
-
-    def _close_field(self) -> None:
-        self._take_answer, self._mistake, self._field.display = None, None, False
-        self.set_focus(self.query_one(VerticalScroll))
-        self.redraw()
-
-
-class SharingDialog(_Form[Start | SharerInfo]):
+class SharingDialog(Form[Start | SharerInfo]):
     """Its result is the sharer to start, or the one to stop."""
 
     BINDINGS = in_order(("i", "time('idle')"), ("t", "time('turn')"), ("x", "stop"))
@@ -115,7 +40,8 @@ class SharingDialog(_Form[Start | SharerInfo]):
         selected: Process | None,
     ) -> None:
         """`chosen` is what a new sharer would take, and that in words."""
-        super().__init__("Sharing", snapshot)
+        super().__init__("Sharing", snapshot.simulated)
+        self._snapshot = snapshot
         is_demo = snapshot.simulated and config == ShareConfig()
         times = (_DEMO_SECONDS, _DEMO_SECONDS) if is_demo else (config.idle, config.turn)
         self._start: Start | None = Start(chosen[0], *times) if chosen else None
@@ -197,39 +123,39 @@ class SharingDialog(_Form[Start | SharerInfo]):
 
     def _about_starting(self, start: Start) -> list[Text]:
         palette = palette_of(self)
-        lines = _wrapped(f"Share {self._whom}", "bold")
-        lines += _wrapped(
+        lines = wrapped(f"Share {self._whom}", "bold")
+        lines += wrapped(
             f"One that is idle for {text.written_duration(start.idle)}, or in another's way, "
             "leaves the GPU until it has work. Sharing goes on when you quit."
         )
-        lines += _wrapped(f"$ ckpttui share {shlex.join(start.arguments)}", palette.muted, "  ")
+        lines += wrapped(f"$ ckpttui share {shlex.join(start.arguments)}", palette.muted, "  ")
         if self._sharers:
             caution = "! This is a second sharer. Neither can move the other's processes."
-            lines += _wrapped(caution, palette.locked)
+            lines += wrapped(caution, palette.locked)
         lines.append(Text())
         if self._refusal:
-            return lines + _wrapped(f"✗ {self._refusal}", f"bold {palette.danger}", "  ")
+            return lines + wrapped(f"✗ {self._refusal}", f"bold {palette.danger}", "  ")
         for line in self._preview or ["Checking…"]:
-            lines += _wrapped(line, indent="  ")
+            lines += wrapped(line, indent="  ")
         return lines
 
     def _about(self, sharer: SharerInfo) -> list[Text]:
         palette, room = palette_of(self), self._budgets.get(sharer)
-        lines = _wrapped(report.headline(sharer, self._snapshot), "bold")
+        lines = wrapped(report.headline(sharer, self._snapshot), "bold")
         for label, words in report.details(sharer, room):
             style = {"REJECTED": palette.danger, "warning": palette.locked}.get(label, "")
-            for index, part in enumerate(textwrap.wrap(words, _ROOM - _LABEL_WIDTH)):
+            for index, part in enumerate(textwrap.wrap(words, ROOM - _LABEL_WIDTH)):
                 shown = ("" if index else label).ljust(_LABEL_WIDTH)
                 lines.append(paint.line((shown, style or palette.muted), (part, style)))
         return lines
 
     def _about_stopping(self, sharer: SharerInfo) -> tuple[list[Text], list[Hints]]:
-        lines = [*_wrapped(report.headline(sharer, self._snapshot), "bold"), Text()]
+        lines = [*wrapped(report.headline(sharer, self._snapshot), "bold"), Text()]
         keys = [("x", "another sharer")] * (len(self._sharers) > 1) + [("Esc", "cancel")]
         if why := launching.why_not_stop(sharer):
-            return lines + _wrapped(f"✗ {why}.", palette_of(self).danger, "  "), [keys]
+            return lines + wrapped(f"✗ {why}.", palette_of(self).danger, "  "), [keys]
         then = "It thaws the sleepers that fit, and each of the others when there is room for it."
-        return lines + _wrapped(f"Stop it? {then}"), [[("Enter", "stop it"), *keys]]
+        return lines + wrapped(f"Stop it? {then}"), [[("Enter", "stop it"), *keys]]
 
 
 class Change(NamedTuple):
@@ -260,7 +186,7 @@ _SETTINGS: dict[Key, _Setting] = {
 }
 
 
-class TermsDialog(_Form[Change]):
+class TermsDialog(Form[Change]):
     BINDINGS = in_order(
         *((each.letter, f"set('{key}')") for key, each in _SETTINGS.items()),
         ("f", "duration"),
@@ -268,7 +194,8 @@ class TermsDialog(_Form[Change]):
     )
 
     def __init__(self, processes: Sequence[Process], snapshot: Snapshot) -> None:
-        super().__init__("Set", snapshot)
+        super().__init__("Set", snapshot.simulated)
+        self._snapshot = snapshot
         self._processes, self._change = processes, Change(Override(""), None, False)
 
     def action_set(self, key: Key) -> None:
@@ -318,7 +245,7 @@ class TermsDialog(_Form[Change]):
 
     def content(self) -> tuple[list[Text], list[Hints]]:
         palette, change = palette_of(self), self._change
-        lines = [*_wrapped(_names(self._processes), "bold"), Text()]
+        lines = [*wrapped(_names(self._processes), "bold"), Text()]
         for key, setting in _SETTINGS.items():
             held = {self._now(each, key) for each in self._processes}
             value, origin = held.pop() if len(held) == 1 else ("various", "")
@@ -335,7 +262,7 @@ class TermsDialog(_Form[Change]):
             does = "its earlier overrides are taken away" if change.reset else "no"
             lines.append(self._row("r", "reset", paint.line(does)))
         if refusal := self._refusal:
-            lines += [Text(), *_wrapped(f"✗ {refusal}.", palette.danger, "  ")]
+            lines += [Text(), *wrapped(f"✗ {refusal}.", palette.danger, "  ")]
         elif not all(each.sharing for each in self._processes):
             lines += [Text(), paint.line(("This applies once it is shared.", palette.muted))]
         final = [("Enter", "set it")] if self._is_changed and not refusal else []
@@ -368,10 +295,3 @@ def _value(key: Key, value: Value) -> str:
 def _names(processes: Sequence[Process]) -> str:
     names: Iterable[str] = (f"{x.pid} {short_name(x.title, x.command, 40)}" for x in processes)
     return ", ".join(names) if len(processes) <= _MOST_NAMED else f"{len(processes)} processes"
-
-
-def _wrapped(words: str, style: str = "", indent: str = "") -> list[Text]:
-    parts = textwrap.wrap(
-        text.printable(words), _ROOM, subsequent_indent=indent, break_on_hyphens=False
-    )
-    return [paint.line((part, style)) for part in parts]
