@@ -9,7 +9,7 @@ from ckpttui.arbiter.policy import Delay
 from ckpttui.arbiter.states import Member, Wait
 from ckpttui.model import Process, ProcessId, Snapshot
 from ckpttui.model.demand import RoomRequest
-from ckpttui.room.obstacles import with_pids_only
+from ckpttui.room.obstacles import with_own_names_only
 from ckpttui.support.text import duration, size
 
 MAKING_ROOM = "Room is being made for it on the GPU"
@@ -87,7 +87,7 @@ def _report_wait(
         wait = replace(wait, logged=wait.logged | {reason})
     if process.waiting and not wait.is_announced and waited >= seen.config.long_wait:
         why = reason or "It is being thawed"
-        for_owner = with_pids_only(why, seen.snapshot, but_of=process.uid)
+        for_owner = with_own_names_only(why, seen.snapshot, process.uid)
         effects.append(LongWait(process, waited, why, for_owner))
         wait = replace(wait, is_announced=True)
     return replace(wait, was_delayed=wait.was_delayed or reason not in (None, MAKING_ROOM))

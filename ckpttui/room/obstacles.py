@@ -1,7 +1,7 @@
 """Says what keeps a process from coming back to the GPU. Pure."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckpttui.model import Gpu, Process, Reservation, Share, Snapshot, State
@@ -84,14 +84,26 @@ def holder_label(pid: int, snapshot: Snapshot) -> str:
     return f"{pid} ({shorten(name, 30)})" if name else str(pid)
 
 
-def with_pids_only(reason: str, snapshot: Snapshot, but_of: int | None = None) -> str:
-    """For what other users can read. The processes of the uid `but_of` keep their names."""
-    found = []
-    for pid in {int(each) for each in _LABELLED_PID.findall(reason)}:
-        process = snapshot.process(pid)
-        if not process or but_of is None or process.uid != but_of:
-            found += [holder_label(pid, snapshot), *(process.labels if process else ())]
-    return (labels.without_names if but_of is None else labels.without_labels)(reason, found)
+def with_pids_only(reason: str, snapshot: Snapshot) -> str:
+    """For what every user can read."""
+    return labels.without_names(reason, _labels_of(_labelled_pids(reason), snapshot))
+
+
+def with_own_names_only(reason: str, snapshot: Snapshot, uid: int | None) -> str:
+    """For one user to read. Only the processes of that user keep their names."""
+    own = {each.pid for each in snapshot.processes if uid is not None and each.uid == uid}
+    return labels.without_labels(reason, _labels_of(_labelled_pids(reason) - own, snapshot))
+
+
+def _labelled_pids(reason: str) -> set[int]:
+    return set(map(int, _LABELLED_PID.findall(reason)))
+
+
+def _labels_of(pids: Iterable[int], snapshot: Snapshot) -> Iterator[str]:
+    for pid in pids:
+        yield holder_label(pid, snapshot)
+        if process := snapshot.process(pid):
+            yield from process.labels
 
 
 def _with_labels(reason: str, snapshot: Snapshot) -> str:

@@ -10,7 +10,7 @@ from helpers import cli_json, customised, eventually, in_background, listed
 from msgspec.structs import replace
 from sharers import asleep, claimed, sharing, write_config
 
-from ckpttui.room.obstacles import with_pids_only
+from ckpttui.room.obstacles import with_own_names_only
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -60,7 +60,7 @@ def test_the_line_has_only_the_pid_of_another_users_process(rig):
     own, other = (rig.seen(rig.start(title=x)) for x in ("mine", "train.py --token secret"))
     snapshot = replace(rig.monitor.snapshot(), processes=(own, replace(other, uid=own.uid + 1)))
     reason = f"It waits for the turn of {own.label}, {other.label} to end"
-    said = with_pids_only(reason, snapshot, but_of=own.uid)
+    said = with_own_names_only(reason, snapshot, own.uid)
     assert said == f"It waits for the turn of {own.pid} (mine), {other.pid} to end"
 
 
