@@ -31,14 +31,13 @@ def median_switch(size, ways_to_start):
             began = time.perf_counter()
             assert servers[number % 2].order("check")
             seconds.append(time.perf_counter() - began)
-        assert sharer.said().count("Thawed") >= len(seconds)
+        eventually(lambda: sharer.said().count("Thawed") >= len(seconds), timeout=5)
+    print("switches of", *(f"{each:.2f}" for each in seconds), "s")
     return statistics.median(seconds[WARM_UP:])
 
 
 def test_a_switch_under_runc_takes_at_most_a_fifth_longer(namespaces, empty_card, nvml):
     size = int(nvml.gpus()[0].free_bytes * 0.57) // GIB * GIB
-    outside = median_switch(size, [{"environment": os.environ | cli_json("env")}] * 2)
-    eventually(lambda: not nvml.gpus()[0].shares)
     devices = [x for x in Path("/dev").glob("nvidia*") if stat.S_ISCHR(x.stat().st_mode)]
     with sandbox(most_memory=2 * size + 20 * GIB) as host:
         names = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
@@ -46,5 +45,7 @@ def test_a_switch_under_runc_takes_at_most_a_fifth_longer(namespaces, empty_card
         # The sharer stays outside the sandbox, where NVML's pids are.
         wrappers = [start_container(host, x, size + 8 * GIB, devices, variables) for x in "ab"]
         inside = median_switch(size, [{"wrapper": each} for each in wrappers])
+    eventually(lambda: not nvml.gpus()[0].shares)
+    outside = median_switch(size, [{"environment": os.environ | cli_json("env")}] * 2)
     print(f"a switch of {size // GIB} GiB: {outside:.3f} s outside, {inside:.3f} s under runc")
     assert inside <= 1.2 * outside
