@@ -6,6 +6,7 @@ import pytest
 import samples
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from pictures import screen_text, settle, until
 from screens import headless, showing, watching
 
@@ -103,6 +104,25 @@ def half_way(step, pid=1, at=0.0):
 def test_a_processs_state_is_on_the_gpu_in_ram_on_disk_or_zeros(process, step, gib):
     record = step and Timeline.of(half_way(step)).current
     assert places_of(process, record) == (gib and Places(*(each * GIB for each in gib)))
+
+
+@pytest.mark.parametrize(
+    ("staged", "rss", "ram"),
+    [(4, 1, 4), (0, 17, 4), (1, 0.5, 1)],
+    ids=["a new image", "a prepared image", "mostly zeros"],
+)
+def test_data_is_not_called_zeros_before_the_helper_has_counted_it(staged, rss, ram):
+    process = samples.process(1, None, 16, ram_bytes=0, rss_anon_bytes=int(rss * GIB))
+    started, sample = half_way(Task.CHECKPOINT)
+    record = Timeline.of([started, replace(sample, staged=staged * GIB)]).current
+    assert places_of(process, record) == (12 * GIB, ram * GIB, 0, (4 - ram) * GIB)
+
+
+@headless
+async def test_a_freeze_that_is_still_adding_the_guard_gives_no_warning():
+    process = in_step(None, samples.process(1, None, 16, guarded=False))
+    async with showing(samples.snapshot(process), (200, 50)) as pilot:
+        await until(pilot, "A freeze adds the guard")
 
 
 @headless

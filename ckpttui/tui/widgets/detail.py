@@ -199,9 +199,11 @@ def _guard(process: Process, palette: Palette) -> Remark:
         return f"The guard is on{boost}.", palette.muted
     if helper.guarded is None:
         return f"The guard may be off{boost}.", palette.muted
-    if process.state is State.RUNNING and not helper.guard_obstacle:
+    before_first_step = process.ledger.in_transition and not process.step and process.gpu_bytes
+    runs = process.state is State.RUNNING or (process.state is None and before_first_step)
+    if runs and not helper.guard_obstacle:
         return f"A freeze adds the guard{boost}.", palette.muted
-    if process.state is State.RUNNING:
+    if runs:
         return f"It cannot be guarded: {helper.guard_obstacle}.", palette.locked
     return f"The guard is off{boost}. A CUDA call can kill it while it is frozen.", palette.locked
 
