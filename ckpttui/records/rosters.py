@@ -69,7 +69,9 @@ def sharing_of(
         is_stopped = _is_stopped(roster.content.sharer)
         for process, sharing in roster.content.members:
             if process in owners and roster.author in (0, owners[process]):
-                found[process] = replace(sharing, sharer_is_stopped=True) if is_stopped else sharing
+                if is_stopped:  # whatever it was doing for a waiter, it is not doing it now
+                    sharing = replace(sharing, sharer_is_stopped=True, waits_for=None)
+                found[process] = sharing
     return found
 
 

@@ -10,7 +10,7 @@ import termios
 import psutil
 import pytest
 from confinement import OWNER, becoming, start_as_owner
-from helpers import ROOT, cli, command, customised, eventually, listed, state
+from helpers import ROOT, cli, command, customised, eventually, in_background, listed, state
 from sharers import asleep, sharing, two_that_do_not_fit
 
 from ckpttui.host import procfs
@@ -238,3 +238,14 @@ def test_sleepers_wake_and_nobody_else_sleeps_once_nvml_fails_in_new_processes(
         eventually(lambda: (rig.seen(sleepers[0]).activity.gpu_idle_seconds or 0) > 4)
         assert "Froze" not in sharer.said() and sharer.stop() == 0
     assert last.order("report")["state"] == "running"
+
+
+def test_what_a_stopped_sharer_last_said_of_a_wait_is_not_passed_on(rig):
+    sleeper, holder = two_that_do_not_fit(rig)
+    holder.order("work", percent=90)
+    with sharing("--all", "--turn", "1h", "--quiet", "1h") as sharer:
+        in_background(sleeper.order, "verify")
+        eventually(lambda: (shared := rig.seen(sleeper).sharing) and shared.waits_for)
+        sharer.process.send_signal(signal.SIGSTOP)
+        eventually(lambda: rig.seen(sleeper).sharing.sharer_is_stopped)
+        assert sharer.of(sleeper.pid).waits_for and not rig.seen(sleeper).sharing.waits_for
