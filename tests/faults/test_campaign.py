@@ -39,7 +39,7 @@ def test_shared_work_runs_in_time_under_random_disturbances(
         card, disk, eviction, shorten=partial(shorten, monkeypatch, tmp_path)
     )
     # By default each kind of disturbance comes once.
-    campaign.run(max(1, cycles_wanted(210) // CYCLES_PER_SHARING_ROUND))
+    campaign.run(max(1, cycles_wanted(220) // CYCLES_PER_SHARING_ROUND))
     assert not campaign.failure
     assert campaign.counts["the sharer"]["Parked" if eviction == "--park" else "Froze"]
 

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -57,6 +57,7 @@ class SharingCampaign:
         self._work = {}  # for each job that has some: when it came, and when it was done
         self._waits = []
         self.counts = {"disturbance": Counter(), "the sharer": Counter(), "also": Counter()}
+        signals = [self._jobs_signalled, self._frozen_job_ended, self._sleeper_ended]
         self._disturbances = [
             self._sharer_killed,
             self._loan,
@@ -75,7 +76,7 @@ class SharingCampaign:
             self._sharer_suspended,
             self._swapped_with_a_wait,
             *([self._card_filled_by_an_outsider] if hasattr(card, "outsider") else []),
-            *([self._jobs_signalled, self._frozen_job_ended] * hasattr(card, "start_small")),
+            *(signals if hasattr(card, "start_small") else []),
             *([self._ram_short, self._ram_short_and_disk_full] if shorten else []),
         ]
         self._shorten, self._set_room = shorten, None
@@ -210,10 +211,24 @@ class SharingCampaign:
 
     def _frozen_job_ended(self, chance):
         """Nothing wakes one that was frozen by hand, so it has to end without the GPU."""
+        with self._small_job_ended(chance):
+            self._give_work_and_pause(chance)
+
+    def _sleeper_ended(self, chance):
+        """With a call held, it may be in line, in its thaw or just back when the signal comes."""
+        with self._small_job_ended(chance, "--wake") as job:
+            self._give_work_and_pause(chance)
+            if chance.random() < 0.7:
+                self._pool.submit(job.child.order, "call", name="cuLaunchKernel")
+                time.sleep(chance.uniform(0, 0.1))
+
+    @contextmanager
+    def _small_job_ended(self, chance, *how):
+        """It is frozen before the block, and gets SIGTERM after it."""
         self._freeze_all()
         with closing(self._card.start_small(chance.choice(self._trees))) as job:
-            await_no_complaint(lambda: not self._run("freeze", job.pid) and "it is refused")
-            self._give_work_and_pause(chance)
+            await_no_complaint(lambda: not self._run("freeze", job.pid, *how) and "it is refused")
+            yield job
             job.signal(signal.SIGTERM)
             await_no_complaint(lambda: procfs.is_alive(job.id) and f"{job.pid} does not end")
 
