@@ -1,8 +1,9 @@
 """Measures a sharer's switches between two stand-ins: back to back, after a pause, and its memory.
 
-    .venv/bin/python scripts/share_switches.py [SWITCHES]
+    .venv/bin/python scripts/share_switches.py [SWITCHES | --gpu]
 
 The stand-ins hold zeros and their link has no pace, so a switch is mostly their own Python.
+With --gpu, it times the switches of two real programs instead, which fill GPU 0.
 """
 
 import os
@@ -16,35 +17,34 @@ from pathlib import Path
 
 import psutil
 
+from ckpttui.bench.switches import Case, Timed, measure_switches, own_seconds
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
-from ckpttui.history.store import History
+from ckpttui.host.nvml import Nvml
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.support.spawn import python_module
-from ckpttui.support.text import MIB
+from ckpttui.support.text import MIB, duration
 
 TIMED, PAUSE, REPORTS = 30, 0.6, 10
 
 
 def switch(jobs, pause=0.0):
-    """Returns the seconds from the request to the answer."""
     jobs.reverse()
     time.sleep(pause)
-    began = time.monotonic()
+    asked_at = time.time()
     assert jobs[0].order("call", name="cuLaunchKernel") == 0
-    return time.monotonic() - began
+    return Timed(asked_at, time.time() - asked_at)
 
 
-def time_switches(jobs, history, pause):
-    """The medians of a whole switch, and of the part before its first step, in milliseconds."""
-    found = []
-    for _ in range(TIMED):
-        seconds = switch(jobs, pause)
-        found.append((time.time() - seconds, seconds))
-    time.sleep(PAUSE)
-    steps = [each.began_at for each in history.summaries()[0] if each.goal == "park"]
-    delays = [min(x for x in steps if x > asked_at) - asked_at for asked_at, _ in found]
-    return 1000 * statistics.median(x for _, x in found), 1000 * statistics.median(delays)
+def report(name, seconds, own):
+    print(f"a switch {name}: {duration(seconds)}, of which ckpttui's own share is {duration(own)}")
+
+
+def on_the_gpu():
+    case = Case("two that nearly fit together", 0.52, rounds=5)
+    (found,) = measure_switches(Nvml().gpus()[0], [case], print)
+    report("after a pause", found.seconds, found.own_seconds)
+    report("back to back", found.back_to_back_seconds, found.back_to_back_own_seconds)
 
 
 def main(count):
@@ -68,14 +68,16 @@ def main(count):
             assert job.order("make context") == job.order("allocate", mib=30) == 0
         print("SIMULATED GPU")
         for name, pause in (("after a pause", PAUSE), ("back to back", 0)):
-            whole, before = time_switches(jobs, History(simulation.host()), pause)
-            print(f"a switch {name}: {whole:.0f} ms, of which {before:.0f} before its first step")
-        for report in range(1, REPORTS + 1) if count else ():
+            timed = [switch(jobs, pause) for _ in range(TIMED)]
+            time.sleep(PAUSE)
+            whole = statistics.median(each.seconds for each in timed)
+            report(name, whole, own_seconds(timed, directory / "history"))
+        for part in range(1, REPORTS + 1) if count else ():
             for _ in range(count // REPORTS):
                 switch(jobs)
             workers = max(each.memory_info().rss for each in sharer.children())
             print(
-                f"{report * (count // REPORTS)} switches: the sharer has "
+                f"{part * (count // REPORTS)} switches: the sharer has "
                 f"{sharer.memory_info().rss / MIB:.1f} MiB and {sharer.num_fds()} fds, "
                 f"and its largest worker {workers / MIB:.1f} MiB",
                 flush=True,
@@ -83,4 +85,7 @@ def main(count):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 10_000)
+    if sys.argv[1:] == ["--gpu"]:
+        on_the_gpu()
+    else:
+        main(int(sys.argv[1]) if sys.argv[1:] else 10_000)

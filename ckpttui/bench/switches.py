@@ -17,8 +17,11 @@ from ckpttui.bench.disk_speed import measure_disk
 from ckpttui.errors import Failed, Refused
 from ckpttui.helper import library
 from ckpttui.helper.status import Option, StatusPage
+from ckpttui.history import recording
 from ckpttui.host.nvml import Nvml
+from ckpttui.measure.timeline import Timeline
 from ckpttui.model import Gpu, Snapshot
+from ckpttui.model.events import Task
 from ckpttui.settings.config import Config
 from ckpttui.support.spawn import python_module
 from ckpttui.support.text import GIB, MIB
@@ -69,7 +72,15 @@ class Switches:
     disk_bytes: int  # in all of their files at the end
     written_bytes: int  # to the disk, in one switch
     read_bytes: int
+    own_seconds: float | None  # the sharer's and its workers' part of `seconds`
+    back_to_back_seconds: float  # when each request follows the other process's answer at once
+    back_to_back_own_seconds: float | None
     disk_seconds: float | None = None  # what the disk alone takes for those two
+
+
+class Timed(NamedTuple):
+    asked_at: float  # since the epoch
+    seconds: float  # until the answer
 
 
 class _Counts(NamedTuple):
@@ -99,8 +110,8 @@ def measure_switches(
         announce(f"a switch between {case.name}")
         unit = max(case.block_size or GIB, GIB // 2)
         count = int(free * case.share_of_card) // unit * unit
-        with _shared_workloads(gpu, case, count) as (workloads, link):
-            found = _measure(case, workloads, count, free, link)
+        with _shared_workloads(gpu, case, count) as (workloads, link, history):
+            found = _measure(case, workloads, count, free, link, history)
         if found.written_bytes or found.read_bytes:
             disk = measure_disk(str(Config.spill_directory), GIB)
             found.disk_seconds = (
@@ -111,8 +122,10 @@ def measure_switches(
 
 
 @contextmanager
-def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[Child], float]]:
-    """Also yields the link's rate towards the GPU. The sharer has a ledger of its own."""
+def _shared_workloads(
+    gpu: Gpu, case: Case, count: int
+) -> Iterator[tuple[list[Child], float, Path]]:
+    """Also yields the link's rate towards the GPU, and the folder of the sharer's history."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         names = ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "CKPTTUI_LEDGER_DIR")
         environment = (
@@ -145,23 +158,28 @@ def _shared_workloads(gpu: Gpu, case: Case, count: int) -> Iterator[tuple[list[C
             )
             for _ in range(case.processes)
         ]
-        yield workloads, link
+        yield workloads, link, Path(scratch, "ckpttui", "history")
 
 
-def _measure(case: Case, workloads: list[Child], count: int, free: int, link: float) -> Switches:
+def _measure(
+    case: Case, workloads: list[Child], count: int, free: int, link: float, history: Path
+) -> Switches:
     order = "verify" if case.rewrites else "check"
-    times, stays, moved = [], [], []
+    timed, stays, moved = [], [], []
     for workload in workloads * (case.warm_up_rounds + case.rounds):
         time.sleep(_PAUSE)
         before = [_counts(each) for each in workloads]
-        times.append(_seconds_to_answer(workload, order))
+        timed.append(_ask(workload, order))
         after = [_counts(each) for each in workloads]
-        stays.append(_seconds_to_answer(workload, order))
+        stays.append(_ask(workload, order).seconds)
         changes = [_Counts(*map(operator.sub, *pair)) for pair in zip(after, before, strict=True)]
         own = changes[workloads.index(workload)]
         moved.append(own._replace(written=sum(each.written for each in changes)))
-    first, median = times[0], statistics.median
-    del times[: -case.rounds * len(workloads)], moved[: -case.rounds * len(workloads)]
+    back_to_back = [_ask(each, order) for each in workloads * (case.rounds + 1)][1:]
+    time.sleep(_PAUSE)  # a move is recorded a moment after the answer
+    first, median = timed[0].seconds, statistics.median
+    del timed[: -case.rounds * len(workloads)], moved[: -case.rounds * len(workloads)]
+    times = [each.seconds for each in timed]
     usual = moved[times.index(statistics.median_low(times))]
     rate = usual.to_gpu / usual.copying_nanoseconds * 1e9 if usual.copying_nanoseconds else None
     shares = (share for gpu in Nvml().gpus() for share in gpu.shares or ())
@@ -183,14 +201,39 @@ def _measure(case: Case, workloads: list[Child], count: int, free: int, link: fl
         disk_bytes=sum(each.disk_bytes for each in after),
         written_bytes=usual.written,
         read_bytes=usual.read,
+        own_seconds=own_seconds(timed, history),
+        back_to_back_seconds=median(each.seconds for each in back_to_back),
+        back_to_back_own_seconds=own_seconds(back_to_back, history),
     )
 
 
-def _seconds_to_answer(workload: Child, order: str) -> float:
-    began = time.perf_counter()
+def own_seconds(switches: Sequence[Timed], history: Path) -> float | None:
+    """The median time from a request until both its park and its unpark have begun.
+
+    The driver's lock is left out. Nothing has to be added for the end of a switch, since the helper
+    lets the held call through by itself. `None` if no switch was made by parking.
+    """
+    steps = [
+        (step.step, found.began_at + step.started.at, step.finished.at - step.started.at)
+        for found in map(recording.load, history.glob("*.json"))
+        for step in Timeline.of(found.events).step_records
+        if step.finished
+    ]
+    shares = []
+    for asked_at, seconds in switches:
+        own = [x for x in steps if asked_at <= x[1] <= asked_at + seconds]
+        begun = {task: (at, length) for task, at, length in sorted(own, key=lambda x: -x[1])}
+        if {Task.LOCK, Task.PARK, Task.UNPARK} <= begun.keys():
+            parks_at = begun[Task.PARK][0] - begun[Task.LOCK][1]
+            shares.append(max(parks_at, begun[Task.UNPARK][0]) - asked_at)
+    return statistics.median(shares) if shares else None
+
+
+def _ask(workload: Child, order: str) -> Timed:
+    asked_at, began = time.time(), time.perf_counter()
     if not workload.order(order):
         raise Failed("GPU memory differs after a switch. Report this")
-    return time.perf_counter() - began
+    return Timed(asked_at, time.perf_counter() - began)
 
 
 def _counts(workload: Child) -> _Counts:

@@ -156,12 +156,15 @@ def _print_report(report: Report) -> None:
 
 def _describe_switch(switch: Switches) -> str:
     share = switch.copy_in_share_of_link
+    own = [text.duration(x) for x in (switch.own_seconds, switch.back_to_back_own_seconds) if x]
     return (
         f"A switch between {switch.case}, {text.size(switch.size)} each, takes "
         f"{text.duration(switch.seconds)}. That is "
         f"{switch.seconds / switch.shortfall_link_seconds:.2f} times the link's time for the "
         f"{text.size(switch.shortfall_bytes)} that the card lacks. "
-        f"Each takes up to {text.size(switch.host_copy_bytes)} of host memory. "
+        f"Back to back it takes {text.duration(switch.back_to_back_seconds)}. "
+        + (f"Of those, ckpttui's own share is {' and '.join(own)}. " if len(own) == 2 else "")
+        + f"Each takes up to {text.size(switch.host_copy_bytes)} of host memory. "
         f"{text.size(switch.copied_in_bytes)} came in"
         + (f", at {share:.0%} of the link's rate." if share else ".")
     )
