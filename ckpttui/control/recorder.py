@@ -96,7 +96,7 @@ class Recorder:
                 kernel=machine.release,
                 cpus=os.cpu_count(),
                 thp=system.thp_mode(),
-                gpus=tuple(f"{gpu.name}, {gpu.link}" for gpu in host.nvml.gpus()),
+                gpus=tuple(f"{gpu.name}, {gpu.link}" for gpu in host.nvml.known_gpus()),
                 hostname=machine.nodename,
             ),
             operator=system.operator_name(),

@@ -1,6 +1,7 @@
 """Stores a user's past transitions, one recording to a file."""
 
 import fcntl
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -25,7 +26,7 @@ class History:
     def summaries(self) -> tuple[list[Summary], list[str]]:
         """Returns the summaries, newest first, and a message for each file that was skipped."""
         found, problems = [], []
-        for path in self._paths():
+        for path in map(self._path, self._ids()):
             try:
                 found.append(recording.load_summary(path))
             except BadFile as error:
@@ -43,7 +44,7 @@ class History:
             if problems and not summaries:
                 raise BadFile(problems[0])
             name = summaries[0].id if summaries else name
-        matches = [path for path in self._paths() if path.stem.startswith(name)]
+        matches = [self._path(each) for each in self._ids() if each.startswith(name)]
         if len(matches) != 1:
             count = "Several transitions" if matches else "No transition"
             raise BadFile(f"{count} in the history can be called {name!r}. See `ckpttui history`")
@@ -67,15 +68,19 @@ class History:
                 self._drop_oldest(order)
 
     def _drop_oldest(self, order: TextIO) -> None:
-        if len(paths := self._paths()) <= KEPT:
+        """Every switch of a sharer's waits for this, so it goes by names where it can."""
+        if len(ids := self._ids()) <= KEPT:
             return
         positions = self._positions()
-        paths.sort(key=lambda path: (positions.get(path.stem, -1), path.stat().st_mtime))
-        for path in paths[:-KEPT]:
-            path.unlink()
+        ids.sort(key=lambda x: (1, positions[x]) if x in positions else (0, self._saved_at(x)))
+        for each in ids[:-KEPT]:
+            self._path(each).unlink()
         if len(positions) > 2 * KEPT:
             order.truncate(0)
-            order.writelines(f"{path.stem}\n" for path in paths[-KEPT:] if path.stem in positions)
+            order.writelines(f"{each}\n" for each in ids[-KEPT:] if each in positions)
+
+    def _saved_at(self, name: str) -> float:
+        return self._path(name).stat().st_mtime
 
     def _positions(self) -> dict[str, int]:
         """Maps ids to their position in the order file. An id that is absent counts as oldest."""
@@ -87,9 +92,13 @@ class History:
             raise self._unreadable(error) from None
         return {name: position for position, name in enumerate(ids)}
 
-    def _paths(self) -> list[Path]:
+    def _path(self, name: str) -> Path:
+        return self.directory / f"{name}.json"
+
+    def _ids(self) -> list[str]:
         try:
-            return [path for path in self.directory.iterdir() if path.suffix == ".json"]
+            names = os.listdir(self.directory)
+            return [each.removesuffix(".json") for each in names if each.endswith(".json")]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:

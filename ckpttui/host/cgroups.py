@@ -1,9 +1,11 @@
 """Reads a process's cgroups, v1 and v2: memory limits, CPU quota, freezer and container."""
 
 import errno
+import functools
 import glob
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -43,8 +45,9 @@ def memory_limits(pid: int) -> Iterator[Limit]:
     ):
         for directory in _directories_upwards(pid, controller):
             for limit_file in limit_files:
-                limit, usage = _number(directory / limit_file), _number(directory / usage_file)
-                if limit is None or usage is None or limit >= _NO_LIMIT:
+                if (limit := _number(directory / limit_file)) is None or limit >= _NO_LIMIT:
+                    continue
+                if (usage := _number(directory / usage_file)) is None:
                     continue
                 counts = _counts(directory / "memory.stat")
                 cache = sum(counts.get(f"{prefix}{lru}_file", 0) for lru in ("active", "inactive"))
@@ -101,8 +104,8 @@ def _directories_upwards(pid: int, controller: str) -> Iterator[Path]:
     """Yields the process's own directory in a hierarchy, then each one above it."""
     for path in _memberships(pid, controller):
         # In a cgroup namespace, both the path and a mount's root may begin with "/..".
-        for root, mount_point in _mounts(controller):
-            if below := _place_in_mount(pid, Path(path), Path(root), mount_point):
+        for root, mount_point in _mounts(MOUNTS, controller, int(time.monotonic())):
+            if below := _place_in_mount(pid, Path(path), root, mount_point):
                 yield from (mount_point / part for part in (below, *below.parents))
                 return
 
@@ -127,19 +130,23 @@ def _place_in_mount(pid: int, path: Path, root: Path, mount_point: Path) -> Path
     return Path(*_own_ancestors[mount_point, depth], *rest)
 
 
-def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
-    for line in _text(MOUNTS).split("\n"):
+@functools.lru_cache(maxsize=8)
+def _mounts(table: Path, controller: str, second: int) -> list[tuple[Path, Path]]:
+    """`second` is part of the cache's key. A node of a cluster may have thousands of mounts."""
+    found = []
+    for line in (each for each in _text(table).split("\n") if " - cgroup" in each):
         mount, _, source = line.partition(" - ")
         kind, *_, options = source.split(" ") if " " in source else ("", "")
         v1 = kind == "cgroup" and controller in options.split(",")
         if v1 or (kind == "cgroup2" and controller == _V2):
             root, mount_point = mount.split(" ")[3:5]
-            yield root, Path(mount_point)
+            found.append((Path(root), Path(mount_point)))
+    return found
 
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        return path.read_bytes().decode(errors="replace").strip()
     except OSError as error:
         if error.errno in _NO_SUCH_SETTING:
             return ""

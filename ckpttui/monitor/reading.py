@@ -49,7 +49,9 @@ class ProcessReader:
         threads: Threads,
         record: Record | None,
         selection: Selection | None,
+        is_unrelated: bool,
     ) -> Process:
+        """Of one that `is_unrelated` to the selection, only its GPU memory and record matter."""
         pid, status = self._id.pid, procfs.status(self._id.pid)
         process = self.last = self.last or self._introduce(stat, status)
         if selection:
@@ -66,9 +68,16 @@ class ProcessReader:
         fd_count = os.stat(f"{procfs.ROOT}/{pid}/fd").st_size
         busy = service and service.busy
         # The driver's steps change its fds and mappings. Parks come often, and change neither.
-        step_signs = None if self._is_parking(entry.record) else (entry.record, busy)
+        is_on_gpu = self.holdings.nvidia_vmas and self.holdings.helper_fd
+        is_parking = is_on_gpu and _is_by_helper(entry.record)
+        step_signs = None if is_parking else (entry.record, busy)
         signs = (stat.virtual_bytes, fd_count, self.sign_of_a_lock, step_signs)
-        if signs != self._signs_when_read or time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE:
+        is_old = time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE
+        # A park's own lock and pipes change the signs, but only until it is over.
+        may_wait = (is_parking and entry.in_transition and not selected) or (
+            is_on_gpu and is_unrelated
+        )
+        if (is_old or signs != self._signs_when_read) and not may_wait:
             self.read_holdings()
             self._signs_when_read = signs
             process = _with_current_launchers(process)
@@ -106,13 +115,6 @@ class ProcessReader:
         self.holdings = read_holdings(self._id.pid, self._host.device_prefix)
         self.read_at = time.monotonic()
         return self.holdings
-
-    def _is_parking(self, record: Record | None) -> bool:
-        is_on_gpu = self.holdings.nvidia_vmas and self.holdings.helper_fd
-        by_helper = (
-            record and record.goal in (Goal.PARK, Goal.THAW) and record.step not in _BY_DRIVER
-        )
-        return bool(is_on_gpu and by_helper)
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
         ancestors = procfs.ancestors(self._id.pid)
@@ -172,6 +174,10 @@ class ProcessReader:
         private = (status.number("RssAnon") or 0) + (status.number("VmSwap") or 0)
         largest = max((span.size for span in self.holdings.private_memory or ()), default=None)
         return ImagePlace(footprint, None if largest is None else min(largest, private or largest))
+
+
+def _is_by_helper(record: Record | None) -> bool:
+    return bool(record and record.goal in (Goal.PARK, Goal.THAW) and record.step not in _BY_DRIVER)
 
 
 def _with_current_launchers(process: Process) -> Process:

@@ -99,7 +99,8 @@ class Monitor:
                 unread.remove(pid)
             elif selection and not selection.tree and record and _is_plainly_frozen(record):
                 unread.remove(pid)
-        readings = self._read_with_records(sorted(unread), records, selection, read_failures)
+        named_first = sorted(unread, key=lambda pid: (pid not in named, pid))
+        readings = self._read_with_records(named_first, records, selection, read_failures)
         read, unmatched = attribution.attribute(readings, gpus)
         read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
         processes += [each for each in read if selection or not each.has_no_gpu]
@@ -339,7 +340,14 @@ class Monitor:
         identity = ProcessId(pid, stat.started)
         if pid not in self._trackers or self._trackers[pid].id != identity:
             self._trackers[pid] = Tracker(identity, self._host, self._driver, self._deadlines)
-        return self._trackers[pid].reader.read(stat, threads, record, selection)
+        is_unrelated = selection is not None and self._is_unrelated(pid, selection)
+        return self._trackers[pid].reader.read(stat, threads, record, selection, is_unrelated)
+
+    def _is_unrelated(self, pid: int, selection: Selection) -> bool:
+        """It is not selected, and those that are, which have been read, share no memory."""
+        named = map(self._last_seen, selection.pids)
+        is_covered = selection.tree or pid in selection.pids
+        return not is_covered and all(each and not each.usage.ipc_files for each in named)
 
     def _last_seen(self, pid: int) -> Process | None:
         return self._trackers[pid].reader.last if pid in self._trackers else None

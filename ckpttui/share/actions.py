@@ -13,7 +13,8 @@ from ckpttui.control.plan import make_plan
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
 from ckpttui.helper import claim
-from ckpttui.model import Goal, Process, ProcessId, Route, Step
+from ckpttui.host.nvml import Reading
+from ckpttui.model import Goal, Process, ProcessId, Route, State, Step
 from ckpttui.model.events import Event, Finished, Outcome, Plan, Request, StepFinished
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.host import Host
@@ -51,6 +52,7 @@ class Actions:
         self.config, self._host, self._route = config, host, route
         self._own_id, self._log, self._on_end = own_id, log_line, on_end
         self.workers = WorkerPool(host, on_lost_nvml=lambda: log_line(_LOST_NVML))
+        self.reading: Reading | None = None  # the sharer's latest
         self._after_thaw_hooks: dict[ProcessId, threading.Thread] = {}
 
     def close(self) -> None:
@@ -75,7 +77,7 @@ class Actions:
             case Thaw(processes, _, reason, overlaps, keep_copy):
                 request = self._request(Goal.THAW, processes, reason)
                 request = replace(request, keep_copy=keep_copy, room_is_coming=overlaps)
-                return _failure_in(self.workers.run(request))
+                return self._run(request, all(x.state is State.PARKED for x in processes))
             case CheckThaw(processes):
                 return self._check_thaw(processes)
         return self._guard(*order.processes)
@@ -114,14 +116,18 @@ class Actions:
         request = replace(request, wake=True, park_bytes=order.park_bytes)
         if order.probing:
             request = replace(request, lock_timeout=_PROBING_LOCK_TIMEOUT)
-        return _failure_in(self.workers.run(request))
+        return self._run(request, by_helper=goal is Goal.PARK)
+
+    def _run(self, request: Request, by_helper: bool = False) -> Failure | None:
+        """The helper stops harmlessly where room is lacking, so the sharer's figures will do."""
+        return _failure_in(self.workers.run(request, self.reading if by_helper else None))
 
     def copy_ahead(self, process: Process, park_bytes: int) -> Failure | None:
         request = self._request(Goal.PREPARE, [process], "copying ahead of need")
         request = replace(
             request, park=True, park_bytes=park_bytes, lock_timeout=_PROBING_LOCK_TIMEOUT
         )
-        return _failure_in(self.workers.run(request))
+        return self._run(request)
 
     def shrink_copy(self, process: Process, keep_bytes: int) -> Failure | None:
         with self._helper_of(process) as helper:

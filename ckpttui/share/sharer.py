@@ -1,6 +1,7 @@
 """The loop of `ckpttui share`: it tells the arbiter what happens, and carries its effects out."""
 
 import math
+import os
 import queue
 import time
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from ckpttui.arbiter.events import Done, Effect, Failure, Observed, Order, Stopp
 from ckpttui.arbiter.states import Arbiter, Running
 from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
-from ckpttui.host import clock
+from ckpttui.host import clock, procfs
+from ckpttui.host.nvml import Reading
 from ckpttui.host.system import operator_name
 from ckpttui.journal.database import Locations
 from ckpttui.journal.recorder import Recorder
@@ -49,7 +51,8 @@ class Sharer:
         """`log_line` gets each line of the log, from any thread. It must not block."""
         self._print, self._host, self._settings = log_line, host, settings
         host.nvml.is_for_switches = True
-        self._watcher = watcher = WakeWatcher(host, route, concerns=lambda _: True)
+        self._arbiter = Arbiter(procfs.identify(os.getpid()))
+        self._watcher = watcher = WakeWatcher(host, route, self._is_news)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
         config, log_once = settings.current.config, self._membership.log_once
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
@@ -57,7 +60,6 @@ class Sharer:
         self._offers = Offers(host.ledger.directory, log_once)
         self._journaler = Journaler(host.ledger.store.boot)
         self._recorder = Recorder(Locations.on(host), log_once)
-        self._arbiter = Arbiter(watcher.own_id)
         self._done: queue.SimpleQueue[Done] = queue.SimpleQueue()
         self._starting_since: dict[int, float] = {}
         self._unrecordable: str | None = None
@@ -93,6 +95,10 @@ class Sharer:
     def _keeps_asleep(self) -> bool:
         return self._restarting or self._actions.config.share.keep_asleep
 
+    def _is_news(self, pid: int) -> bool:
+        """The records of our own moves are not. A snapshot would only slow their workers down."""
+        return not any(key.pid == pid and x.is_moving for key, x in self._arbiter.members.items())
+
     def _run_once(self) -> None:
         latest, snapshot = math.inf, None
         self._watch_for_newcomers()
@@ -120,6 +126,7 @@ class Sharer:
         snapshot = replace(self._watcher.poll(is_hurried), disk_room_bytes=disk_room)
         if snapshot.ledger_problem:
             raise CkpttuiError(snapshot.ledger_problem)
+        self._actions.reading = Reading(began_at, snapshot.gpus)
         self._update_members(snapshot)
         members, config = self._membership.members, self._actions.config.share
         seen = Observed(

@@ -16,6 +16,7 @@ from contextlib import suppress
 import msgspec
 
 from ckpttui.errors import Refused
+from ckpttui.host.nvml import Reading
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Request
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.monitor.wiring import open_host
@@ -30,6 +31,11 @@ _READY = 2  # for a park, and the thaw beside it
 _MOST_IDLE, _SECONDS_FOR_THE_REST = 4, 10.0
 _HAS_NVML = b"ready\n"
 _NO_NVML = b"no nvml\n"
+
+
+class _Job(msgspec.Struct):
+    request: Request
+    reading: Reading | None
 
 
 class _Worker:
@@ -55,9 +61,9 @@ class _Worker:
         self._greeting = self._greeting or self._events.readline()
         return self._greeting
 
-    def run(self, request: Request) -> list[Event]:
+    def run(self, job: _Job) -> list[Event]:
         with suppress(BrokenPipeError):
-            self._requests.write(msgspec.json.encode(request) + b"\n")
+            self._requests.write(msgspec.json.encode(job) + b"\n")
             self._requests.flush()
         events = [decode_event(self._events.readline())]
         while not isinstance(events[-1], Finished):
@@ -91,13 +97,16 @@ class WorkerPool:
             while len(self._idle) < _READY and not self.has_lost_nvml:
                 self._idle.appendleft(_Worker())
 
-    def run(self, request: Request) -> list[Event]:
-        """Returns its events, of which the last is `Finished`. Raises `Refused`."""
+    def run(self, request: Request, reading: Reading | None = None) -> list[Event]:
+        """Returns its events, of which the last is `Finished`. Raises `Refused`.
+
+        With a `reading` that is still fresh, the worker plans without asking NVML.
+        """
         if not (worker := self._take()):
             events: list[Event] = []
             finished = run_recorded(request, self._host, events.append, os.getpid())
             return [*events, finished]
-        events = worker.run(request)
+        events = worker.run(_Job(request, reading))
         # If a worker could not close its record, the transition lasts for as long as the worker.
         is_clean = not any(
             isinstance(x, Notice) or (isinstance(x, Finished) and x.outcome is Outcome.FAILED)
@@ -152,7 +161,8 @@ def _serve() -> None:
     outbox, monitor = Outbox(), None
     for line in () if host.nvml.failed else sys.stdin.buffer:
         if line.endswith(b"\n"):  # or the sharer died before it had asked
-            request = msgspec.json.decode(line, type=Request)
+            job = msgspec.json.decode(line, type=_Job)
+            request, host.nvml.given = job.request, job.reading
             monitor = monitor or Monitor(host, request.route)
             finished = run_recorded(request, host, outbox.put, client, monitor=monitor)
             outbox.finish(request.label, finished)

@@ -1,0 +1,103 @@
+"""What a switch does not wait for, and the benchmark's figure for what it does."""
+
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from helpers import cli, customised, eventually
+from sharers import claimed, parkable, sharing
+
+from ckpttui.bench.switches import Timed, own_seconds
+from ckpttui.control.runner import run
+from ckpttui.history.store import History
+from ckpttui.host import procfs
+from ckpttui.host.nvml import Reading
+from ckpttui.model import Goal, Selection
+from ckpttui.model.events import Outcome, Request, StepFinished, Task
+from ckpttui.monitor.wiring import open_host
+from ckpttui.worker.pool import WorkerPool
+
+pytestmark = pytest.mark.usefixtures("helper_built")
+
+MAPS_ON_SIGNAL = """
+import mmap, os, signal
+kept = []
+signal.signal(signal.SIGUSR1, lambda *_: kept.append(mmap.mmap(os.open("{}", os.O_RDWR), 0)))
+"""
+
+
+@pytest.fixture
+def start(rig, tmp_path):
+    (path := tmp_path / "cuda.shm.1").write_bytes(bytes(4096))
+    return lambda: parkable(rig.start(52, wrapper=customised(MAPS_ON_SIGNAL.format(path))))
+
+
+def map_ipc_file(job):
+    job.process.send_signal(signal.SIGUSR1)
+    maps = Path(f"/proc/{job.pid}/maps")
+    eventually(lambda: job.order("report") and "cuda.shm" in maps.read_text())
+
+
+@pytest.fixture
+def mappings_read(monkeypatch):
+    pids, read = [], procfs.mappings
+    monkeypatch.setattr(procfs, "mappings", lambda pid: pids.append(pid) or read(pid))
+    return pids
+
+
+def test_a_worker_plans_with_the_sharers_reading_only_once_and_while_it_is_fresh(rig):
+    job, host = parkable(rig.start(52)), open_host()
+    pool = WorkerPool(host, lambda: None)
+    cli("park", job.pid)
+    with rig.start(230, zeros=1):
+        full = host.nvml.gpus()
+
+    def thaw(reading):
+        return pool.run(Request(Goal.THAW, (job.pid,), dry_run=True), reading)[-1].outcome
+
+    try:
+        assert thaw(Reading(time.monotonic() + 3600, full)) is Outcome.REFUSED
+        assert thaw(None) is thaw(Reading(time.monotonic() - 1, full)) is Outcome.DONE
+    finally:
+        pool.close()
+
+
+def test_a_neighbours_mappings_are_read_again_only_if_it_may_be_a_peer(rig, start, mappings_read):
+    neighbour, job = start(), start()
+    rig.monitor.snapshot(selection := Selection((job.pid,)))
+    map_ipc_file(neighbour)
+    mappings_read.clear()
+    rig.monitor.snapshot(selection)
+    assert neighbour.pid not in mappings_read
+    map_ipc_file(job)
+    first, second = (each.usage.ipc_files for each in rig.monitor.snapshot(selection).processes)
+    assert first and first == second
+
+
+def test_mappings_are_not_read_again_until_a_park_is_over(rig, start, mappings_read):
+    job, during = start(), []
+
+    def look(event):
+        if isinstance(event, StepFinished) and event.step is Task.LOCK:
+            mappings_read.clear()
+            during.append((rig.seen(job).ledger.in_transition, job.pid in mappings_read))
+
+    rig.seen(job)
+    map_ipc_file(job)
+    assert run(Request(Goal.PARK, (job.pid,)), open_host(), look).outcome is Outcome.DONE
+    assert during == [(True, False)] and rig.seen(job).usage.ipc_files
+
+
+def test_the_benchmark_finds_its_own_share_of_a_switch_in_the_history(rig):
+    first = parkable(rig.start(130, zeros=0.9))
+    cli("park", first.pid, "--wake")
+    second, history = parkable(rig.start(130, zeros=0.9)), History(open_host()).directory
+    with sharing("--all"):
+        claimed(rig, first, second)
+        asked_at = time.time()
+        assert first.order("call", name="cuLaunchKernel") == 0
+        switch = Timed(asked_at, time.time() - asked_at)
+        eventually(lambda: own_seconds([switch], history))
+    assert 0 < own_seconds([switch], history) < switch.seconds
+    assert own_seconds([Timed(time.time(), 1)], history) is None
