@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from ckpttui.share.launching import Launcher
 
 _EVENTS_IN_LOG = 300
+# A second snapshot would hold up the first drawing, and so any key that has been typed already.
+_SECONDS_FOR_FIRST_KEYS = 0.2
 
 
 class MonitorApp(BaseApp):
@@ -111,6 +113,12 @@ class MonitorApp(BaseApp):
             self.main.overview.table.select(self.first_frame.selected)
         if self.first_frame and self.first_frame.shows_help:
             self.main.action_help()
+        if self.first_snapshot:
+            self.set_timer(_SECONDS_FOR_FIRST_KEYS, self._start_threads)
+        else:
+            self._start_threads()
+
+    def _start_threads(self) -> None:
         self.watcher.start()
         in_background(self, self._follow_journal, lambda _: None, self.main.add_message)
 

@@ -24,6 +24,9 @@ class Lines(Widget):
     class Resized(Message):
         """Whoever fits the lines to the pane must make them again."""
 
+        def can_replace(self, message: Message) -> bool:
+            return isinstance(message, Lines.Resized)  # one layout resizes many panes
+
     def on_resize(self) -> None:
         self.post_message(self.Resized())
 
