@@ -130,6 +130,25 @@ static void cycle_with_zeros(size_t bytes, const char *directory)
     free(mixed);
 }
 
+/* Every sixth piece has data, and straddles two chunks. The rest is parked. */
+static void cycle_while_parked(void)
+{
+    const size_t bytes = 24 * PIECE;
+    char *expected = calloc(1, bytes);
+    for (size_t at = MIB; at < bytes; at += 6 * PIECE)
+        memcpy(expected + at, gpu, PIECE);
+    status->park.parked_bytes = 20 * PIECE;
+    char *image = hooked_mmap(NULL, bytes, PROT_READ | PROT_WRITE, IMAGE_FLAGS, -1, 0);
+    copy_all(image, expected, bytes);
+    assert(store_find(image, 1)->takes_small_pages);
+    status->park.parked_bytes = 0;
+    back_to_poll(COMMAND_NONE, 0);
+    assert(status->store.image_ram_bytes == 4 * PIECE && memcmp(image, expected, bytes) == 0);
+    assert(hooked_munmap(image, bytes) == 0);
+    back_to_poll(COMMAND_NONE, 0);
+    free(expected);
+}
+
 /* A saved image is read in order, and then out of order. It has more chunks than there are buffers,
  * and each has its zeros elsewhere, so a buffer's earlier content would show. */
 static void cycle_through_a_save(const char *directory)
@@ -208,6 +227,7 @@ int main(int count, char **arguments)
         cycle(9 * MIB + 12345, 7);
         cycle_with_zeros(most, NULL);
         cycle_with_zeros(most, arguments[1]);
+        cycle_while_parked();
         if (cpus == 2) {
             cycle_with_several_images(8 * MIB, arguments[1]);
             cycle_through_a_save(arguments[1]);

@@ -133,6 +133,19 @@ def test_a_freeze_with_no_room_for_its_zeros_leaves_them_out(rig, short):
     assert job.order("verify") and listed(job.pid)["ram_bytes"] == 0
 
 
+def test_data_between_parked_allocations_takes_only_the_memory_counted_for_it(make_rig, short):
+    """The small allocations cannot be parked, and the copy stages ahead from each of them."""
+    write_config("spill_directory = false")
+    job = parkable(make_rig(mib=1024).start(4))
+    for _ in range(25):
+        assert job.order("allocate", mib=3) == job.order("allocate", mib=16, zeros=True) == 0
+    short([job], 110)
+    with within(90, [job]):
+        assert "parked first" in cli("freeze", job.pid).stderr
+    cli("thaw", job.pid)
+    assert job.order("verify")
+
+
 def test_a_freeze_with_no_room_for_its_data_is_refused_before_any_is_copied(rig, short):
     write_config("spill_directory = false")
     job = parkable(rig.start(202, zeros=0.4))

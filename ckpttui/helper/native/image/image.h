@@ -17,6 +17,7 @@ enum mark {
     MARK_DATA = 1 << 2,
     MARK_ZEROS = 1 << 3,   /* some of what was copied to it was zero */
     MARK_REACHED = 1 << 4, /* the copy has come to it, so it is too late to stage it */
+    MARKS_OF_MEMORY = MARK_STAGING | MARK_STAGED | MARK_DATA,
 };
 
 enum place { UNDECIDED, IN_MEMORY, WRITING, ON_DISK };
@@ -45,6 +46,7 @@ struct store {
     size_t staged_bytes; /* those that had memory before the copy began */
     bool is_sparse;
     bool is_at_fixed_address;
+    bool takes_small_pages; /* from now on, so that it has memory only for its data */
 
     /* The service thread changes these with each piece, so they have their own cache line. */
     _Alignas(2 * CACHE_LINE) bool was_read;
@@ -53,6 +55,7 @@ struct store {
 
     _Alignas(2 * CACHE_LINE) _Atomic size_t next_to_stage;
     _Atomic size_t staging_end;
+    _Atomic size_t chunks_given_memory;
 };
 
 static inline size_t chunk_of(const struct store *store, const char *address)
@@ -72,7 +75,7 @@ static inline size_t chunk_bytes(const struct store *store, size_t index)
 
 static inline bool has_memory(const struct chunk *chunk)
 {
-    return chunk->marks & (MARK_STAGING | MARK_STAGED | MARK_DATA);
+    return chunk->marks & MARKS_OF_MEMORY;
 }
 
 static inline size_t round_up(size_t bytes, size_t unit)
@@ -97,7 +100,7 @@ void release_lines(const char *start, size_t bytes);
 bool stage_one_ahead(struct store *store);
 void copy_unless_zero(struct store *store, char *to, const char *from, size_t bytes, copier *copy);
 void stop_staging_chunk(struct store *store, size_t index);
-void plan_staging(struct store *store, size_t last_chunk, size_t piece_bytes);
+void plan_staging(struct store *store, size_t last_chunk, size_t piece_bytes, size_t most_chunks);
 /* Gives back whatever holds only zeros, and returns the bytes that are still in memory. */
 size_t release_zeros(struct store *store);
 

@@ -25,8 +25,11 @@ struct trimming {
 
 static void mark(struct store *store, size_t index, enum mark mark)
 {
-    if (!(store->chunks[index].marks & mark))
-        store->chunks[index].marks |= mark;
+    if (store->chunks[index].marks & mark)
+        return;
+    unsigned char before = atomic_fetch_or(&store->chunks[index].marks, mark);
+    if ((mark & MARKS_OF_MEMORY) && !(before & MARKS_OF_MEMORY))
+        store->chunks_given_memory++;
 }
 
 /* Faults a page in without changing it, even if the driver has written to it without memcpy. */
@@ -44,6 +47,7 @@ bool stage_one_ahead(struct store *store)
     if (!atomic_compare_exchange_strong(&store->chunks[index].marks, &(unsigned char){0},
                                         MARK_STAGING))
         return true;
+    store->chunks_given_memory++;
     /* One touch is enough if the kernel answers it with a huge page. */
     char *start = chunk_start(store, index), *end = start + chunk_bytes(store, index);
     unsigned char is_resident = 0;
@@ -66,12 +70,13 @@ void stop_staging_chunk(struct store *store, size_t index)
 }
 
 /* The longer data has been coming, the more is likely to follow, so the more is staged. */
-void plan_staging(struct store *store, size_t last, size_t bytes)
+void plan_staging(struct store *store, size_t last, size_t bytes, size_t most_chunks)
 {
     bool has_data = store->chunks[last].marks & MARK_DATA;
     store->data_run = has_data ? store->data_run + (bytes >= CHUNK / 2) : 0;
     size_t wanted = store->data_run * AHEAD_PER_CHUNK_OF_DATA;
-    size_t end = last + 1 + (wanted < MOST_AHEAD ? wanted : MOST_AHEAD);
+    size_t most = most_chunks < MOST_AHEAD ? most_chunks : MOST_AHEAD;
+    size_t end = last + 1 + (wanted < most ? wanted : most);
     size_t next = store->next_to_stage;
     if (next <= last || next > last + 1 + MOST_AHEAD)
         store->next_to_stage = last + 1;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #define MAX_STORES 256
+#define CHUNKS_FOR_ROUNDING 2
 
 static struct store stores[MAX_STORES];
 /* Any thread's memcpy reads these two, so they are apart from the stores. */
@@ -55,7 +56,8 @@ struct store *store_open(char *base, size_t bytes, size_t staged_bytes, bool spa
         chunks[index].marks = MARK_STAGING | MARK_STAGED;
     stores[at] = (struct store){.base = base, .bytes = pages_bytes, .file_offset = offset,
                                 .chunks = chunks, .chunk_count = count,
-                                .staged_bytes = staged_bytes, .is_sparse = sparse};
+                                .staged_bytes = staged_bytes, .is_sparse = sparse,
+                                .chunks_given_memory = round_up(staged_bytes, CHUNK) / CHUNK};
     ranges[at].start = (uintptr_t)base;
     ranges[at].end = (uintptr_t)base + bytes;
     store_count++;
@@ -82,8 +84,37 @@ void store_close_range(const char *address, size_t bytes)
     publish_ranges();
 }
 
+/* How many more chunks may get memory. None has been counted for what is parked, but staging and
+ * huge pages reach into that from the data beside it. An image with a file has its own budget. */
+static size_t chunks_to_spare(void)
+{
+    size_t parked = status->park.parked_bytes, all = status->all_images_bytes, given = 0;
+    if (!parked || disk_is_open())
+        return SIZE_MAX;
+    for (size_t i = 0; i < store_count; i++)
+        given += stores[i].chunks_given_memory;
+    size_t counted = (all > parked ? all - parked : 0) / CHUNK + CHUNKS_FOR_ROUNDING;
+    return counted > given ? counted - given : 0;
+}
+
+/* Gives back the zeros so far, which makes room for the rest of the data. That is copied slowly. */
+static void go_on_with_small_pages(void)
+{
+    copy_finish();
+    for (struct store *store = stores; store < stores + store_count; store++) {
+        if (store->is_sparse && !store->takes_small_pages) {
+            store->takes_small_pages = true;
+            store->staging_end = 0;
+            madvise(store->base, store->bytes, MADV_NOHUGEPAGE);
+            release_zeros(store);
+        }
+    }
+}
+
 void store_write(struct store *store, char *to, const char *from, size_t bytes)
 {
+    if (store->is_sparse && !store->takes_small_pages && !chunks_to_spare())
+        go_on_with_small_pages();
     size_t first = chunk_of(store, to), last = chunk_of(store, to + bytes - 1);
     disk_before_write(store, to, bytes);
     was_written = true;
@@ -93,7 +124,7 @@ void store_write(struct store *store, char *to, const char *from, size_t bytes)
     copy_piece(to, from, bytes, is_staged ? TO_HOST : TO_HOST_WHILE_STAGING,
                store->is_sparse ? store : NULL);
     if (store->is_sparse)
-        plan_staging(store, last, bytes);
+        plan_staging(store, last, bytes, chunks_to_spare());
 }
 
 void store_read(struct store *store, char *to, const char *from, size_t bytes)
