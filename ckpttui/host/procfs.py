@@ -179,7 +179,7 @@ def environment(pid: int) -> dict[str, str] | None:
         text = read(pid, "environ", 1 << 20)
     except ProcessLookupError:
         return None
-    if text.endswith("\0\0"):
+    if "\0\0" in text:  # setproctitle stops at the first variable that the process has changed
         return None
     entries = text.split("\0")
     return {name: value for name, _, value in (each.partition("=") for each in entries[::-1])}

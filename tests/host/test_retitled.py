@@ -48,6 +48,15 @@ def test_its_job_and_title_come_from_its_launcher(engine):
     assert not cli_json("list", "--exclude", "model-a")["processes"]
 
 
+def test_one_that_has_changed_a_variable_first_overwrites_only_part_of_its_environment(rig):
+    wrapper = [sys.executable, "-c", LAUNCHER, "serve", "model-a"]
+    wrapper += customised(f"import os; os.environ['LAST'] = 'changed'{RETITLE}")
+    environment = {"SLURM_JOB_ID": "8812"} | os.environ | {"LAST": "as it was"}
+    child = rig.start(title="VLLM::EngineCore", wrapper=wrapper, environment=environment)
+    assert procfs.read(child.pid, "environ", 1 << 20).endswith("LAST=as it was\0")
+    assert rig.seen(child).label == f"{child.pid} (job 8812, VLLM::EngineCore)"
+
+
 def test_its_world_size_is_unknown_rather_than_absent(rig, engine):
     traits = rig.monitor.snapshot(Selection((engine.pid,))).process(engine.pid).traits
     assert traits.world_size is None
