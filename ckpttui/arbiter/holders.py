@@ -84,7 +84,8 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
         return f"its state is {process.state or f'unknown: {process.problem}'}", _DOUBTFUL
     if process.state in AWAY and not (rule or process.ledger.recorded_wake or member.wait):
         by_hand = f"it was {'parked' if process.parked else 'frozen'} by hand"
-        return process.freeze_cause or by_hand, _LASTING
+        may_be_loading = not (on_gpu or process.ledger.record)  # a load records it a moment later
+        return process.freeze_cause or by_hand, _STARTING_SECONDS if may_be_loading else _LASTING
     if not on_gpu:
         return None
     if process.parked and not (rule and rule.on_work and not (rule.seconds or rule.borrower)):
@@ -179,5 +180,6 @@ def _in_its_turn(holder: Holder, member: Member, place: Running, now: float) -> 
         quiet=max(since_work, idle),
         idle=idle,
         asked_for=turn.urgency is Urgency.BY_HAND,
+        was_signalled=turn.urgency is Urgency.SIGNAL,
         was_overdue=turn.was_overdue,
     )

@@ -27,6 +27,7 @@ class Holder(Struct, frozen=True):
     quiet: float = 0.0  # since it last submitted work, some of which may still be running
     idle: float = 0.0  # with none submitted and none running
     asked_for: bool = False  # a person had it thawed, so a pause does not end its turn
+    was_signalled: bool = False  # its turn is short already, so no lender takes it back early
     was_overdue: bool = False  # it waited for so long that no priority cuts its turn short
     pinned: bool = False  # it cannot be moved just now
     may_park: bool = False
@@ -123,8 +124,11 @@ def decide(
                     spare[gpu] = spare[gpu][0] - need, spare[gpu][1]
             continue
         if gpu:
-            in_turn = tuple(each for each in others if protected[each.id] and gpu in each.memory)
-            delay = Delay(waiter, gpu, in_turn, None if in_turn else ahead.get(gpu))
+            in_turn = [each for each in others if protected[each.id] and gpu in each.memory]
+            lacks = waiter.need[gpu] - _room_on(gpu, free_soon, movable)
+            delay = Delay(
+                waiter, gpu, _waited_for(in_turn, gpu, lacks), None if in_turn else ahead.get(gpu)
+            )
         delays.append(delay or Delay(waiter, ""))
         times += filter(None, protected.values())
         # Those who came after it do not count, or a stream of them could keep it out for ever.
@@ -150,7 +154,7 @@ def seconds_protected(holder: Holder, waiter: Waiter) -> float:
     to_quiet = holder.least_quiet - holder.quiet
     if holder.quiet >= waiter.waited:
         to_quiet = min(to_quiet, holder.least_quiet_at_hand_over - holder.quiet)
-    if (waiter.lent_turn or 0) > holder.turn and not holder.asked_for:
+    if (waiter.lent_turn or 0) > holder.turn and not (holder.asked_for or holder.was_signalled):
         to_end_of_turn = min(holder.least_turn * _LOAN_SHARE, _LONGEST_LOAN) - holder.turn
     if holder.asked_for and not waiter.by_hand:
         to_quiet = max(to_quiet, to_end_of_turn)
@@ -162,6 +166,16 @@ def _place_in_line(waiter: Waiter) -> tuple[float, ...]:
     ahead = not waiter.goes_first, not waiter.has_promise, not waiter.overdue
     priority = 0 if waiter.overdue else waiter.priority
     return *ahead, -priority, waiter.lent_turn is None, -waiter.waited
+
+
+def _waited_for(in_turn: list[Holder], gpu: str, lacking: int) -> tuple[Holder, ...]:
+    """Those whose turns end first, and no more than it needs. A pinned one may come free sooner."""
+    needed = in_turn
+    for holder in sorted(in_turn, key=lambda x: (not x.pinned, x.turn - x.least_turn)):
+        others = [each for each in needed if each is not holder]
+        if _room_on(gpu, {}, others) >= lacking:
+            needed = others
+    return tuple(each for each in in_turn if each.pinned or each in needed)
 
 
 def _behind_an_earlier_one(waiter: Waiter, spare: Mapping[str, tuple[int, Waiter]]) -> Delay | None:

@@ -90,3 +90,14 @@ def test_a_higher_priority_waits_out_no_turn_and_a_lower_one_is_not_starved():
 def test_of_two_that_grow_the_later_one_gives_way():
     both = [holder(1, 5, quiet=9), holder(2, 5, quiet=9), waiter(1, 3, 2), waiter(2, 3, 1)]
     assert granted(both, 0) == {1: [2]}
+
+
+def test_a_waiter_waits_out_only_the_turns_that_it_needs_to():
+    def waited_for(size, *holders):
+        (delay,) = decided([*holders, waiter(9, size)], 0).delays
+        return [each.id.pid for each in delay.holders]
+
+    large, small, earlier = holder(1, 6, turn=1), holder(2, 1, turn=4), holder(3, 3, turn=2)
+    assert waited_for(5, large, small) == [1] and waited_for(7, large, small) == [1, 2]
+    assert waited_for(3, large, earlier) == [3]
+    assert granted([replace(large, turn=TURN), small, waiter(9, 5)], 0) == {9: [1]}

@@ -34,6 +34,7 @@ from ckpttui.model.demand import Demand
 from ckpttui.model.events import Request, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.room import account, budget
+from ckpttui.settings.config import ShareRule
 from ckpttui.support.text import GIB, MIB
 
 ASKED = Pending(ProcessId(98, 1), "ml", Goal.THAW, samples.NOW, "", by_hand=True)
@@ -109,6 +110,16 @@ def test_on_a_card_with_no_way_out_nothing_is_promised_and_the_reason_is_given()
     arbiter.observe(idle, job, others=others)
     (answer,) = only(Answer, arbiter.observe(idle, asking(job, 1, at=3), at=3, others=others))
     assert not answer.granted and "that a checkpoint needs" in arbiter[1].sharing.left_alone
+
+
+def test_a_context_that_could_be_frozen_only_into_an_exempt_ones_room_is_not_promised():
+    arbiter, sleeper = Stepper(rules=(ShareRule(match=("hog",), exempt=True),)), parked(1, 40)
+    job = running(2)
+    exempt = changed(filler(sleeper, job, leaving=14 * MIB), guarded=True)
+    arbiter.observe(sleeper, job, exempt)
+    effects = arbiter.observe(sleeper, asking(job, 0.25, at=3), exempt, at=3)
+    assert [each.granted for each in only(Answer, effects)] == [False] and not evicted(effects)
+    assert arbiter[2].obtainable == {GPU: 0}
 
 
 def test_a_waiter_is_parked_a_little_if_nobody_else_can_make_the_room_for_a_checkpoint():
@@ -315,6 +326,20 @@ def test_a_grant_that_is_never_taken_runs_out():
     assert only(Thaw, arbiter.settle(sleeper, cancelled, at=10))
 
 
+def test_room_that_another_ckpttui_never_thaws_into_goes_to_the_next_waiter():
+    arbiter, theirs = Stepper(), replace(RULE, owner=ProcessId(98, 1), shared=False)
+    first = frozen(1, 50, waiting=True, waiting_seconds=5, wake=theirs)
+    second = frozen(2, 50, waiting=True)
+    assert not only(
+        Thaw, arbiter.settle(first, second, at=10) + arbiter.settle(first, second, at=19)
+    )
+    assert arbiter.state.next_step_at == 20
+    (order,) = only(
+        Thaw, arbiter.observe(first, second, at=20) + arbiter.settle(first, second, at=20)
+    )
+    assert order.processes == (second,) and "did not take the room" in arbiter[1].sharing.waits_for
+
+
 def test_nobody_counts_for_ever_on_a_move_that_hangs():
     arbiter, holder = Stepper(room_wait=1e6), running(1, 50)
     arbiter.observe(holder)
@@ -349,6 +374,21 @@ def test_one_that_is_signalled_goes_first_or_has_its_calls_failed():
         assert bool(only(FailHeldCalls, effects)) == fails
 
 
+def test_signals_give_a_process_one_second_of_the_gpu_in_five():
+    arbiter = Stepper()
+    (order,) = only(
+        Evict, arbiter.settle(running(1, 50), signalled(frozen(2, 50, waiting=True), 0))
+    )
+    arbiter.tell(Done(order, 0))
+    rival, job = frozen(1, 50, waiting=True), running(2, 50)
+    assert not evicted(arbiter.settle(rival, job, at=1) + arbiter.settle(rival, job, at=1.9))
+    (order,) = only(Evict, arbiter.settle(rival, job, at=2))
+    arbiter.tell(Done(order, 2))
+    again = running(1, 50), signalled(frozen(2, 50, waiting=True), 3)
+    assert not evicted(arbiter.settle(*again, at=3) + arbiter.settle(*again, at=6))
+    assert evicted(arbiter.settle(*again, at=6.1)) == {1: None}
+
+
 def test_one_that_was_moved_during_a_short_pause_must_be_quiet_for_longer():
     arbiter, rival = Stepper(), frozen(2, 50, waiting=True)
     arbiter.observe(running(1, 50))
@@ -372,8 +412,16 @@ def test_one_that_lent_its_turn_does_not_take_back_the_room_that_was_made_for_an
 
 def test_a_freeze_by_hand_is_not_woken_by_work():
     arbiter = Stepper()
-    assert not only(Thaw, arbiter.settle(frozen(1, wake=None, waiting=True)))
+    record = Record(ProcessId(1, 1000), 0, "ml", Goal.FREEZE, Freezer("ml", 0))
+    assert not only(Thaw, arbiter.settle(frozen(1, wake=None, record=record, waiting=True)))
     assert arbiter[1].sharing.left_alone == "it was frozen by hand"
+
+
+def test_one_that_a_load_has_yet_to_record_is_not_called_frozen_by_hand():
+    arbiter, unrecorded = Stepper(), frozen(1, wake=None, record=None)
+    assert not only(Log, arbiter.observe(unrecorded) + arbiter.observe(unrecorded, at=4))
+    (said,) = only(Log, arbiter.observe(unrecorded, at=5))
+    assert said.line.endswith("it was frozen by hand")
 
 
 def test_the_freeze_within_a_save_is_not_called_one_by_hand():
@@ -408,6 +456,19 @@ def test_a_waiter_is_told_what_it_cannot_get_past():
 
     assert reason(81).startswith("It can never fit: it needs 81.0 GiB, and GPU 0 has 80.0 GiB")
     assert "held by 7 (hog)" in reason(50, others=[running(7, 50, command="hog")])
+
+
+def test_memory_of_a_process_that_has_just_ended_is_not_yet_called_out_of_reach():
+    arbiter, waiter = Stepper(), frozen(1, 50, waiting=True)
+    arbiter.observe(changed(waiter, waiting=False))
+
+    def reason(at):
+        host = samples.snapshot(waiter, running(7, 50), uptime=at)
+        arbiter.show(replace(host, processes=(waiter,)), [waiter])
+        return arbiter[1].sharing.waits_for
+
+    assert reason(1).endswith("may be about to come free")
+    assert reason(12).endswith("The sharer cannot make enough")
 
 
 def test_room_is_entered_only_after_a_snapshot_that_follows_its_promise():
