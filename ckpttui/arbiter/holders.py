@@ -8,14 +8,7 @@ from msgspec.structs import replace
 from ckpttui.arbiter.events import Observed
 from ckpttui.arbiter.evictions import parkable_bytes
 from ckpttui.arbiter.policy import Holder
-from ckpttui.arbiter.states import (
-    Immovable,
-    Leaving,
-    Member,
-    Returning,
-    Running,
-    Urgency,
-)
+from ckpttui.arbiter.states import Immovable, Leaving, Member, Returning, Running, Urgency
 from ckpttui.control.checks import hazards
 from ckpttui.model import AWAY, ProcessId, State
 from ckpttui.model.events import Verdict

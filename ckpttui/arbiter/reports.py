@@ -13,6 +13,7 @@ from ckpttui.room.obstacles import with_own_names_only
 from ckpttui.support.text import duration, size
 
 MAKING_ROOM = "Room is being made for it on the GPU"
+BEING_THAWED = "It is being thawed"
 _NAMED = 3
 _SHORTEST_LOGGED_WAIT, _MOST_LOGGED_REASONS = 1.0, 3
 
@@ -23,10 +24,13 @@ def names(processes: Iterable[Process]) -> str:
     return ", ".join([*labels[:_NAMED], *more])
 
 
+def gpus_of(process: Process) -> tuple[str, ...]:
+    """Those that it is on, or else the one on which it has asked for a context."""
+    return process.gpu_uuids or ((x.gpu_uuid,) if (x := process.room_request) else ())
+
+
 def describe(process: Process, snapshot: Snapshot) -> str:
-    request = process.room_request
-    uuids = process.gpu_uuids or ([request.gpu_uuid] if request else [])
-    where = [f"GPU {gpu.index}" for gpu in snapshot.gpus if gpu.uuid in uuids]
+    where = [f"GPU {gpu.index}" for gpu in snapshot.gpus if gpu.uuid in gpus_of(process)]
     footprint = size(process.footprint_bytes) if process.footprint_bytes else None
     facts = (process.user, None if process.retitled else process.title, *where, footprint)
     return f"{process.label} [{', '.join(filter(None, facts))}]"
@@ -71,8 +75,7 @@ def report(
     left_alone = immovable.reason if immovable and is_for_good else trouble
     if left_alone and left_alone != sharing.left_alone:
         effects.append(Log(f"Leaving {process.label} alone: {left_alone}"))
-    if (left_alone, waits_for) != (sharing.left_alone, sharing.waits_for):
-        sharing = replace(sharing, left_alone=left_alone, waits_for=waits_for)
+    sharing = replace(sharing, left_alone=left_alone, waits_for=waits_for)
     wait = member.wait and _report_wait(process, member.wait, waits_for, seen, effects)
     return replace(member, sharing=sharing, wait=wait)
 
@@ -86,7 +89,7 @@ def _report_wait(
         effects.append(Log(f"{describe(process, seen.snapshot)} waits. {reason}"))
         wait = replace(wait, logged=wait.logged | {reason})
     if process.waiting and not wait.is_announced and waited >= seen.config.long_wait:
-        why = reason or "It is being thawed"
+        why = reason or BEING_THAWED
         for_owner = with_own_names_only(why, seen.snapshot, process.uid)
         effects.append(LongWait(process, waited, why, for_owner))
         wait = replace(wait, is_announced=True)

@@ -1,6 +1,5 @@
 """One round of decisions on one snapshot: it answers requests, and orders the next moves."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from ckpttui.arbiter.events import (
 )
 from ckpttui.arbiter.evictions import Eviction, can_freeze_idle, parkable_bytes, plan_evictions
 from ckpttui.arbiter.policy import Delay, Grant, Waiter
-from ckpttui.arbiter.states import Arbiter, Leaving, Member, Returning, Running, Urgency, Wait
+from ckpttui.arbiter.states import Arbiter, Leaving, Member, Returning, Running, Urgency
 from ckpttui.arbiter.supply import Supply
 from ckpttui.arbiter.waiters import Kind, Want
 from ckpttui.model import Process, ProcessId, Reservation, State
@@ -154,9 +153,8 @@ class Round:
             urgency = Urgency.BY_HAND
         elif any(map(self._is_signalled, ours)) and since_first > _SECONDS_BETWEEN_SIGNALS:
             urgency = Urgency.SIGNAL
-        for member in ours:
-            wait = replace(member.wait or Wait(now), urgency=urgency, overdue=overdue)
-            self._put(replace(member, wait=wait))
+        self._members |= {each.process.id: each for each in ours}
+        self._change_waits(due.ids, urgency=urgency, overdue=overdue)
         lent = [now - turn.began for each in ours if (turn := members.lent_turn(each, now))]
         return Waiter(
             due.ids,
@@ -223,9 +221,7 @@ class Round:
 
     def _make_room(self, grant: Grant, want: Want, ours: list[Member]) -> None:
         self._note_in_the_way(grant.waiter.ids, (each.id.pid for each in grant.leaving))
-        for member in self._members_of(grant.waiter.ids):
-            if member.wait:
-                self._put(replace(member, wait=replace(member.wait, was_delayed=True)))
+        self._change_waits(grant.waiter.ids, was_delayed=True)
         frozen = [x for x in ours if x.process.state is State.CHECKPOINTED and not x.is_moving]
         if want.kind is Kind.THAW and not all(x.wait and x.wait.checked for x in frozen):
             if not self._is_any_busy(ours):
@@ -273,11 +269,10 @@ class Round:
         """The freezes make one transition, and each park one of its own."""
         evictions = [x for x in evictions if not self._members[x.process.id].is_busy]
         frozen = tuple(each.process for each in evictions if not each.park_bytes)
-        orders = [Evict((x,), self._now, reason, count, probing) for x, count in evictions if count]
-        orders += [Evict(frozen, self._now, reason, None, probing)] if frozen else []
-        orders = [replace(each, waiters=tuple(x.pid for x in waiters)) for each in orders]
-        self._effects += orders
-        for order in orders:
+        parks = (((x,), count) for x, count in evictions if count)
+        pids = tuple(each.pid for each in waiters)
+        for processes, count in (x for x in (*parks, (frozen, None)) if x[0]):
+            self._effects.append(order := Evict(processes, self._now, reason, count, probing, pids))
             for member in self._members_of(each.id for each in order.processes):
                 lends = member.process.id in lenders
                 self._put(members.leaving(member, order, lends, self._snapshot))
@@ -394,10 +389,7 @@ class Round:
         self._reasons |= dict.fromkeys(ids, reason or "Its GPU is not among those that NVML shows")
 
     def _note_in_the_way(self, ids: Iterable[ProcessId], pids: Iterable[int]) -> None:
-        in_the_way = tuple(dict.fromkeys(pids))
-        for member in self._members_of(ids):
-            if member.wait:
-                self._put(replace(member, wait=replace(member.wait, in_the_way=in_the_way)))
+        self._change_waits(ids, in_the_way=tuple(dict.fromkeys(pids)))
 
     def _next_state(self, grants: list[Grant]) -> Arbiter:
         promised: dict[ProcessId, Room] = {}
@@ -416,16 +408,18 @@ class Round:
             promised[first] = account.total(promised.get(first, {}), want.need)
             gpus = tuple(want.need)
             reservations += (Reservation(gpus, x, ready=grant.ready) for x in want.due.ids)
-        sharer, at = self._state.sharer, min(self._times, default=math.inf)
-        return Arbiter(
-            sharer, self._members, promised, tuple(reservations), self._supply.unowned, at
-        )
+        sharer, unowned, at = self._state.sharer, self._supply.unowned, min(self._times)
+        return Arbiter(sharer, self._members, promised, tuple(reservations), unowned, at)
 
     def _put(self, member: Member) -> None:
         self._members[member.process.id] = member
 
     def _change(self, identity: ProcessId, **changes: Any) -> None:
         self._members[identity] = replace(self._members[identity], **changes)
+
+    def _change_waits(self, ids: Iterable[ProcessId], **changes: Any) -> None:
+        for member in self._members_of(ids):
+            self._put(replace(member, wait=member.wait and replace(member.wait, **changes)))
 
     def _members_of(self, ids: Iterable[ProcessId]) -> list[Member]:
         return [self._members[each] for each in ids if each in self._members]

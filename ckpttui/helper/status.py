@@ -29,7 +29,6 @@ from ckpttui.support.range_locks import lock_range
 __all__ = ["Command", "GuardState", "Option", "StatusPage"]
 
 _SMALLEST_PAGE = Status.all_images_bytes.offset  # fields from here on read as 0 if they are missing
-_WAITING_OFFSET = Status.guard.offset + vars(GuardStatus)["waiting_since"].offset
 _WRITABLE = (
     (0, Status),
     (Status.store.offset, StoreStatus),
@@ -108,10 +107,7 @@ class StatusPage:
         with self._lock:
             if self._cancelled:
                 return False
-            # The helper of release 0.1.0 has no bell, and wakes those who sleep on another word.
-            has_bell = os.fstat(self._file()).st_size > Status.bell.offset
-            offset = Status.bell.offset if has_bell else _WAITING_OFFSET
-            word = self._bell = self._bell or SharedWord(self._file(), offset)
+            word = self._bell = self._bell or SharedWord(self._file(), Status.bell.offset)
             self._close_file()
         return word.await_change(bell, seconds)
 

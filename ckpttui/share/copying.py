@@ -4,25 +4,22 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace as replace_member
 from functools import partial
 
 from msgspec.structs import replace
 
 from ckpttui.arbiter.events import Evict, Failure
-from ckpttui.arbiter.evictions import Eviction, parkable_bytes
+from ckpttui.arbiter.evictions import Eviction
 from ckpttui.host import clock
 from ckpttui.host.holdings import read_limits
 from ckpttui.model import AWAY, Process, ProcessId, Snapshot, State, Traits
 from ckpttui.share import host_copies
 from ckpttui.share.actions import Actions
-from ckpttui.share.host_copies import CopyAhead
 from ckpttui.share.member import Member
 from ckpttui.support import log
 from ckpttui.support.text import MIB, size
 
 _INTERVAL = 0.5  # between two readings of the processes' limits
-_IDLE_BEFORE_TRIAL = 1.0
 _SECONDS_FOR_A_SHRINK, _SLOWEST_DISK = 2.0, 50 * MIB
 
 
@@ -40,50 +37,45 @@ class Copier:
 
     def tend(self, members: list[Member], snapshot: Snapshot, is_calm: bool) -> None:
         """`members` are those with no order under way. Nobody waits or moves if it `is_calm`."""
-        now, by_id = clock.uptime(), {each.process.id: each for each in members}
+        now = clock.uptime()
         if self.busy or self._was_busy or now < self._due_at:
             return
         self._due_at = now + _INTERVAL
-        members = [_with_limits(each) for each in members]
+        _add_limits(members)
         # A park under way has claimed memory that a switch is about to hand over.
         is_moving = any(each.ledger.in_transition for each in snapshot.processes)
         if not is_moving and (shrink := host_copies.to_shrink(members, snapshot)):
-            self._shrink(by_id[shrink.member.process.id], shrink.keep_bytes)
+            self._shrink(*shrink)
         elif is_calm and (write := host_copies.to_write_ahead(members, snapshot)):
-            member = by_id[write.member.process.id]
-            self._due_at = now  # there may be more
-            self._start(
-                member, partial(self._actions.write_copy_ahead, member.process, write.write_bytes)
-            )
+            (member, count), self._due_at = write, now  # there may be more
+            self._start(member, partial(self._actions.write_copy_ahead, member.process, count))
         elif self._actions.config.share.park and (
             copy := host_copies.to_copy(members, snapshot, is_calm)
-            or _to_try(members, snapshot, is_calm)
+            or host_copies.to_try(members, snapshot, is_calm)
         ):
-            member = by_id[copy.member.process.id]
+            member, count = copy
             member.copied_at = now
-            self._start(member, partial(self._actions.copy_ahead, member.process, copy.park_bytes))
+            self._start(member, partial(self._actions.copy_ahead, member.process, count))
 
     def make_room_for(
         self, orders: Sequence[Evict], members: list[Member], snapshot: Snapshot
     ) -> None:
         """Has `members`, which have no order under way, free the host memory that these lack."""
-        by_id = {each.process.id: each for each in members if each.process.host_copy_bytes}
         waiters = {pid for order in orders for pid in order.waiters}
-        donors = [
-            x for x in by_id.values() if not (x.process.pid in waiters and x.process.state in AWAY)
-        ]
+        staying = (x for x in members if not (x.process.pid in waiters and x.process.state in AWAY))
+        donors = [each for each in staying if each.process.host_copy_bytes]
         if not donors:
             return
         leaving = [
             Eviction(_limited(x), each.park_bytes) for each in orders for x in each.processes
         ]
         coming = [_limited(each) for each in snapshot.processes if each.pid in waiters]
-        donors = [_with_limits(each) for each in donors]
+        _add_limits(donors)
         shrinks = host_copies.before_moves(leaving, coming, donors, snapshot)
         count = sum(each.member.process.host_copy_bytes - each.keep_bytes for each in shrinks)
         deadline = time.monotonic() + _SECONDS_FOR_A_SHRINK + count / _SLOWEST_DISK
         self._before_moves = [each for each in self._before_moves if not each[0].is_set()] + [
-            (self._shrink(by_id[member.process.id], keep), deadline) for member, keep in shrinks
+            (self._shrink(*each), deadline) for each in shrinks
         ]
 
     def await_room(self) -> None:
@@ -126,24 +118,9 @@ class Copier:
         return ended
 
 
-def _to_try(members: list[Member], snapshot: Snapshot, is_calm: bool) -> CopyAhead | None:
-    """One beside a sleeper that has yet to go through a park's trial, which needs free memory.
-
-    Afterwards it can be parked however full an unshared program leaves the card.
-    """
-    wanted = {gpu for each in snapshot.processes if each.is_asleep for gpu in each.gpu_uuids}
-    for member in members if is_calm else ():
-        process, now = member.process, snapshot.uptime or 0.0
-        idle, parking = process.helper.seconds_since_work or 0.0, process.helper.parking
-        is_untried = parking and not parking.is_proven and member.copied_at < now - idle
-        is_due = is_untried and idle >= _IDLE_BEFORE_TRIAL and not member.exemption
-        if is_due and wanted.intersection(process.gpu_uuids) and parkable_bytes(process, snapshot):
-            return CopyAhead(member, 1)
-    return None
-
-
-def _with_limits(member: Member) -> Member:
-    return replace_member(member, process=_limited(member.process))
+def _add_limits(members: Iterable[Member]) -> None:
+    for member in members:
+        member.process = _limited(member.process)
 
 
 def _limited(process: Process) -> Process:

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 
+from ckpttui.arbiter import reports
 from ckpttui.model import Process
 
 DEADLINE = 60.0
@@ -17,10 +18,8 @@ def run_hook(
 ) -> str | None:
     """Returns what went wrong. Text from the process reaches it only through the environment.
 
-    Its output goes through `say`, so that a terminal which takes none cannot hold it up.
+    Its output goes to `log_line`, so that a terminal which takes none cannot hold it up.
     """
-    if not command:
-        return None
     request = process.room_request
     details = {
         "PID": process.pid,
@@ -29,7 +28,7 @@ def run_hook(
         "TITLE": process.title,
         "CONTAINER": process.container_name or process.container,
         "JOB": process.job,
-        "GPUS": ",".join(process.gpu_uuids) or (request and request.gpu_uuid),
+        "GPUS": ",".join(reports.gpus_of(process)),
         "GPU_BYTES": process.image_bytes,
         "WANTED_BYTES": request and request.bytes,
         "REASON": reason,

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckpttui.arbiter.evictions import Eviction
+from ckpttui.arbiter.evictions import Eviction, parkable_bytes
 from ckpttui.control.checks import parking
 from ckpttui.model import AWAY, Process, Snapshot, State
 from ckpttui.room import account, budget
 from ckpttui.share.member import Member
 from ckpttui.support.text import MIB
 
-IDLE_BEFORE_COPY = 3.0
+IDLE_BEFORE_COPY, _IDLE_BEFORE_TRIAL = 3.0, 1.0
 _SHRINK_RETRY = 5.0
 _MOST_FOR_ROUNDING = 256 * MIB  # a park moves whole slices
 _MOST_WRITTEN_AT_ONCE = 512 * MIB  # in the background, since a switch may have to wait for it
@@ -115,6 +115,22 @@ def to_copy(members: Sequence[Member], snapshot: Snapshot, is_calm: bool) -> Cop
         if is_calm and (keep := budget.keepable_bytes(process, snapshot, process.host_copy_bytes)):
             return CopyAhead(member, min(count, keep + process.zero_bytes))
         if account.storable_bytes(process, snapshot) < count:
+            return CopyAhead(member, 1)
+    return None
+
+
+def to_try(members: Sequence[Member], snapshot: Snapshot, is_calm: bool) -> CopyAhead | None:
+    """One beside a sleeper that has yet to go through a park's trial, which needs free memory.
+
+    Afterwards it can be parked however full an unshared program leaves the card.
+    """
+    wanted = {gpu for each in snapshot.processes if each.is_asleep for gpu in each.gpu_uuids}
+    for member in members if is_calm else ():
+        process, now = member.process, snapshot.uptime or 0.0
+        idle, parking = _idle_seconds(process), process.helper.parking
+        is_untried = parking and not parking.is_proven and member.copied_at < now - idle
+        is_due = is_untried and idle >= _IDLE_BEFORE_TRIAL and not member.exemption
+        if is_due and wanted.intersection(process.gpu_uuids) and parkable_bytes(process, snapshot):
             return CopyAhead(member, 1)
     return None
 

@@ -23,7 +23,6 @@ from ckpttui.support.text import UNKNOWN
 # A program may ask again thousands of times. Its repeats within this time become one event.
 _REFUSAL_SECONDS = 10.0
 _SECONDS_BETWEEN_REASONS = 1.0  # of one wait
-_BEING_THAWED = "It is being thawed"
 _NO_ROOM_TO_END = "it was told to end, and no room can be made, so its held calls fail"
 
 
@@ -117,7 +116,7 @@ class Journaler:
         self._follow_place(told, before)
         is_over = told.wait and not (member.wait and member.wait.since == told.wait.since)
         if answer and not answer.granted:
-            self._refuse(told, answer, ends_wait=bool(is_over))
+            self._refuse(told, answer, ends_wait=bool(is_over and told.reason))
         elif is_over and answer and told.wait and (request := before.process.room_request):
             self._end_wait(told, Kind.ROOM, f"it asked for {reports.wanted(request)}")
         if is_over:
@@ -143,23 +142,22 @@ class Journaler:
         told.is_away, record = not told.is_away, process.ledger.record
         if told.is_away:
             who = process.freezer.operator if process.freezer else "another tool"
-            return self._add(
-                told, Kind.FREEZE, process.freeze_cause or f"{who} asked for it", **moved
-            )
+            reason = process.freeze_cause or f"{who} asked for it"
+            return self._add(told, Kind.FREEZE, reason, **moved)
         is_ours = (record and record != before.process.ledger.record) or before.process.step
         who, cause = (record.operator, record.cause) if record and is_ours else ("another tool", "")
         reason = order.reason if isinstance(order, Thaw) else cause or f"{who} asked for it"
         kind = Kind.WAKE if member.sharing.wakes > before.sharing.wakes else Kind.THAW
         if told.wait and not told.reason:
             told.is_away = True
-            self._add_wait(told, told.wait, _BEING_THAWED, ())
+            self._add_wait(told, told.wait, reports.BEING_THAWED, ())
             told.is_away = False
         return self._end_wait(told, kind, reason) if told.wait else self._add(told, kind, reason)
 
     def _follow_wait(self, told: _Told, wait: Wait) -> None:
         told.wait, reason = wait, told.member.sharing.waits_for
         if not (reason or told.reason) and isinstance(told.member.place, Returning):
-            reason = _BEING_THAWED
+            reason = reports.BEING_THAWED
         if not reason or (told.reason and self._now < told.at + _SECONDS_BETWEEN_REASONS):
             return
         known = {each.pid for each in told.in_the_way}
@@ -192,10 +190,7 @@ class Journaler:
         request, reason = answer.process.room_request, answer.reason
         if not request or told.refused_request == (request.serial, request.attempts):
             return
-        told.refused_request, ends_wait = (
-            (request.serial, request.attempts),
-            ends_wait and bool(told.reason),
-        )
+        told.refused_request = request.serial, request.attempts
         if told.refusal and told.refusal[1] == reason and not ends_wait:
             told.repeats += 1
             return
@@ -237,9 +232,7 @@ class Journaler:
 
 
 def _names(process: Process) -> tuple[str | None, str, tuple[str, ...]]:
-    request = process.room_request
-    uuids = process.gpu_uuids or ((request.gpu_uuid,) if request else ())
-    return process.title, process.command, uuids
+    return process.title, process.command, reports.gpus_of(process)
 
 
 def _is_away(member: Member) -> bool:

@@ -140,12 +140,8 @@ class Membership:
             if each.helper.demand and each.helper.demand.awaits_sharer
             if each.id not in self.members
         ]
-        others = (
-            [x for x in rosters.live(self._store) if x.content.sharer != self._own_id]
-            if waiting
-            else []
-        )
-        for entry in others:
+        live = rosters.live(self._store) if waiting else ()
+        for entry in (each for each in live if each.content.sharer != self._own_id):
             pids = resolve(_on_any_gpu(entry.content.selection), snapshot, os.getpid()).pids
             waiting = [x for x in waiting if x.pid not in pids or entry.author not in (0, x.uid)]
         return waiting

@@ -307,9 +307,5 @@ class Sharer:
 
 def _public(sharing: Sharing, snapshot: Snapshot) -> Sharing:
     """Every user can read a roster, also where /proc hides the others' command lines."""
-    reason = sharing.waits_for
-    return (
-        replace(sharing, waits_for=obstacles.with_pids_only(reason, snapshot))
-        if reason
-        else sharing
-    )
+    reason = sharing.waits_for and obstacles.with_pids_only(sharing.waits_for, snapshot)
+    return replace(sharing, waits_for=reason)

@@ -62,7 +62,7 @@ class Notifier:
 
     def listen_to(self, processes: Iterable[Process]) -> None:
         """Each gets a thread, which uses no CPU and holds no file descriptor while it waits."""
-        wanted = {x.id: x.helper.bell for x in processes if x.helper.bell or not x.waiting}
+        wanted = {x.id: x.helper.bell for x in processes}
         for process in set(self._pages) - set(wanted):
             if page := self._pages.pop(process, None):
                 page.close()
