@@ -137,7 +137,9 @@ class Round:
         for identity, member in self._members.items():
             request = member.process.room_request
             asks_again = request and request.granted is None and identity not in answered
-            if member.wait and not (identity in waiting or member.is_busy or asks_again):
+            # Its state is unknown while its service thread answers anybody, even for a moment.
+            is_busy = member.is_busy or (member.process.service and member.process.service.busy)
+            if member.wait and not (identity in waiting or is_busy or asks_again):
                 self._change(identity, wait=None)
         return line
 

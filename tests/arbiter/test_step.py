@@ -438,6 +438,15 @@ def test_its_own_freeze_is_not_called_one_by_hand_before_the_record_is_read():
     assert arbiter[1].sharing.left_alone is None
 
 
+def test_a_thaw_by_hand_gets_its_whole_turn_although_one_snapshot_lacks_its_state():
+    arbiter, job, rival = Stepper(), quiet(running(1, 50), 9), frozen(2, 50, waiting=True)
+    arbiter.settle(frozen(1, 50, pending=replace(ASKED, needs_room=True)))
+    arbiter.observe(replace(job, state=None, service=replace(job.service, busy=True)), at=1)
+    arbiter.observe(job, at=2)
+    assert not evicted(arbiter.settle(job, rival, at=20))
+    assert evicted(arbiter.settle(job, rival, at=32))
+
+
 def test_a_repeated_request_goes_first_only_once_in_a_round():
     arbiter, asker = Stepper(), frozen(1, 50, pending=ASKED)
     (order,) = only(Evict, arbiter.settle(asker, running(2, 50), at=100))
