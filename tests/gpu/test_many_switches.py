@@ -18,7 +18,6 @@ from helpers import cli, cli_json, command, eventually, side_by_side
 from many_switches import TERMS, ManySwitches, filled, small_file_system
 from sharers import sharing, write_config
 
-from ckpttui.monitor.wiring import open_host
 from ckpttui.room import budget, spill
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB
@@ -134,7 +133,7 @@ def test_switches_amid_shortages_and_kills_change_no_result(
         write_config(f'spill_directory = "{directory}"')
         with sharing(*SELECTOR, *TERMS) as sharer, ExitStack() as shortages:
             filler = shortages.enter_context(hog())
-            eventually(lambda: any(open_host().ledger.directory.glob("ckpttui-sharer-*")))
+            sharer.await_start()
             started = side_by_side(lambda name: start(name, tmp_path / "model", cleanup), NAMES)
             pids = {name: pid for name, (pid, _, _) in zip(NAMES, started, strict=True)}
             report(f"all have started: {pids}")

@@ -26,7 +26,6 @@ from sharers import sharing
 
 from ckpttui.bench.switches import Case, measure_switches
 from ckpttui.helper.status import StatusPage
-from ckpttui.monitor.wiring import open_host
 from ckpttui.room import budget
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
@@ -198,8 +197,8 @@ def test_switches_on_a_card_of_8_gib_and_with_half_of_the_data_on_disk(nvml, emp
 
 def test_the_benchmark_of_a_sliced_programs_own_speed(pytorch, empty_card):
     program = [sys.executable, HERE / "timed_steps.py"]
-    with Child(program, None) as whole, sharing("--match", "timed_steps.py shared"):
-        eventually(lambda: any(open_host().ledger.directory.glob("ckpttui-sharer-*")))
+    with Child(program, None) as whole, sharing("--match", "timed_steps.py shared") as sharer:
+        sharer.await_start()
         with Child([*command("run", "--"), *program, "shared"], None) as sliced:
             with StatusPage.find(sliced.pid) as page:
                 assert page.read().copy.sliced_bytes >= 4 * GIB

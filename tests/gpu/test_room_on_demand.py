@@ -25,13 +25,6 @@ ALLOCATORS = [
 ]
 
 
-def await_start(sharer):
-    """The sharer has to be watching before a newcomer starts."""
-    ledger = os.environ["CKPTTUI_LEDGER_DIR"]
-    eventually(lambda: any(name.startswith("ckpttui-sharer") for name in os.listdir(ledger)))
-    assert sharer.process.poll() is None
-
-
 @pytest.mark.timeout(560)
 @pytest.mark.parametrize("eviction", ["--no-park", "--park"])
 def test_five_that_grow_free_and_work_at_random_never_run_out(pytorch, empty_card, eviction):
@@ -44,7 +37,7 @@ def test_five_that_grow_free_and_work_at_random_never_run_out(pytorch, empty_car
             return job.order("live", seed=number, gib=30, seconds=seconds)
 
     with sharing(*OURS, "--idle", "5s", "--turn", "5s", eviction) as sharer:
-        await_start(sharer)
+        sharer.await_start()
         results = side_by_side(live, range(5))
         print(*results, cli("usage").stdout, sep="\n")
         assert "cannot have" not in sharer.said()
@@ -106,7 +99,7 @@ def test_a_newcomer_is_shared_before_it_allocates(pytorch, way):
         with job:
             assert job.order("first block"), "with no sharer, the allocation must succeed"
     with sharing(*OURS) as sharer:
-        await_start(sharer)
+        sharer.await_start()
         for framework in frameworks:
             before_allocation = 0
             for job in side_by_side(lambda x: growing(x, variables), [framework] * trials):

@@ -23,7 +23,7 @@ WARM_UP, MEASURED = 4, 10
 
 def median_switch(size, ways_to_start):
     with sharing("--all") as sharer, ExitStack() as cleanup:
-        eventually(lambda: any(Path(os.environ["CKPTTUI_LEDGER_DIR"]).glob("ckpttui-sharer-*")))
+        sharer.await_start()
         servers = [cleanup.enter_context(start_cuda_workload(size, **x)) for x in ways_to_start]
         seconds = []
         for number in range(WARM_UP + MEASURED):

@@ -34,7 +34,7 @@ def page_of(job):
 def sharer():
     """It has their allocations made as slices, and moves nobody."""
     with sharing("--match", r"untidy\.py") as running:
-        eventually(lambda: any(open_host().ledger.directory.glob("ckpttui-sharer-*")))
+        running.await_start()
         yield running
 
 

@@ -17,6 +17,7 @@ from ckpttui.model import Goal, ProcessId
 from ckpttui.model.events import Outcome, Request
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records import rosters
+from ckpttui.share.offers import presence_file
 
 _SECONDS_FOR_WORKERS = 5
 
@@ -36,6 +37,14 @@ class RunningSharer:
             x for roster in live if roster.sharer.pid == self.process.pid for x in roster.members
         )
         return next((each for process, each in own if process.pid == pid), None)
+
+    def await_start(self):
+        """From then on, a process that starts with the helper waits to be seen.
+
+        That the file exists is not enough, since a sharer that was killed leaves it behind.
+        """
+        path, process = str(presence_file(self._ledger.directory)), psutil.Process(self.process.pid)
+        eventually(lambda: any(each.path == path for each in process.open_files()))
 
     def await_status(self, status, *pids, timeout=60):
         def reached():
