@@ -36,7 +36,7 @@ def with_immovability(
         gpu
         for each in members.values()
         if (each.is_busy and not each.process.helper.waiting_bytes)
-        or (not reasons[each.process.id] and _parkable(each, seen))
+        or (each.process.shares and not reasons[each.process.id] and _parkable(each, seen))
         for gpu in each.process.gpu_uuids
     }
     can_be_eased.update(gpu for each in movable for gpu in each.process.helper.reserves or ())

@@ -125,8 +125,8 @@ def _add_limits(members: Iterable[Member]) -> None:
 
 def _limited(process: Process) -> Process:
     """Only for one that can be parked or has a copy, since the others may be hundreds."""
-    with suppress(OSError):  # it has ended
-        is_proven = process.helper.parking and process.helper.parking.is_proven
-        if is_proven and (process.shares or process.host_copy_bytes):
+    is_proven = process.helper.parking and process.helper.parking.is_proven
+    if is_proven and (process.shares or process.host_copy_bytes):
+        with suppress(OSError):  # it has ended
             return replace(process, traits=Traits(limits=read_limits(process.pid)))
     return process

@@ -35,4 +35,4 @@ class Member:
 
     @property
     def terms_in_force(self) -> Terms:
-        return replace(self.terms, exemption=self.exemption)
+        return replace(self.terms, exemption=self.exemption) if self.is_deselected else self.terms

@@ -105,7 +105,7 @@ class Membership:
         for identity, member in list(self.members.items()):
             process, past_names = member.process, member.past_names
             earlier, member.terms = member.terms, self._terms_of(past_names, snapshot)
-            if _overrides_in(earlier) != _overrides_in(member.terms):
+            if earlier != member.terms and _overrides_in(earlier) != _overrides_in(member.terms):
                 terms = "; ".join(describe_terms(member.terms, snapshot.uptime or 0))
                 self._log(f"{process.label} now has these terms: {terms}")
             if member.is_provisional and past_names[0].gpu_uuids:

@@ -48,7 +48,8 @@ def override_of(rule: ShareRule, number: int) -> Override:
 
 def _overrides_of(process: Process, by_rules: Terms, config: ShareConfig) -> Iterator[Override]:
     """A later one goes over an earlier one."""
-    yield from asked_by_pod(process, by_rules, config.annotations)
+    if process.annotations:
+        yield from asked_by_pod(process, by_rules, config.annotations)
     yield from process.overrides
 
 

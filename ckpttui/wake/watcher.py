@@ -40,7 +40,8 @@ from ckpttui.wake.notifier import Notifier
 _REREAD_PER_POLL = 12
 # A regular poll comes no sooner than this many times its own CPU time after the last one.
 _REST_PER_CPU_SECOND = 80
-_LONGEST_REST = 8.0
+# That rest is cut to so many seconds or regular intervals, whichever is longer.
+_LONGEST_REST, _MOST_INTERVALS = 8.0, 8
 # Any process can notify us without pause. After a burst, we then use only this share of a core.
 _MOST_CPU_SHARE, _CPU_BURST_SECONDS = 0.5, 2.0
 
@@ -175,8 +176,8 @@ class WakeWatcher:
         self._cpu_debt = min(max(0.0, self._cpu_debt), 2 * _CPU_BURST_SECONDS)
         if self._cpu_debt > _CPU_BURST_SECONDS:
             time.sleep(spent / _MOST_CPU_SHARE - spent)
-        costly = _REST_PER_CPU_SECOND * spent
-        seconds = min(max(regular, min(costly, _LONGEST_REST)), latest)
+        costly = min(_REST_PER_CPU_SECOND * spent, max(_LONGEST_REST, _MOST_INTERVALS * regular))
+        seconds = min(max(regular, costly), latest)
         self._notifier.wait(max(0, min(seconds, self._next_due_at - clock.uptime())))
         self._cpu_at_wake = time.process_time()
 
