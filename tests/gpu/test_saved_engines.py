@@ -9,10 +9,9 @@ import subprocess
 import time
 from contextlib import ExitStack
 
-import psutil
 import pytest
 from helpers import cli, cli_json, command, listed
-from real_criu import end, real_criu
+from real_criu import real_criu
 from sharers import sharing
 
 from .test_engines import PROMPTS, SELECTORS, model_for, report, serving
@@ -23,16 +22,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.privileged, pytest.mark.timeout(1500)
 
 @pytest.fixture
 def end_children(monkeypatch):
-    def end_all():
-        """What has been loaded becomes a child of this process, a generation at a time."""
-        while children := [x for x in psutil.Process().children() if x.pid not in earlier]:
-            for child in children:
-                end(child.pid)
-
-    earlier = {each.pid for each in psutil.Process().children()}
-    with real_criu(monkeypatch):
+    with real_criu(monkeypatch) as end_all:
         yield end_all
-        end_all()
 
 
 def save_new_server(engine, place):

@@ -42,21 +42,28 @@ standin._carry_out = leave_stdin
 
 @contextmanager
 def real_criu(monkeypatch):
-    """Puts scripts/fetch-criu's copy on PATH, and makes loaded processes children of this one."""
+    """Puts scripts/fetch-criu's copy on PATH, and makes loaded processes children of this one.
+
+    Yields a function that ends all that has been started or loaded since. It also runs at the end.
+    """
+
+    def end_all():
+        """Orphans become children of this process, a generation at a time."""
+        while children := [x for x in psutil.Process().children() if x.pid not in earlier]:
+            for child in children:
+                end(child.pid)
+
     monkeypatch.setenv("PATH", f"{ROOT}/.criu/bin", prepend=os.pathsep)
     try:
         criu.find()
     except criu.Unusable as error:
         lacking(f"{error}: run scripts/fetch-criu")
-    prctl = ctypes.CDLL(None).prctl
+    earlier, prctl = {each.pid for each in psutil.Process().children()}, ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        yield
+        yield end_all
     finally:
-        for child in psutil.Process().children():
-            with suppress(psutil.Error):
-                if child.name() == "ckpttui-init":
-                    end(child.pid)
+        end_all()
         prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
