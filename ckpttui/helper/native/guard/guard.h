@@ -22,6 +22,7 @@ enum call_kind {
 #define NO_DEADLINE UINT64_MAX
 #define CUDA_SUCCESS 0
 #define CUDA_ERROR_OUT_OF_MEMORY 2
+#define CAPTURE_MODE_RELAXED 2
 /* A checkpoint needs 26 MiB free on the GPU, and memory is taken in pages of 2 MiB. */
 #define LEAST_FREE (28 * MIB)
 

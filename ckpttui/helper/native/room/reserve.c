@@ -10,7 +10,6 @@
 
 #define FIRST_HANDLE 0x79000000 /* between libcuda's own and those of slices */
 #define ALLOCATION_PINNED 1
-#define CAPTURE_MODE_RELAXED 2
 
 struct reserve {
     ioctl_function *send;
