@@ -75,9 +75,9 @@ class Server:
 
 
 @contextmanager
-def serving(engine, model, launcher=(), port=0, **options):
+def serving(engine, model, launcher=(), **options):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", port))
+        probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     line = [shutil.which("vllm"), "serve", model]
     if engine == "sglang":
