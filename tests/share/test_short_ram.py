@@ -119,10 +119,17 @@ def test_a_park_that_fits_nowhere_is_undone(rig, spilling, short, disk_mib):
     assert job.order("verify")
 
 
-def test_a_freeze_with_no_room_for_its_zeros_leaves_them_out(rig, short):
+@pytest.fixture
+def mostly_zeros(rig, short):
+    """RAM has room for its data and not for its zeros, and nothing may go to disk."""
     write_config("spill_directory = false")
     job = parkable(rig.start(202, zeros=0.85))
     short([job], 80)
+    return job
+
+
+def test_a_freeze_with_no_room_for_its_zeros_leaves_them_out(mostly_zeros):
+    job = mostly_zeros
     with within(80, [job]):
         assert "parked first" in cli("freeze", job.pid).stderr
     seen = listed(job.pid)
@@ -156,10 +163,8 @@ def test_a_freeze_with_no_room_for_its_data_is_refused_before_any_is_copied(rig,
     assert not listed(job.pid)["parked"] and job.order("verify")
 
 
-def test_a_freeze_that_fails_after_its_park_leaves_the_process_running(rig, short):
-    write_config("spill_directory = false")
-    job = parkable(rig.start(202, zeros=0.85))
-    short([job], 80)
+def test_a_freeze_that_fails_after_its_park_leaves_the_process_running(mostly_zeros):
+    job = mostly_zeros
     job.order("fail", step="checkpoint", code=999)
     cli("freeze", job.pid, code=1)
     seen = listed(job.pid)
@@ -201,10 +206,8 @@ def test_a_swap_that_parks_first_and_cannot_go_on_leaves_both_as_they_were(swapp
     assert leaving.order("verify") and listed(coming.pid)["state"] == "checkpointed"
 
 
-def test_an_idle_one_that_is_mostly_zeros_is_frozen_by_a_sharer(rig, short):
-    write_config("spill_directory = false")
-    job = parkable(rig.start(202, zeros=0.85))
-    short([job], 80)
+def test_an_idle_one_that_is_mostly_zeros_is_frozen_by_a_sharer(rig, mostly_zeros):
+    job = mostly_zeros
     with sharing("--all", "--idle", "6s"), within(80, [job]):
         eventually(lambda: rig.seen(job).state is State.CHECKPOINTED)
         assert job.order("verify")
