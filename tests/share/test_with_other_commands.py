@@ -94,7 +94,9 @@ def test_it_makes_room_for_a_thaw_whoever_began_it(make_rig, way):
             by_another_tool(job.pid, "restore", "unlock")
         else:
             cli(*way.split(), *[small.pid] * (way == "swap --wait"), job.pid)
-        assert job.order("verify") and f"Froze {other.pid}" in sharer.said()
+        assert job.order("verify")
+        # The room is free a moment before the freeze has ended and is logged.
+        eventually(lambda: f"Froze {other.pid}" in sharer.said(), timeout=10)
 
 
 def test_several_queued_thaws_at_once_all_take_their_room(make_rig):
