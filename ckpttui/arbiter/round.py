@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckpttui.arbiter import holders, members, policy, reports, reserves, waiters
+from ckpttui.arbiter.checkpoint_room import CheckpointRoom
 from ckpttui.arbiter.events import (
     Answer,
     CheckThaw,
@@ -49,6 +50,7 @@ class Round:
         self._snapshot, self._now, self._members = seen.snapshot, seen.now, dict(state.members)
         self._supply = Supply(state, seen)
         self._account, self._holders = self._supply.account, self._supply.holders
+        self._checkpoints = CheckpointRoom(self._account, state.members.values(), seen)
         self._wants: dict[tuple[ProcessId, ...], Want] = {}
         self._reasons: dict[ProcessId, str] = {}  # why each waits
         self._stays: dict[ProcessId, str] = {}  # why each is not frozen although it is idle
@@ -61,6 +63,8 @@ class Round:
         line = self._line_up(answered=self._answer_at_once())
         free = self._supply.free_beyond_margin
         decision = policy.decide(self._holders, line, free, self._account.coming)
+        for grant in (each for each in decision.grants if each.ready):
+            self._checkpoints.promise(self._wants[grant.waiter.ids].need)
         for grant in decision.grants:
             self._serve(grant)
         self._overlap(decision.grants)
@@ -270,7 +274,8 @@ class Round:
     ) -> None:
         """The freezes make one transition, and each park one of its own."""
         evictions = [x for x in evictions if not self._members[x.process.id].is_busy]
-        frozen = tuple(each.process for each in evictions if not each.park_bytes)
+        whole = (each.process for each in evictions if not each.park_bytes)
+        frozen = tuple(filter(self._checkpoints.take_for_freeze, whole))
         parks = (((x,), count) for x, count in evictions if count)
         pids = tuple(each.pid for each in waiters)
         for processes, count in (x for x in (*parks, (frozen, None)) if x[0]):
@@ -302,6 +307,7 @@ class Round:
             ):
                 parkings = (each.process.helper.parking for each in leaving)
                 if all(each and each.is_proven for each in parkings):
+                    self._checkpoints.promise(want.need)
                     self._let_in(want, ours, overlaps=True)
                 else:  # nothing announces the end of a first park's trial
                     self._times.append(self._now + _TRIAL_POLL_INTERVAL)
@@ -394,7 +400,7 @@ class Round:
         self._change_waits(ids, in_the_way=tuple(dict.fromkeys(pids)))
 
     def _next_state(self, grants: list[Grant]) -> Arbiter:
-        promised: dict[ProcessId, Room] = {}
+        promised: dict[ProcessId, Room] = {self._state.sharer: self._checkpoints.placeholders}
         reservations = []
         for identity, member in self._members.items():
             reasons = self._reasons.get(identity), self._stays.get(identity)

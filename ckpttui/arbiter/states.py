@@ -154,6 +154,7 @@ class Arbiter(Struct, frozen=True):
     sharer: ProcessId
     members: Mapping[ProcessId, Member] = {}
     # The room that is being made or kept for each process, which the others must leave alone.
+    # What is kept for its freezes stands under the sharer's own id.
     promised: Mapping[ProcessId, Room] = {}
     reservations: tuple[Reservation, ...] = ()
     # For each GPU, when memory of no known process was seen and how much. The least comes first.

@@ -23,6 +23,7 @@ from ckpttui.control.rechecks import Obstructed, despite_force, refuse_on, still
 from ckpttui.control.reporting import Reporter
 from ckpttui.control.staging import release, stage
 from ckpttui.driver import Driver
+from ckpttui.driver.interface import NOT_READY, OUT_OF_MEMORY
 from ckpttui.errors import (
     CkpttuiError,
     DriverError,
@@ -55,6 +56,10 @@ from ckpttui.support import log
 _ASK_DEADLINE = 5.0
 _ASK_ATTEMPTS = 5
 _RETRY_INTERVAL = 0.2
+_NO_PLACEHOLDER = (
+    "its helper could not map memory at the parked addresses, as happens when the GPU has just "
+    "filled up. Try again"
+)
 _PARKED_SINCE = (State.PARKED, State.RUNNING)
 
 
@@ -275,6 +280,8 @@ class Execution:
             except DriverError as error:
                 if helper and step is Step.CHECKPOINT and helper.exceeds_file_size_limit:
                     raise DriverError("its image exceeds its file size limit") from error
+                if step is Step.CHECKPOINT and error.code == NOT_READY and member.parked_bytes:
+                    raise DriverError(_NO_PLACEHOLDER, OUT_OF_MEMORY) from error
                 raise
 
     def _tell_of_message(self, message: PipeMessage) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckpttui.control.checks.room import gpus_filled_by
 from ckpttui.control.helper_session import HelperSession
 from ckpttui.control.rechecks import Obstructed
+from ckpttui.driver.interface import OUT_OF_MEMORY
 from ckpttui.errors import DriverError, StepFailed
 from ckpttui.helper.status import Option
 from ckpttui.host import procfs
@@ -70,7 +71,7 @@ class Reporter:
             estimated=sampled and member.image_is_estimate,
         )
         self._emit(started)
-        error, obstructed = None, None
+        error, obstructed, lacked = None, None, False
         with ExitStack() as sampling:
             if sampled:
                 page = boost.page if boost else None
@@ -78,7 +79,7 @@ class Reporter:
             try:
                 yield
             except DriverError as failure:
-                error = str(failure)
+                error, lacked = str(failure), failure.code == OUT_OF_MEMORY
             except Obstructed as failure:
                 error, obstructed = str(failure), failure
             ended_at = time.monotonic()
@@ -87,7 +88,8 @@ class Reporter:
         after = before if task is Task.LOCK else self._read(pid, task.is_parking)
         if task is Task.CHECKPOINT and not error:
             self._found_image(pid, largest_addition(before.memory, after.memory))
-        self._emit(StepFinished(pid, task, ended_at, error, inside, before.figures, after.figures))
+        figures = before.figures, after.figures
+        self._emit(StepFinished(pid, task, ended_at, error, inside, *figures, lacked))
         if error:
             raise obstructed or StepFailed(f"The {task} of {pid} failed: {error}")
 

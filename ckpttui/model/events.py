@@ -287,6 +287,7 @@ class StepFinished(Struct, frozen=True, tag=True):
     inside: Inside | None = None
     before: Figures | None = None
     after: Figures | None = None
+    lacked_memory: bool = False  # that is what the error is about
 
 
 class Outcome(StrEnum):

@@ -18,6 +18,9 @@ Room = Mapping[str, int]  # bytes, by a GPU's UUID
 # A restore succeeded with 6 MiB more than the footprint free, and failed with 2 MiB less.
 THAW_MARGIN = 8 * MIB
 FIRST_PARK_ROOM = 36 * MIB  # for the trial on scratch memory. A later park needs none
+# A parked process is checkpointed with a placeholder mapped at its parked addresses. Its helper
+# takes the large one if the GPU has room to spare at the lock.
+_SMALL_PLACEHOLDER, _LARGE_PLACEHOLDER = 2 * MIB, 32 * MIB
 _MOST_MARGIN = 768 * MIB
 _CONTEXT_BYTES = 640 * MIB  # one takes up to 0.6 GiB on the largest cards
 _FIRST_EXTRA = 8 * MIB
@@ -45,9 +48,18 @@ def free_bytes(gpu: Gpu, snapshot: Snapshot) -> int | None:
     return gpu.free_bytes
 
 
+def checkpoint_bytes(process: Process, gpu: Gpu, placeholder: int = _SMALL_PLACEHOLDER) -> int:
+    """What has to be free for its checkpoint, beside its own reserve."""
+    placeholder = placeholder if process.parked_bytes else 0
+    return CHECKPOINT_ROOM + placeholder - process.reserve_bytes(gpu.uuid)
+
+
+def largest_placeholder(process: Process) -> Room:
+    return dict.fromkeys(process.gpu_uuids, _LARGE_PLACEHOLDER) if process.parked_bytes else {}
+
+
 def lacks_checkpoint_room(process: Process, gpu: Gpu) -> bool:
-    free = gpu.free_bytes
-    return free is not None and free + process.reserve_bytes(gpu.uuid) < CHECKPOINT_ROOM
+    return gpu.free_bytes is not None and gpu.free_bytes < checkpoint_bytes(process, gpu)
 
 
 def can_checkpoint(process: Process, snapshot: Snapshot) -> bool:
@@ -185,6 +197,9 @@ class Account:
         self.coming: dict[str, int] = {}  # what the moves will add to that
         self._present = [x for x in snapshot.processes if x.shares or x.id in self.targets]
         moving = [each for each in self._present if each.id in self.targets]
+        # What the freezes of parked processes may take before they free anything.
+        frozen = (x for x in self._present if self.targets.get(x.id) == {} or _is_being_frozen(x))
+        self.placeholders = total(*map(largest_placeholder, frozen))
         for gpu in snapshot.gpus:
             uuid, unlisted = gpu.uuid, [each for each in moving if not each.shares]
             arriving = sum(self.targets[each.id].get(uuid, 0) for each in unlisted)
@@ -194,8 +209,9 @@ class Account:
                 if each.shares
             ]
             promised = still_to_take(unlisted, arriving, gpu) + sum(x for x in growth if x > 0)
-            self.free[uuid] = _free_room(gpu, snapshot) - promised
-            self.coming[uuid] = -sum(x for x in growth if x < 0)
+            placeholders = self.placeholders.get(uuid, 0)
+            self.free[uuid] = _free_room(gpu, snapshot) - promised - placeholders
+            self.coming[uuid] = placeholders - sum(x for x in growth if x < 0)
 
     def short_gpu(self, need: Room) -> Gpu | None:
         """A GPU on which that much is not free now."""
@@ -265,6 +281,13 @@ def _footprint(process: Process) -> Room:
     if not process.shares:
         return {} if process.state is State.RUNNING else _whole(process)
     return {share.gpu_uuid: share.bytes or 0 for share in process.whole_shares}
+
+
+def _is_being_frozen(process: Process) -> bool:
+    record = process.ledger.record
+    return bool(
+        process.ledger.in_transition and record and record.destination is State.CHECKPOINTED
+    )
 
 
 def _is_being_unparked(process: Process) -> bool:

@@ -233,6 +233,8 @@ def _failure_in(events: Iterable[Event]) -> Failure | None:
         elif isinstance(event, StepFinished) and event.error:
             pids.add(event.pid)
             at_lock |= event.step == Step.LOCK.value
+            # A pool that grows, or a helper's trial, can take a checkpoint's room for a moment.
+            lacks_room |= event.step == Step.CHECKPOINT.value and event.lacked_memory
         elif isinstance(event, Finished) and event.outcome is not Outcome.DONE:
             took_steps = event.outcome is Outcome.FAILED
             reason = event.error or ". ".join(words)

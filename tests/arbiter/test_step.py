@@ -235,6 +235,35 @@ def test_a_context_is_freed_before_a_thaw_leaves_no_room_for_a_checkpoint(spare_
     assert (bool(only(Thaw, effects)), evicted(effects)) == (fits, {} if fits else {1: None})
 
 
+@pytest.mark.parametrize(("spare_mib", "beside"), [(58, True), (57, False)])
+def test_a_freeze_waits_for_a_thaw_that_would_leave_no_room_for_its_placeholder(spare_mib, beside):
+    arbiter, waiter = Stepper(), frozen(3, 1, waiting=True)
+    idle = parked(1, 10, seconds_since_work=600)
+    others = [filler(idle, leaving=GIB + account.THAW_MARGIN + spare_mib * MIB)]
+    (thaw,) = only(Thaw, arbiter.settle(waiter, others=[idle, *others]))
+    assert evicted(arbiter.observe(idle, waiter, others=others)) == ({1: None} if beside else {})
+    arbiter.tell(Done(thaw, 1))
+    assert beside or evicted(arbiter.observe(idle, running(3), at=1, others=others)) == {1: None}
+
+
+def test_room_for_a_placeholder_is_kept_from_the_others_until_the_freeze_is_over():
+    idle, arbiter = parked(1, 10, seconds_since_work=600), Stepper()
+    others = [filler(idle, running(2), leaving=GIB + MARGIN + 31 * MIB)]
+    (freeze,) = only(Evict, arbiter.observe(idle, running(2), others=others))
+    assert arbiter.state.promised[SHARER] == {GPU: 32 * MIB}
+    growing = asking(running(2), 1)
+    assert not only(Answer, arbiter.settle(idle, growing, others=others))
+    arbiter.tell(Done(freeze, 1))
+    assert only(Answer, arbiter.settle(frozen(1, 10), growing, at=1, others=others))[0].granted
+
+
+@pytest.mark.parametrize(("free_mib", "frozen_pids"), [(90, {1, 2}), (89, {1}), (28, {1})])
+def test_parked_ones_are_frozen_together_only_with_room_for_each_placeholder(free_mib, frozen_pids):
+    idle = [parked(pid, 10, seconds_since_work=900 - pid) for pid in (1, 2)]
+    effects = Stepper().observe(*idle, others=[filler(*idle, leaving=free_mib * MIB)])
+    assert evicted(effects).keys() == frozen_pids
+
+
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_thaw_takes_the_room_of_a_checkpoint_only_if_it_could_never_fit_otherwise(is_shared):
     holder, waiter = running(1, 10, guarded=False), frozen(2, 40, waiting=True)

@@ -299,6 +299,14 @@ def test_a_freeze_that_fails_leaves_it_parked_and_gives_the_placeholder_back(rig
     assert job.order("verify")
 
 
+def test_a_freeze_that_gets_no_placeholder_says_so(rig):
+    job = parkable(rig.start(66))
+    cli("park", job.pid, "--wake")
+    job.order("fail", call="allocate", after=0)
+    assert "could not map memory at the parked" in cli("freeze", job.pid, "--wake", code=1).stderr
+    assert listed(job.pid)["parked"] and job.order("verify")
+
+
 @pytest.mark.parametrize("rule", [["--wake"], ["--for", "0.2s"]])
 def test_every_wake_rule_ends_it(rig, rule):
     job = parkable(rig.start(22))

@@ -63,9 +63,9 @@ def test_members_with_no_gpu_memory_are_left_running():
     assert {check.verdict for check in found.checks} == {"pass"}
 
 
-def test_the_freeze_of_a_parked_process_needs_only_the_checkpoints_room():
-    assert moves("freeze", with_free(PARKED, 26)) == "lock1 checkpoint1"
-    assert refusals("freeze", with_free(PARKED, 25)) == ["checkpoint-room"]
+def test_the_freeze_of_a_parked_process_needs_only_the_room_of_a_checkpoint_and_a_placeholder():
+    assert moves("freeze", with_free(PARKED, 28)) == "lock1 checkpoint1"
+    assert refusals("freeze", with_free(PARKED, 27)) == ["checkpoint-room"]
     assert moves("freeze", snapshot(PARKED, memory_available_bytes=GIB)) == "lock1 checkpoint1"
 
 

@@ -44,6 +44,15 @@ def test_one_that_grows_gets_the_room_of_an_idle_one(rig, way):
         assert f"{growing.pid} asked for 100 MiB more" in sharer.said()
 
 
+def test_a_checkpoint_that_loses_its_room_once_is_repeated_without_a_warning(rig):
+    idle, growing = rig.start(150, zeros=0.9), rig.start(20, zeros=0.9)
+    idle.order("fail", step="checkpoint", code=OUT_OF_MEMORY)
+    with sharing("--all", "--no-park") as sharer:
+        claimed(rig, idle, growing)
+        assert growing.order("allocate", mib=100) == 0 and steps(idle).count("checkpoint") == 2
+        assert "Leaving" not in sharer.said()
+
+
 def test_a_newcomer_is_noticed_and_gets_room_for_its_context(rig):
     idle = rig.start(224, zeros=0.9)
     with sharing("--all") as sharer:

@@ -7,7 +7,7 @@ from ckpttui.control.checks import refuse, risky, warn
 from ckpttui.control.checks.device_map import is_from_another_host
 from ckpttui.model import Gpu, Process, Snapshot
 from ckpttui.model.events import Check, Verdict
-from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
+from ckpttui.model.gpu import ComputeMode
 from ckpttui.room import account, obstacles
 from ckpttui.support.text import MIB, size
 
@@ -98,10 +98,11 @@ def for_checkpoint(leaving: list[Process], snapshot: Snapshot) -> Iterator[Check
     """The driver allocates a little GPU memory for a checkpoint, and fails without it."""
     for gpu in snapshot.gpus:
         users = (each for each in leaving if each.shares and gpu.uuid in each.gpu_uuids)
-        if any(account.lacks_checkpoint_room(each, gpu) for each in users):
+        if short := [each for each in users if account.lacks_checkpoint_room(each, gpu)]:
+            need = max(account.checkpoint_bytes(each, gpu) for each in short)
             full = (
                 f"GPU {gpu.index} has {size(gpu.free_bytes)} free, and the driver needs "
-                f"{size(CHECKPOINT_ROOM)} there to make a checkpoint"
+                f"{size(need)} there to make a checkpoint"
             )
             yield risky(ROOM_TO_CHECKPOINT, full, "Have any process on that GPU free some memory")
 
