@@ -1,9 +1,9 @@
 """Measures a sharer's switches between two stand-ins: back to back, after a pause, and its memory.
 
-    .venv/bin/python scripts/share_switches.py [SWITCHES | --gpu]
+    .venv/bin/python scripts/share_switches.py [SWITCHES]
 
 The stand-ins hold zeros and their link has no pace, so a switch is mostly their own Python.
-With --gpu, it times the switches of two real programs instead, which fill GPU 0.
+`ckpttui bench --variants switch` times the same on a real GPU.
 """
 
 import os
@@ -17,10 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from ckpttui.bench.switches import Case, Timed, measure_switches, own_seconds
+from ckpttui.bench.switches import Timed, own_seconds
 from ckpttui.demo import fleet
 from ckpttui.demo.gpu import Simulation
-from ckpttui.host.nvml import Nvml
 from ckpttui.monitor.wiring import SIMULATION_VARIABLE
 from ckpttui.support.spawn import python_module
 from ckpttui.support.text import MIB, duration
@@ -34,17 +33,6 @@ def switch(jobs, pause=0.0):
     asked_at = time.time()
     assert jobs[0].order("call", name="cuLaunchKernel") == 0
     return Timed(asked_at, time.time() - asked_at)
-
-
-def report(name, seconds, own):
-    print(f"a switch {name}: {duration(seconds)}, of which ckpttui's own share is {duration(own)}")
-
-
-def on_the_gpu():
-    case = Case("two that nearly fit together", 0.52, rounds=5)
-    (found,) = measure_switches(Nvml().gpus()[0], [case], print)
-    report("after a pause", found.seconds, found.own_seconds)
-    report("back to back", found.back_to_back_seconds, found.back_to_back_own_seconds)
 
 
 def main(count):
@@ -71,7 +59,8 @@ def main(count):
             timed = [switch(jobs, pause) for _ in range(TIMED)]
             time.sleep(PAUSE)
             whole = statistics.median(each.seconds for each in timed)
-            report(name, whole, own_seconds(timed, directory / "history"))
+            own = duration(own_seconds(timed, directory / "history"))
+            print(f"a switch {name}: {duration(whole)}, of which ckpttui's own share is {own}")
         for part in range(1, REPORTS + 1) if count else ():
             for _ in range(count // REPORTS):
                 switch(jobs)
@@ -85,7 +74,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--gpu"]:
-        on_the_gpu()
-    else:
-        main(int(sys.argv[1]) if sys.argv[1:] else 10_000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 10_000)

@@ -23,7 +23,7 @@ _STARTING_SECONDS = 5.0  # NVML lists a process only a moment after it has made 
 _FAILURES_BEFORE_STAYING = 3
 TURN_AFTER_SIGNAL = 1.0
 GPU_IS_FULL = f"its GPU lacks the {size(account.LEAST_FREE)} free that a checkpoint needs"
-_CLEAN_EXITS_BEFORE_TRUST, _QUIET_ONCE_TRUSTED = 2, 1 / 25
+_CLEAN_EXITS_BEFORE_TRUST, _QUIET_ONCE_TRUSTED = 2, 1 / 50
 
 
 def with_immovability(

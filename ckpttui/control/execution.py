@@ -109,7 +109,7 @@ class Execution:
                 error = _error_message(failure)
                 self._undo()
                 self._release_spares()
-            standings = tuple(self._standing(member) for member in self._plan.members)
+            standings = tuple(self._at_the_end(each, bool(error)) for each in self._plan.members)
         for standing in (each for each in standings if each.pid in moving):
             self._bookkeeper.close(self._members[standing.pid], standing.state)
         return self._finished(standings, error)
@@ -382,6 +382,13 @@ class Execution:
                 release(pid, helper, self._emit)
             with suppress(DriverError, OSError):  # the next transition tries again
                 helper.drop_file()
+
+    def _at_the_end(self, member: Process, has_failed: bool) -> Standing:
+        """The helper parks and unparks only what the driver calls running, so that is not asked."""
+        moves = [move for move in self._plan.moves if move.pid == member.pid]
+        if moves and _batch_of(moves[-1]) is Step.PARK and not has_failed:
+            return self._with_image(Standing(member.pid, member.state, State.RUNNING))
+        return self._standing(member)
 
     def _standing(self, member: Process) -> Standing:
         """Asks for the member's state. It tries several times, since a rollback needs that."""

@@ -90,6 +90,9 @@ class HelperSession:
 
     def switch_guard(self, on: bool) -> str | None:
         """Returns why the process is not guarded, if it was meant to be and is not."""
+        if on and Option.GUARD in self._options and self._is_guarded_and_unlocked():
+            self.guard_confirmed = True
+            return None
         self._options = self._options | Option.GUARD if on else self._options & ~Option.GUARD
         self.page.write(options=self.options)
         # The guard acts on a message, and learns the driver's state from the answer.
@@ -99,6 +102,12 @@ class HelperSession:
         if self.guard_confirmed or not on:
             return None
         return guard_obstacle(self.page.read_guard()) or UNKNOWN_MESSAGES
+
+    def _is_guarded_and_unlocked(self) -> bool:
+        """Such a guard has followed every message. A park that is pending needs one to end."""
+        status = self.page.read()
+        at_rest = Gate.PARKED if status.park.parked_bytes else Gate.OPEN
+        return bool(status.guard.state == GuardState.ON and status.guard.gate == at_rest)
 
     def close(self) -> None:
         self.page.write(options=self._options, cpu_limit=self._cpu_limit)

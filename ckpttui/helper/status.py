@@ -2,9 +2,11 @@
 
 import ctypes
 import fcntl
+import functools
 import os
 import stat
 import threading
+from contextlib import suppress
 
 from ckpttui.errors import HelperHindered, HelperUnavailable
 from ckpttui.helper.futex import Mapping, SharedWord
@@ -40,6 +42,12 @@ _WRITABLE = (
 )
 
 
+@functools.lru_cache(maxsize=4096)
+def _last_found(pid: int) -> list[int]:
+    """The caller keeps the page's fd in this list."""
+    return []
+
+
 class StatusPage:
     """It uses system calls, because a mapping would fault if the page's owner shrank the file."""
 
@@ -64,8 +72,15 @@ class StatusPage:
 
     @classmethod
     def find(cls, pid: int) -> Self | None:
-        fd = holdings.helper_status_fd(pid, procfs.open_files(pid))
-        return None if fd is None else cls(pid, fd)
+        """It looks first where it found the page last, since a server may hold many fds."""
+        last, fd = _last_found(pid), None
+        with suppress(*procfs.GONE):
+            files = {x: os.readlink(f"{procfs.ROOT}/{pid}/fd/{x}") for x in last}
+            fd = holdings.helper_status_fd(pid, files)
+        if fd is None and (fd := holdings.helper_status_fd(pid, procfs.open_files(pid))) is None:
+            return None
+        last[:] = [fd]
+        return cls(pid, fd)
 
     def read(self) -> Status:
         size = ctypes.sizeof(Status)

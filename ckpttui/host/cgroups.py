@@ -20,7 +20,7 @@ _NO_LIMIT = 1 << 60  # v1 spells "unlimited" as a number near 2**63
 _NO_SUCH_SETTING = (errno.ENOENT, errno.ENODEV, errno.EACCES, errno.EPERM, errno.EOPNOTSUPP)
 
 # The way down to our cgroup namespace never changes, and finding it reads many files.
-_own_ancestors: dict[tuple[Path, int], tuple[str, ...]] = {}
+_own_ancestors: dict[tuple[str, int], tuple[str, ...]] = {}
 
 
 def container_id(groups: str) -> str | None:
@@ -45,14 +45,16 @@ def memory_limits(pid: int) -> Iterator[Limit]:
     ):
         for directory in _directories_upwards(pid, controller):
             for limit_file in limit_files:
-                if (limit := _number(directory / limit_file)) is None or limit >= _NO_LIMIT:
+                if (
+                    limit := _number(path := f"{directory}/{limit_file}")
+                ) is None or limit >= _NO_LIMIT:
                     continue
-                if (usage := _number(directory / usage_file)) is None:
+                if (usage := _number(f"{directory}/{usage_file}")) is None:
                     continue
-                counts = _counts(directory / "memory.stat")
+                counts = _counts(f"{directory}/memory.stat")
                 cache = sum(counts.get(f"{prefix}{lru}_file", 0) for lru in ("active", "inactive"))
                 room = max(0, limit - usage + cache - reserve_under(limit))
-                yield Limit(str(directory / limit_file), room, soft=limit_file == "memory.high")
+                yield Limit(path, room, soft=limit_file == "memory.high")
 
 
 def hides_limits(pid: int) -> bool:
@@ -65,20 +67,20 @@ def hides_limits(pid: int) -> bool:
         return True
     # Only the real root has `release_agent` (v1), or lacks `cgroup.type` (v2).
     if controller == _V2:
-        return (directories[-1] / "cgroup.type").exists()
-    return not (directories[-1] / "release_agent").exists()
+        return os.path.exists(f"{directories[-1]}/cgroup.type")
+    return not os.path.exists(f"{directories[-1]}/release_agent")
 
 
 def cpu_quota(pid: int) -> float | None:
     """The tightest quota at or above the process, in cores."""
     quotas = []
     for directory in _directories_upwards(pid, _V2):
-        quota, _, period = _text(directory / "cpu.max").partition(" ")
+        quota, _, period = _text(f"{directory}/cpu.max").partition(" ")
         if quota.isdecimal() and period.isdecimal():
             quotas.append(int(quota) / int(period))
     for directory in _directories_upwards(pid, "cpu"):
-        budget = _number(directory / "cpu.cfs_quota_us")
-        window = _number(directory / "cpu.cfs_period_us")
+        budget = _number(f"{directory}/cpu.cfs_quota_us")
+        window = _number(f"{directory}/cpu.cfs_period_us")
         if budget and window:
             quotas.append(budget / window)
     return min(quotas, default=None)
@@ -86,9 +88,9 @@ def cpu_quota(pid: int) -> float | None:
 
 def is_frozen(pid: int) -> bool:
     return any(
-        _text(path / "cgroup.freeze") == "1" for path in _directories_upwards(pid, _V2)
+        _text(f"{path}/cgroup.freeze") == "1" for path in _directories_upwards(pid, _V2)
     ) or any(
-        _text(path / "freezer.state") in ("FROZEN", "FREEZING")
+        _text(f"{path}/freezer.state") in ("FROZEN", "FREEZING")
         for path in _directories_upwards(pid, "freezer")
     )
 
@@ -100,63 +102,76 @@ def _memberships(pid: int, controller: str) -> Iterator[str]:
             yield path
 
 
-def _directories_upwards(pid: int, controller: str) -> Iterator[Path]:
-    """Yields the process's own directory in a hierarchy, then each one above it."""
+def _directories_upwards(pid: int, controller: str) -> Iterator[str]:
+    """Yields the process's own directory in a hierarchy, then each one above it.
+
+    Every switch waits for these reads, and `Path` would take longer than they do.
+    """
     for path in _memberships(pid, controller):
         # In a cgroup namespace, both the path and a mount's root may begin with "/..".
-        for root, mount_point in _mounts(MOUNTS, controller, int(time.monotonic())):
-            if below := _place_in_mount(pid, Path(path), root, mount_point):
-                yield from (mount_point / part for part in (below, *below.parents))
+        for root, mount_point in _mounts(MOUNTS, int(time.monotonic())).get(controller, ()):
+            below = _place_in_mount(pid, _names(path), _names(root), mount_point)
+            if below is not None:
+                yield from ("/".join([mount_point, *below[:x]]) for x in range(len(below), -1, -1))
                 return
 
 
-def _place_in_mount(pid: int, path: Path, root: Path, mount_point: Path) -> Path | None:
+def _names(path: str) -> list[str]:
+    return list(filter(None, path.split("/")))
+
+
+def _place_in_mount(
+    pid: int, path: list[str], root: list[str], mount_point: str
+) -> list[str] | None:
     """A path climbs only as far as it must, so the names above that point have to be found.
 
     That is how a container sees its neighbours, if it has the host's cgroups mounted.
     """
-    with suppress(ValueError):
-        below = path.relative_to(root)
-        return None if ".." in below.parts else below
-    climbs, root_climbs = path.parts.count(".."), root.parts.count("..")
-    if climbs >= root_climbs or len(root.parts) > 1 + root_climbs:
+    if path[: len(root)] == root:
+        return None if ".." in path[len(root) :] else path[len(root) :]
+    climbs, root_climbs = path.count(".."), root.count("..")
+    if climbs >= root_climbs or len(root) > root_climbs:
         return None
-    depth, rest = root_climbs - climbs, path.parts[1 + climbs :]
+    depth, rest = root_climbs - climbs, path[climbs:]
     if (mount_point, depth) not in _own_ancestors:
-        files = mount_point.glob("/".join([*"*" * depth, *map(glob.escape, rest), "cgroup.procs"]))
+        pattern = "/".join([*"*" * depth, *map(glob.escape, rest), "cgroup.procs"])
+        files = Path(mount_point).glob(pattern)
         if not (found := next((x for x in files if str(pid) in _text(x).split()), None)):
             return None
         _own_ancestors[mount_point, depth] = found.relative_to(mount_point).parts[:depth]
-    return Path(*_own_ancestors[mount_point, depth], *rest)
+    return [*_own_ancestors[mount_point, depth], *rest]
 
 
-@functools.lru_cache(maxsize=8)
-def _mounts(table: Path, controller: str, second: int) -> list[tuple[Path, Path]]:
-    """`second` is part of the cache's key. A node of a cluster may have thousands of mounts."""
-    found = []
+@functools.lru_cache(maxsize=1)
+def _mounts(table: Path, second: int) -> dict[str, list[tuple[str, str]]]:
+    """Each one's root and mount point, by controller.
+
+    `second` is part of the cache's key. A node of a cluster may have thousands of mounts.
+    """
+    found: dict[str, list[tuple[str, str]]] = {}
     for line in (each for each in _text(table).split("\n") if " - cgroup" in each):
         mount, _, source = line.partition(" - ")
         kind, *_, options = source.split(" ") if " " in source else ("", "")
-        v1 = kind == "cgroup" and controller in options.split(",")
-        if v1 or (kind == "cgroup2" and controller == _V2):
+        for controller in {"cgroup": options.split(","), "cgroup2": [_V2]}.get(kind, ()):
             root, mount_point = mount.split(" ")[3:5]
-            found.append((Path(root), Path(mount_point)))
+            found.setdefault(controller, []).append((root, mount_point))
     return found
 
 
-def _text(path: Path) -> str:
+def _text(path: str | Path) -> str:
     try:
-        return path.read_bytes().decode(errors="replace").strip()
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace").strip()
     except OSError as error:
         if error.errno in _NO_SUCH_SETTING:
             return ""
         raise
 
 
-def _number(path: Path) -> int | None:
+def _number(path: str) -> int | None:
     text = _text(path)
     return int(text) if text.isdecimal() else None
 
 
-def _counts(path: Path) -> dict[str, int]:
+def _counts(path: str) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"(\w+) (\d+)", _text(path))}

@@ -54,7 +54,7 @@ class ProcessReader:
         """Of one that `is_unrelated` to the selection, only its GPU memory and record matter."""
         pid, status = self._id.pid, procfs.status(self._id.pid)
         process = self.last = self.last or self._introduce(stat, status)
-        if selection:
+        if selection and not is_unrelated:
             process = self.last = replace(process, ancestors=procfs.ancestors(pid))
         selected = selection is not None and selection.covers(process)
         is_known_busy = bool(record and record.runner) or bool(

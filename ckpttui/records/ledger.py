@@ -107,10 +107,13 @@ class Ledger:
         # The name stays the same from step to step, so that a reader never misses the record.
         prefix = f"ckpttui-{process.pid}-{process.started}-"
         self.store.write(name := f"{prefix}{self._suffix}.json", _Stored(record=record))
+        if record.runner and record.step:
+            return  # a step waits for this, and the transition's first and last writes tidy up
         with suppress(OSError):  # the record is written; the next write can tidy up
             for earlier in some_of([x for x in self.store.find(prefix) if x.name != name]):
                 remove(earlier.path)
-            self._remove_dead_processes()
+            if not record.runner:
+                self._remove_dead_processes()
 
     def amend(self, process: ProcessId, record: Record | None, **changes: Any) -> None:
         """Writes a record that was read earlier, or a new one, with these fields changed."""

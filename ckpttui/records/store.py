@@ -127,14 +127,15 @@ class Store:
 
     def write(self, name: str, content: Document) -> None:
         """Every user can read the file, and none ever sees it half-written."""
-        draft = self.directory / f"ckpttui-0-0-{os.urandom(8).hex()}.json"
+        draft = f"{self.directory}/ckpttui-0-0-{os.urandom(8).hex()}.json"
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb") as file:
                 os.fchmod(file.fileno(), 0o644)
                 file.write(self.encode(content))
-            draft.rename(self.directory / name)
-        finally:
-            draft.unlink(missing_ok=True)
+            os.rename(draft, f"{self.directory}/{name}")
+        except BaseException:
+            remove(draft)
+            raise
 
     def encode(self, content: Document) -> bytes:
         stamped = msgspec.structs.replace(content, version=content.VERSION, boot=self.boot)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ckpttui.arbiter import events
 from ckpttui.arbiter.events import Done, Effect, Failure, Observed, Order, Stopping
-from ckpttui.arbiter.states import Arbiter, Running
+from ckpttui.arbiter.states import Arbiter, Returning, Running
 from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock, procfs
@@ -38,6 +38,7 @@ from ckpttui.wake.watcher import WakeWatcher
 
 _POLL_INTERVAL, _POLL_INTERVAL_WITH_A_WAITER, _SHORTEST_SLEEP = 2.0, 0.5, 0.002
 _LONGEST_START, _SHORTEST_START_POLL = 5.0, 0.02
+_END_OF_THAW_SECONDS = 0.01
 
 
 def _new_rule() -> WakeRule:
@@ -118,6 +119,7 @@ class Sharer:
 
     def _observe(self) -> Snapshot:
         """Orders that have ended come first, so that the snapshot shows what they did."""
+        self._await_end_of_thaw()
         while not self._done.empty():
             self._conclude(self._done.get())
         copying, began_at = self._copier.before_snapshot(), time.monotonic()
@@ -158,6 +160,15 @@ class Sharer:
         if any(demand.asked_after(began_at) for demand in demands):
             self._watcher.notify()
         return snapshot
+
+    def _await_end_of_thaw(self) -> None:
+        """A client's next request often comes while the last thaw's worker is still tidying up.
+
+        A snapshot from before its end could lead to no order, and would delay the one that can.
+        """
+        if any(isinstance(each.place, Returning) for each in self._arbiter.members.values()):
+            with suppress(queue.Empty):
+                self._conclude(self._done.get(timeout=_END_OF_THAW_SECONDS))
 
     def _unless_eviction(self, effect: Effect, problem: str) -> Effect:
         if not isinstance(effect, events.Evict):

@@ -6,6 +6,7 @@ import subprocess
 import uuid
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -127,7 +128,7 @@ def cgroup(rig):
 
     def enter(job, controller, v2_file):
         for name in (controller, ""):
-            for own in list(cgroups._directories_upwards(os.getpid(), name))[:1]:
+            for own in [*map(Path, cgroups._directories_upwards(os.getpid(), name))][:1]:
                 outer = own / f"ckpttui-test-{uuid.uuid4().hex[:8]}"
                 inner = outer / f"docker-{'ab12' * 16}.scope"
                 with suppress(OSError):

@@ -10,6 +10,7 @@ from sharers import claimed, parkable, sharing
 
 from ckpttui.bench.switches import Timed, own_seconds
 from ckpttui.control.runner import run
+from ckpttui.helper.status import StatusPage
 from ckpttui.history.store import History
 from ckpttui.host import procfs
 from ckpttui.host.nvml import Reading
@@ -87,6 +88,31 @@ def test_mappings_are_not_read_again_until_a_park_is_over(rig, start, mappings_r
     map_ipc_file(job)
     assert run(Request(Goal.PARK, (job.pid,)), open_host(), look).outcome is Outcome.DONE
     assert during == [(True, False)] and rig.seen(job).usage.ipc_files
+
+
+def test_the_steps_of_a_guarded_process_are_not_held_up_by_questions(rig, start):
+    job = start()
+
+    def queries_of(goal):
+        before = job.order("report")["queries"]
+        assert run(Request(goal, (job.pid,)), open_host(), lambda _: None).outcome is Outcome.DONE
+        return job.order("report")["queries"] - before
+
+    # The plan asks once. Any other question carries a command to the helper.
+    assert queries_of(Goal.PARK) == 1 and rig.seen(job).parked
+    assert queries_of(Goal.THAW) == 3 and job.order("verify")
+
+
+def test_the_status_page_is_found_again_without_listing_the_fds(rig, start, monkeypatch):
+    job = start()
+    StatusPage.find(job.pid).close()
+    with monkeypatch.context() as patched:
+        patched.setattr(procfs, "open_files", lambda _: pytest.fail("it listed the fds"))
+        with StatusPage.find(job.pid) as page:
+            assert page.read().abi
+    job.close()
+    with pytest.raises(procfs.GONE):
+        StatusPage.find(job.pid)
 
 
 def test_the_benchmark_finds_its_own_share_of_a_switch_in_the_history(rig):
