@@ -1,5 +1,7 @@
 """Turns a request and a snapshot into moves and checks. Pure."""
 
+from collections.abc import Callable, Iterable
+
 from msgspec.structs import replace
 
 from ckpttui.control import park_first, staging
@@ -20,6 +22,7 @@ from ckpttui.model import LADDER, Process, Snapshot, State, Step
 from ckpttui.model.events import Check, Move, Plan, Request, Verdict
 
 _ORDER = (Step.LOCK, Step.CHECKPOINT, Step.PARK, Step.UNPARK, Step.RESTORE, Step.UNLOCK)
+_DiskCheck = Callable[[Request, Plan, Snapshot], Iterable[Check]]
 
 
 def route(changes: dict[int, tuple[State, State]]) -> tuple[Move, ...]:
@@ -43,7 +46,8 @@ def _path(source: State, goal: State) -> list[Step]:
     return [Step.LOCK, Step.CHECKPOINT][start:end] + [Step.UNLOCK, Step.RESTORE][end:start][::-1]
 
 
-def make_plan(request: Request, snapshot: Snapshot) -> Plan:
+def make_plan(request: Request, snapshot: Snapshot, check_disk: _DiskCheck | None = None) -> Plan:
+    """`check_disk` is for the checks that read the file system. Their verdicts are final."""
     members = tuple(filter(request.selection.covers, snapshot.processes))
     if unseen := tuple(unreadable.hiding_members(request, snapshot)):
         return Plan(members, (), unseen, (), snapshot.simulated)
@@ -69,6 +73,8 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
         found = [override(check) for check in found]
     found.sort(key=lambda check: -list(Verdict).index(check.verdict))
     plan = replace(plan, checks=tuple(found), simulated=snapshot.simulated)
+    if check_disk:
+        plan = replace(plan, checks=(*check_disk(request, plan, snapshot), *plan.checks))
     return park_first.if_refused(request, plan, snapshot)
 
 

@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from ckpttui.control import checks, descriptors, park_first, staging, turns
+from ckpttui.control import checks, descriptors, staging, turns
 from ckpttui.control.bookkeeping import Bookkeeper
 from ckpttui.control.checks import placement, room, unreadable, wake_rules
 from ckpttui.control.execution import Execution
@@ -144,7 +144,8 @@ class Runner:
         if self._queued_for or request.dry_run:
             # Locking the processes at every poll would turn other operators away as busy.
             snapshot = self._monitor.snapshot(request.selection)
-            self._plan = self._with_gpu_lock(make_plan(request, snapshot), snapshot, locks)
+            plan = make_plan(request, snapshot, placement.check_directory)
+            self._plan = self._with_gpu_lock(plan, snapshot, locks)
             if self._plan.refusals or request.dry_run:
                 return snapshot
         snapshot, plan = self._plan_under_lock(locks)
@@ -157,7 +158,7 @@ class Runner:
         while True:
             contested = [pid for pid in sorted(pids) if not locks.take_process(pid)]
             snapshot = self._monitor.snapshot(self._request.selection)
-            plan = make_plan(self._request, snapshot)
+            plan = make_plan(self._request, snapshot, placement.check_directory)
             explained = {check.pid for check in plan.refusals}
             if unexplained := [pid for pid in contested if pid not in explained]:
                 working = f"Another ckpttui is working on {', '.join(map(str, unexplained))}"
@@ -169,9 +170,6 @@ class Runner:
                 return snapshot, plan
 
     def _with_gpu_lock(self, plan: Plan, snapshot: Snapshot, locks: Locks) -> Plan:
-        unusable = placement.check_directory(self._request, plan, snapshot)
-        plan = replace(plan, checks=(*unusable, *plan.checks))
-        plan = park_first.if_refused(self._request, plan, snapshot)
         if plan.refusals or self._request.dry_run:
             return plan
         found = self._gpu_lock.take(locks, _gpus_to_fill(plan, snapshot), snapshot)
