@@ -8,7 +8,6 @@ import re
 import socket
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +16,6 @@ from urllib.request import Request, urlopen
 import psutil
 from helpers import cli_json, eventually, listed
 
-from ckpttui.room import spill
-from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
 from ckpttui.workloads.pattern import start_cuda_workload
@@ -81,14 +78,6 @@ def with_free_ram(count):
     with taken, ThreadPoolExecutor() as pool:
         parts = range(0, len(taken), GIB)
         list(pool.map(lambda at: ctypes.memset(start + at, 1, min(GIB, len(taken) - at)), parts))
-        yield
-
-
-@contextmanager
-def with_disk_room(count):
-    """Fills the default spill directory's disk until spilling may take only that much."""
-    with tempfile.TemporaryFile(dir=Config.spill_directory) as file:
-        os.posix_fallocate(file.fileno(), 0, spill.disk_room(Config.spill_directory) - count)
         yield
 
 

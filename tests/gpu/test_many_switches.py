@@ -1,11 +1,13 @@
 """Sixteen real programs take turns under a sharer, and get the results that they get alone.
 
+vLLM and SGLang join them where engines.py can start them. Give those a model of about 1B.
 CKPTTUI_TEST_SWITCHES sets how many switches there are, and CKPTTUI_TEST_SECONDS how long they may
 take. When that time is up, the results are still compared. With --privileged, the spill directory
 is a small file system of its own, which fills to the last byte.
 """
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import time
@@ -22,6 +24,7 @@ from ckpttui.room import budget, spill
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB
 
+from . import engines
 from .programs import (
     ALLOCATORS,
     STEPPERS,
@@ -32,25 +35,43 @@ from .programs import (
     stepping,
     training,
     untidy,
-    with_disk_room,
     with_free_ram,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
-NAMES = (*STEPPERS, "training", "transformers serve", *ALLOCATORS)
+ENGINES = engines.usable_engines()
+NAMES = (*STEPPERS, "training", "transformers serve", *ALLOCATORS, *ENGINES)
 # These make the room that is then taken away. A sharer never copies a busy one ahead.
 FIRST_TO_LEAVE = (*(name for name, (_, busy, _) in STEPPERS.items() if busy), "training")
-SELECTOR = ("--match", r"(stepping|train|untidy)\.py|transformers serve")
+PATTERNS = (r"(stepping|train|untidy)\.py", "transformers serve", *engines.SELECTORS.values())
+SELECTOR = ("--match", "|".join(PATTERNS), "--tree")
 WITH_HELPER = command("run", "--")
 PAUSE = 0.05
 # With its zeros, a program is mostly too large to be frozen, so most switches are quick parks.
 SPEC = {"zeros_gib": 2, "pause": PAUSE, "patient": True}
-RAM, DISK = 4 * GIB, 5 * GIB // 4
+RAM, DISK = (4 + 2 * len(ENGINES)) * GIB, 5 * GIB // 4
+
+
+def start_engine(name, cleanup):
+    model, flags = engines.model_for(name), engines.SMALL_CACHE[name]
+    server = cleanup.enter_context(
+        engines.serving(name, model, WITH_HELPER, flags, stdout=subprocess.DEVNULL)
+    )
+    turns = itertools.cycle(zip(engines.PROMPTS, server.answers(), strict=True))
+
+    def ask_again():
+        time.sleep(1)
+        prompt, untouched = next(turns)
+        assert server.ask(prompt) in untouched
+
+    return server.worker()["pid"], ask_again, ask_again
 
 
 def start(name, directory, cleanup):
     """Returns its pid, a function that gives it work or `None`, and one that checks its result."""
+    if name in ENGINES:
+        return start_engine(name, cleanup)
     if name == "training":
         trainer = cleanup.enter_context(training(WITH_HELPER, **SPEC))
         return trainer.pid, None, partial(assert_same_as_untouched, trainer, **SPEC)
@@ -104,7 +125,7 @@ def small_disk(may_mount):
             print("The spill directory is the default one, and fills only up to its reserve.")
             directory = Config.spill_directory
             leave = spill.reserve(psutil.disk_usage(directory).total)
-            cleanup.enter_context(with_disk_room(DISK))
+            cleanup.enter_context(filled(directory, leave + DISK))
         yield directory, partial(filled, directory, leave)
 
 

@@ -1,6 +1,6 @@
 """Real engines are saved and loaded by the manual's recipe. Run with -s for the times.
 
-It needs what test_engines.py and test_saving.py do, and room for two saves under --basetemp.
+It needs what engines.py and test_saving.py do, and room for two saves under --basetemp.
 Start each engine once beforehand, so that its compile caches are warm.
 """
 
@@ -14,7 +14,7 @@ from helpers import cli, cli_json, command, listed
 from real_criu import real_criu
 from sharers import sharing
 
-from .test_engines import PROMPTS, SELECTORS, model_for, report, serving
+from .engines import PROMPTS, SELECTORS, model_for, report, serving
 from .test_saving import disk_seconds, drop_from_page_cache, timed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.privileged, pytest.mark.timeout(1500)]
