@@ -64,6 +64,8 @@ def test_version_1_opens_whole():
         standing.update(image_ram_bytes=None, image_disk_bytes=None)  # it did not have these
     for inside in filter(None, (event.get("inside") for event in expected["events"])):
         inside.update(parked_bytes=0, read_bytes=0, read_wait_seconds=0)  # nor these
+    for event in (each for each in expected["events"] if each["type"] == "StepFinished"):
+        event.update(lacked_memory=False)  # nor this
     assert json.loads(recording.encode(recording.load(VERSION_1))) == expected
 
 
