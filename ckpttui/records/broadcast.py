@@ -57,7 +57,8 @@ class Broadcaster:
         if isinstance(event, Finished) and self._file:
             with suppress(OSError):
                 self._file.close()
-                self._sweep()
+                if self._store.is_sweep_due(PREFIX):
+                    self._sweep()
 
     def _send(self, event: Event) -> None:
         if isinstance(event, StepStarted):

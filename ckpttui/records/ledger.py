@@ -21,7 +21,6 @@ from ckpttui.records.store import Document, Found, Store, remove, some_of
 from ckpttui.support.text import UNKNOWN
 
 NAME = re.compile(r"ckpttui-([0-9]{1,10})-([0-9]{1,20})-[0-9a-f]+\.json")
-_SWEEP_INTERVAL = 1.0
 
 Index = dict[ProcessId, list[str]]
 
@@ -65,7 +64,6 @@ class Ledger:
     def __init__(self, directory: Path, *also_read: Path) -> None:
         self.directory, self.store = directory, Store(directory, *also_read)
         self._suffix = os.urandom(8).hex()
-        self._swept_at = float("-inf")
         self._owners: dict[ProcessId, int] = {}
 
     def index(self, pids: Iterable[int] | None = None) -> Index:
@@ -112,7 +110,7 @@ class Ledger:
         with suppress(OSError):  # the record is written; the next write can tidy up
             for earlier in some_of([x for x in self.store.find(prefix) if x.name != name]):
                 remove(earlier.path)
-            if not record.runner:
+            if not record.runner and self.store.is_sweep_due(_Stored.PREFIX):
                 self._remove_dead_processes()
 
     def amend(self, process: ProcessId, record: Record | None, **changes: Any) -> None:
@@ -141,9 +139,6 @@ class Ledger:
         return max(matching, key=lambda record: record.written_at)  # Release 0.1.0 wrote no uptime.
 
     def _remove_dead_processes(self) -> None:
-        if time.monotonic() < self._swept_at + _SWEEP_INTERVAL:
-            return
-        self._swept_at = time.monotonic()
         for process, paths in _by_process(some_of(self.store.find(_Stored.PREFIX))).items():
             with suppress(PermissionError):
                 if process.pid and not procfs.is_alive(process):  # pid 0 marks a draft

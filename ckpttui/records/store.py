@@ -5,6 +5,7 @@ Names end in random letters, so nobody can take one in advance either. Anybody c
 reader gets each file's author, and decides whom to trust.
 """
 
+import math
 import os
 import random
 import stat
@@ -24,6 +25,7 @@ DAMAGED = (ValueError, RecursionError, msgspec.DecodeError)
 UNREADABLE = (OSError, *DAMAGED)
 # Anybody can fill the directory, so one cleanup examines no more files than this.
 _MOST_SWEPT = 200
+_SWEEP_INTERVAL = 1.0
 _STICKY_AND_OPEN = stat.S_ISVTX | stat.S_IWOTH
 # File times are coarse, so a file that is younger than this may change again without showing it.
 _SETTLED_NANOSECONDS = 100_000_000
@@ -86,6 +88,7 @@ class Store:
     def __init__(self, directory: Path, *also_read: Path) -> None:
         self.directory, self.directories = directory, (directory, *also_read)
         self._cache: dict[str, tuple[tuple[int, int], Entry[Any] | None]] = {}
+        self._swept_at: dict[str, float] = {}
 
     @cached_property
     def boot(self) -> str:
@@ -140,6 +143,13 @@ class Store:
     def encode(self, content: Document) -> bytes:
         stamped = msgspec.structs.replace(content, version=content.VERSION, boot=self.boot)
         return msgspec.json.encode(stamped)
+
+    def is_sweep_due(self, prefix: str) -> bool:
+        """Whether to remove old files of that kind now. A switch waits for it, so it is rare."""
+        if time.monotonic() < self._swept_at.get(prefix, -math.inf) + _SWEEP_INTERVAL:
+            return False
+        self._swept_at[prefix] = time.monotonic()
+        return True
 
     def own_files(self, kind: type[Document]) -> list[Path]:
         """This user's files of that kind in the directory that we write to."""

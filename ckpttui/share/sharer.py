@@ -116,10 +116,13 @@ class Sharer:
         regular = _POLL_INTERVAL_WITH_A_WAITER if any(x.wait for x in members) else _POLL_INTERVAL
         listened_to = (x.process for x in members if x.process.is_asleep or x.process.helper.demand)
         self._watcher.sleep(listened_to, regular, max(_SHORTEST_SLEEP, latest))
+        # A client's next request often comes while the last thaw's worker is still tidying up.
+        # A snapshot from before its end could lead to no order, and would delay the one that can.
+        if self._done.empty() and any(isinstance(each.place, Returning) for each in members):
+            self._watcher.await_notice(_END_OF_THAW_SECONDS)
 
     def _observe(self) -> Snapshot:
         """Orders that have ended come first, so that the snapshot shows what they did."""
-        self._await_end_of_thaw()
         while not self._done.empty():
             self._conclude(self._done.get())
         copying, began_at = self._copier.before_snapshot(), time.monotonic()
@@ -160,15 +163,6 @@ class Sharer:
         if any(demand.asked_after(began_at) for demand in demands):
             self._watcher.notify()
         return snapshot
-
-    def _await_end_of_thaw(self) -> None:
-        """A client's next request often comes while the last thaw's worker is still tidying up.
-
-        A snapshot from before its end could lead to no order, and would delay the one that can.
-        """
-        if any(isinstance(each.place, Returning) for each in self._arbiter.members.values()):
-            with suppress(queue.Empty):
-                self._conclude(self._done.get(timeout=_END_OF_THAW_SECONDS))
 
     def _unless_eviction(self, effect: Effect, problem: str) -> Effect:
         if not isinstance(effect, events.Evict):

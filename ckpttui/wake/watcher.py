@@ -91,6 +91,7 @@ class WakeWatcher:
         self._monitor.asks_in_transitions = False
         self._notifier = Notifier(host.ledger.store, concerns)
         self.notify, self.watch_opens = self._notifier.notify, self._notifier.watch_opens
+        self.await_notice = self._notifier.wait
         self._cpu_debt, self._woke_at = 0.0, time.monotonic()
         self._owned: dict[ProcessId, _Owned] = {}
         self._frozen: dict[int, tuple[Process, str | None]] = {}  # the longest unread first
