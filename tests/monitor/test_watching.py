@@ -123,5 +123,6 @@ def test_a_long_step_keeps_its_bytes_in_a_small_file_that_is_later_removed(ledge
     assert sum(sample.to_host for sample in samples) == 4000 * MIB and len(samples) < 500
     (path,) = ledger.directory.glob(f"{broadcast.PREFIX}*")
     os.utime(path, (0, 0))
-    begun(ledger).send(Finished(Outcome.DONE))
+    another_workers = Store(ledger.directory)
+    begun(another_workers).send(Finished(Outcome.DONE))
     assert not path.exists()
