@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ckpttui.arbiter import storage
 from ckpttui.arbiter.policy import Holder
 from ckpttui.control.checks import parking
 from ckpttui.model import Process, Snapshot
@@ -25,7 +26,7 @@ def parkable_bytes(process: Process, snapshot: Snapshot) -> int:
         return 0
     (gpu,) = snapshot.gpus_of(process)
     can_start = known.is_proven or (gpu.free_bytes or 0) >= account.FIRST_PARK_ROOM
-    return min(known.parkable_bytes, account.storable_bytes(process, snapshot)) if can_start else 0
+    return min(known.parkable_bytes, storage.storable_bytes(process, snapshot)) if can_start else 0
 
 
 def can_freeze_idle(holder: Holder, process: Process, snapshot: Snapshot) -> bool:
@@ -33,7 +34,7 @@ def can_freeze_idle(holder: Holder, process: Process, snapshot: Snapshot) -> boo
     known = process.helper.parking
     fits_parked = known and parkable_bytes(process, snapshot) == known.parkable_bytes
     by_parking = holder.may_park and fits_parked and account.can_checkpoint(process, snapshot)
-    return bool(by_parking) or account.can_freeze(process, snapshot)
+    return bool(by_parking) or storage.can_freeze(process, snapshot)
 
 
 def plan_evictions(
@@ -58,7 +59,7 @@ def plan_evictions(
         frozen = sum(account.held(x, snapshot).get(gpu, 0) for x in processes if x not in parks)
         return frozen, sum(parkable_bytes(x, snapshot) for x in parks if gpu in x.gpu_uuids)
 
-    for process in [x for x in parks if not x.parked and account.is_storable(x, snapshot)]:
+    for process in [x for x in parks if not x.parked and storage.is_storable(x, snapshot)]:
         if any(sum(freed_on(gpu)) < lacking.get(gpu, 0) for gpu in process.gpu_uuids):
             parks.remove(process)
     left = {gpu: max(x, wished.get(gpu, 0)) - freed_on(gpu)[0] for gpu, x in lacking.items()}
@@ -79,7 +80,7 @@ def plan_evictions(
 
 
 def _is_worth_parking(process: Process, snapshot: Snapshot) -> bool:
-    if process.parked or not account.can_freeze(process, snapshot):
+    if process.parked or not storage.can_freeze(process, snapshot):
         return True
     (gpu,) = snapshot.gpus_of(process)
     parked = [x for x in snapshot.processes if x.parked and gpu.uuid in x.gpu_uuids]

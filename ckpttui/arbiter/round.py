@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckpttui.arbiter import holders, members, policy, reports, reserves, waiters
+from ckpttui.arbiter import holders, members, policy, reports, reserves, storage, waiters
 from ckpttui.arbiter.checkpoint_room import CheckpointRoom
 from ckpttui.arbiter.events import (
     Answer,
@@ -329,7 +329,7 @@ class Round:
                 if len(self._evictions()) < _MOST_AT_ONCE:
                     reason = f"idle for {duration(holder.idle)}"
                     self._evict([Eviction(member.process, count)], reason)
-            elif account.is_storable(member.process, self._snapshot):
+            elif storage.is_storable(member.process, self._snapshot):
                 self._note_if_full([member.process])
                 self._stays[holder.id] = holders.GPU_IS_FULL
             else:

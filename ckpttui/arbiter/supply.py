@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ckpttui.arbiter import holders
+from ckpttui.arbiter import holders, storage
 from ckpttui.arbiter.events import Observed
 from ckpttui.arbiter.states import Arbiter
 from ckpttui.model import Gpu, Process, ProcessId
@@ -54,7 +54,7 @@ class Supply:
         wait = self._members[process.id].wait
         if wait and wait.was_delayed and not for_certain:
             return spare  # that was judged at first, and its own moves have taken host memory since
-        storable = account.most_movable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
+        storable = storage.most_movable_bytes(process, self._snapshot) - (process.gpu_bytes or 0)
         return min(spare, max(self._free_soon(gpu.uuid), storable + account.LEAST_FREE))
 
     def obtainable(self, process: Process, allowance: int | None) -> Room:

@@ -27,7 +27,7 @@ class Limit(Struct, frozen=True):
 
 
 class Traits(Struct, frozen=True):
-    """Costlier facts, read only for the processes that a request names."""
+    """Costlier facts, read for the processes that a request names, and by a sharer."""
 
     tracer_pid: int = 0
     cgroup_frozen: bool = False

@@ -37,7 +37,9 @@ class Snapshot(Struct, frozen=True):
     cannot_save: str | None = None  # why this host can neither save nor load a process
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
-    disk_room_bytes: int | None = None  # what may spill to disk; only a sharer reads it
+    # Only a sharer reads these two: how much may spill to disk, and where an image would.
+    disk_room_bytes: int | None = None
+    image_directory: str | None = None
     cpu_percent: float | None = None  # of all cores; only a screen measures it
     thp: str | None = None
     gpus: tuple[Gpu, ...] = ()

@@ -23,6 +23,7 @@ from ckpttui.model import (
     Selection,
     ServiceThread,
     Step,
+    Traits,
     Usage,
 )
 from ckpttui.records.host import Host
@@ -105,9 +106,8 @@ class ProcessReader:
         if holdings.has_video_codec:  # work for the encoder or decoder does not pass the guard
             process = replace(process, helper=replace(process.helper, seconds_since_work=None))
         if selected and process.target:
-            traits = read_traits(pid, threads)
             reason = None if holdings.helper_fd else obstacle(process.target)
-            traits = replace(traits, helper_obstacle=reason, libcuda_branch=_branch(process))
+            traits = replace(traits_of(process, threads), helper_obstacle=reason)
             process = replace(process, traits=traits)
         return process
 
@@ -174,6 +174,10 @@ class ProcessReader:
         private = (status.number("RssAnon") or 0) + (status.number("VmSwap") or 0)
         largest = max((span.size for span in self.holdings.private_memory or ()), default=None)
         return ImagePlace(footprint, None if largest is None else min(largest, private or largest))
+
+
+def traits_of(process: Process, threads: Threads) -> Traits:
+    return replace(read_traits(process.pid, threads), libcuda_branch=_branch(process))
 
 
 def _is_by_helper(record: Record | None) -> bool:

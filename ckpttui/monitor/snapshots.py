@@ -54,6 +54,7 @@ class Monitor:
         self._host, self._driver, self._patient = host, Driver(route), patient
         # Otherwise a process keeps its last state meanwhile, and no question waits behind a step.
         self.asks_in_transitions = True
+        self.reads_traits = False  # of each process that has GPU memory or a host copy
         self._deadlines = Deadlines()
         self._may_wait = True
         self._discovery = Discovery()
@@ -104,6 +105,8 @@ class Monitor:
         read, unmatched = attribution.attribute(readings, gpus)
         read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
         processes += [each for each in read if selection or not each.has_no_gpu]
+        if self.reads_traits:
+            processes = list(map(self._with_traits, processes))
         missing = named - {process.pid for process in processes}
         bystanders = self._bystanders(missing, read_failures)
         processes += self._stand_for(read_failures, named, processes)
@@ -165,6 +168,11 @@ class Monitor:
             return self._in_time("deaths", _SCAN_DEADLINE, partial(self._host.ledger.deaths, pids))
         except OSError:
             return ()  # a snapshot has the warning about the ledger
+
+    def _with_traits(self, process: Process) -> Process:
+        if not (process.target and (process.shares or process.host_copy_bytes)):
+            return process
+        return self._trackers[process.pid].with_traits(process, self._found[process.pid])
 
     def _with_sharing(self, snapshot: Snapshot) -> Snapshot:
         """Adds what the sharers say of each process, and what they and the loans reserve."""

@@ -12,11 +12,12 @@ from ckpttui.driver import Driver
 from ckpttui.errors import DriverError, NoPermission, ProcessGone
 from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
+from ckpttui.host.discovery import Threads
 from ckpttui.host.held_calls import driver_holds_a_call
-from ckpttui.host.holdings import shows_failed_restore
+from ckpttui.host.holdings import read_limits, shows_failed_restore
 from ckpttui.host.visibility import visible_gpus
-from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State, driver_branch
-from ckpttui.monitor.reading import ProcessReader
+from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State, Traits, driver_branch
+from ckpttui.monitor.reading import ProcessReader, traits_of
 from ckpttui.records.host import Host
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ READ_DEADLINE = 1.0
 _ASK_DEADLINE = 1.0
 _FIRST_BRANCH = 570  # of the drivers that can checkpoint
 _ASK_AGAIN_AFTER = 5.0
+_TRAITS_MAX_AGE = 2.0
 
 
 class Tracker:
@@ -48,6 +50,8 @@ class Tracker:
         self._failed = self._is_forbidden = False
         self._waiting_seen_at: float | None = None
         self._gpu_uuids: tuple[str, ...] = ()
+        self._traits: Traits | None = None
+        self._traits_read_at = 0.0
         self._initialised_tid: int | None = None  # its service thread, once cuInit has succeeded
 
     def with_state(self, process: Process, afresh: bool, may_ask: bool) -> Process:
@@ -111,6 +115,20 @@ class Tracker:
             read = partial(visible_gpus, process.pid, gpus, self._host.device_prefix)
             return replace(process, visible_gpus=self._if_in_time(read) or ())
         return process
+
+    def with_traits(self, process: Process, threads: Threads) -> Process:
+        """The last ones stand during a transition, and when a reading fails."""
+        known, now = self._traits, time.monotonic()
+        is_old = now > self._traits_read_at + _TRAITS_MAX_AGE
+        if known and process.ledger.in_transition:
+            pass
+        elif not known or is_old or known.tracer_pid or known.cgroup_frozen:
+            self._traits = self._if_in_time(partial(traits_of, process, threads)) or known
+            self._traits_read_at = now
+        elif known.limits:  # the room under them changes all the time
+            limits = self._if_in_time(partial(read_limits, process.pid))
+            self._traits = known if limits is None else replace(known, limits=limits)
+        return replace(process, traits=self._traits)
 
     def _with_waiting(self, process: Process) -> Process:
         """The driver itself holds the calls of an unguarded process, and a few of a guarded one."""

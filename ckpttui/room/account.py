@@ -9,7 +9,6 @@ from ckpttui.model import Gpu, Process, ProcessId, Snapshot, State, Step
 from ckpttui.model.demand import RoomRequest
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
 from ckpttui.model.gpu import LEAST_FREE as LEAST_FREE
-from ckpttui.room import budget
 from ckpttui.room.budget import HOST_RESERVE
 from ckpttui.support.text import MIB
 
@@ -64,45 +63,6 @@ def lacks_checkpoint_room(process: Process, gpu: Gpu) -> bool:
 
 def can_checkpoint(process: Process, snapshot: Snapshot) -> bool:
     return not any(lacks_checkpoint_room(process, gpu) for gpu in snapshot.gpus_of(process))
-
-
-def storable_bytes(process: Process, snapshot: Snapshot) -> int:
-    """How much of its GPU memory a park could put away now. No more of it counts as movable."""
-    # A parked process that is coming in gives its own pages up.
-    waiters = (x for x in snapshot.processes if x.parked and x.waiting and x.id != process.id)
-    handed_over = max((each.host_copy_bytes for each in waiters), default=0)
-    return budget.storable_bytes(process, snapshot) + handed_over + process.zero_bytes
-
-
-def is_storable(process: Process, snapshot: Snapshot) -> bool:
-    """Whether its image has room. That is set aside before anything is known to be zeros."""
-    fits = budget.storable_bytes(process, snapshot) >= (process.gpu_bytes or 0)
-    return fits and budget.has_room_for_image(process, snapshot)
-
-
-def most_movable_bytes(process: Process, snapshot: Snapshot) -> int:
-    """How much it may hold on its GPU, and still make way for whichever sleeper comes back.
-
-    That sleeper hands its own pages over, and needs no more room than it has when it runs. The
-    same holds for both sides of a switch that is under way.
-    """
-    storable = budget.storable_bytes(process, snapshot) + process.zero_bytes
-    others = [each for each in snapshot.processes if each.id != process.id]
-    for each in others:
-        if each.ledger.in_transition and each.ledger.record:
-            storable += each.host_copy_bytes + (each.ledger.record.host_claim_bytes or 0)
-    limits = [
-        (storable + each.host_copy_bytes - budget.spare_copy_bytes(each), each.footprint_bytes or 0)
-        for each in others
-        if each.is_asleep and not each.ledger.in_transition
-        if {*each.gpu_uuids} & {*process.gpu_uuids}
-    ]
-    binding = [most for most, need in limits if most < need]
-    return min(binding) if binding else max((most for most, _ in limits), default=storable)
-
-
-def can_freeze(process: Process, snapshot: Snapshot) -> bool:
-    return can_checkpoint(process, snapshot) and is_storable(process, snapshot)
 
 
 def held(process: Process, snapshot: Snapshot) -> Room:

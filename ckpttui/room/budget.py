@@ -47,6 +47,10 @@ def limits_of(process: Process, snapshot: Snapshot) -> tuple[Limit, ...]:
     return (*own, Limit(HOST_MEMORY, host, covers_ckpttui=True))
 
 
+def limit_names(process: Process) -> list[str]:
+    return [HOST_MEMORY, *(each.name for each in (process.traits.limits if process.traits else ()))]
+
+
 def claimed_by_others(members: Collection[Process], snapshot: Snapshot) -> Counter[str]:
     """The host memory that other processes may still take, by each limit's name."""
     claimed: Counter[str] = Counter()
@@ -111,32 +115,6 @@ def keepable_bytes(process: Process, snapshot: Snapshot, copy_bytes: int) -> int
             spare - (min(reserve, _RESERVE_BESIDE_KEPT_COPIES) if limit.covers_ckpttui else reserve)
         )
     return max(0, min(most))
-
-
-def storable_bytes(process: Process, snapshot: Snapshot) -> int:
-    """How much more data of this process's a sharer could move off the GPU now."""
-    own = 0 if process.parked else process.host_copy_bytes + process.host_copy_disk_bytes
-    room = room_for_copy(process, snapshot) + _spare_copies_beside(process, snapshot)
-    return own + max(0, room) + (snapshot.disk_room_bytes or 0)
-
-
-def has_room_for_image(process: Process, snapshot: Snapshot) -> bool:
-    """Whether a sharer's freeze would pass the checks for host memory and disk, zeros and all."""
-    need = memory_for_image(process.gpu_bytes or 0)
-    room = room_for_image(process, [process], snapshot) + _spare_copies_beside(process, snapshot)
-    # A running process's copy goes back at the lock. A parked one's can go only to the disk.
-    if room + (0 if process.parked else process.host_copy_bytes) >= need:
-        return True
-    first_in_file = max(0, memory_beside_file(room) - IN_FLIGHT)
-    in_file = (process.footprint_bytes or 0) + IMAGE_OVERHEAD - first_in_file
-    can_stream = room + process.host_copy_bytes >= min(need, IN_FLIGHT)
-    return can_stream and in_file <= (snapshot.disk_room_bytes or 0)
-
-
-def _spare_copies_beside(process: Process, snapshot: Snapshot) -> int:
-    """A sharer has its members give these back before a move that needs the memory."""
-    others = (x for x in snapshot.processes if x.sharing and x.id != process.id)
-    return sum(spare_copy_bytes(each) for each in others if not each.ledger.in_transition)
 
 
 def _limits_for_copy(process: Process, snapshot: Snapshot) -> Iterator[Limit]:

@@ -3,7 +3,10 @@
 import os
 from functools import cache
 
+from msgspec.structs import replace
+
 from ckpttui.helper import image_file
+from ckpttui.model import Snapshot
 from ckpttui.settings.config import Config
 from ckpttui.support.text import GIB
 
@@ -31,6 +34,13 @@ def disk_room(directory: str | None) -> int:
     except OSError:
         return 0
     return max(0, found.f_bavail * found.f_frsize - reserve(found.f_blocks * found.f_frsize))
+
+
+def with_disk(snapshot: Snapshot, config: Config) -> Snapshot:
+    """Without boost, only a host copy can go to disk."""
+    directory = config.spill_directory
+    for_images = directory if config.boost else None
+    return replace(snapshot, disk_room_bytes=disk_room(directory), image_directory=for_images)
 
 
 @cache

@@ -3,23 +3,19 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
-
-from msgspec.structs import replace
 
 from ckpttui.arbiter.events import Evict, Failure
 from ckpttui.arbiter.evictions import Eviction
 from ckpttui.host import clock
-from ckpttui.host.holdings import read_limits
-from ckpttui.model import AWAY, Process, ProcessId, Snapshot, State, Traits
+from ckpttui.model import AWAY, ProcessId, Snapshot, State
 from ckpttui.share import host_copies
 from ckpttui.share.actions import Actions
 from ckpttui.share.member import Member
 from ckpttui.support import log
 from ckpttui.support.text import MIB, size
 
-_INTERVAL = 0.5  # between two readings of the processes' limits
+_INTERVAL = 0.5  # between two decisions
 _SECONDS_FOR_A_SHRINK, _SLOWEST_DISK = 2.0, 50 * MIB
 
 
@@ -41,7 +37,6 @@ class Copier:
         if self.busy or self._was_busy or now < self._due_at:
             return
         self._due_at = now + _INTERVAL
-        _add_limits(members)
         # A park under way has claimed memory that a switch is about to hand over.
         is_moving = any(each.ledger.in_transition for each in snapshot.processes)
         if not is_moving and (shrink := host_copies.to_shrink(members, snapshot)):
@@ -66,11 +61,8 @@ class Copier:
         donors = [each for each in staying if each.process.host_copy_bytes]
         if not donors:
             return
-        leaving = [
-            Eviction(_limited(x), each.park_bytes) for each in orders for x in each.processes
-        ]
-        coming = [_limited(each) for each in snapshot.processes if each.pid in waiters]
-        _add_limits(donors)
+        leaving = [Eviction(x, each.park_bytes) for each in orders for x in each.processes]
+        coming = [each for each in snapshot.processes if each.pid in waiters]
         shrinks = host_copies.before_moves(leaving, coming, donors, snapshot)
         count = sum(each.member.process.host_copy_bytes - each.keep_bytes for each in shrinks)
         deadline = time.monotonic() + _SECONDS_FOR_A_SHRINK + count / _SLOWEST_DISK
@@ -116,17 +108,3 @@ class Copier:
         self.busy.append(member.process.id)
         self._actions.in_background(in_turn, conclude)
         return ended
-
-
-def _add_limits(members: Iterable[Member]) -> None:
-    for member in members:
-        member.process = _limited(member.process)
-
-
-def _limited(process: Process) -> Process:
-    """Only for one that can be parked or has a copy, since the others may be hundreds."""
-    is_proven = process.helper.parking and process.helper.parking.is_proven
-    if is_proven and (process.shares or process.host_copy_bytes):
-        with suppress(OSError):  # it has ended
-            return replace(process, traits=Traits(limits=read_limits(process.pid)))
-    return process

@@ -1,12 +1,10 @@
-"""Decides which host copy to make ahead of need, which to write to disk, and which to shrink. Pure.
-
-The processes have their limits in their traits, if they have a copy or could be given one.
-"""
+"""Decides which host copy to make ahead of need, which to write to disk, and which to shrink."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ckpttui.arbiter import storage
 from ckpttui.arbiter.evictions import Eviction, parkable_bytes
 from ckpttui.control.checks import parking
 from ckpttui.model import AWAY, Process, Snapshot, State
@@ -65,12 +63,12 @@ def before_moves(
         for name, room in budget.rooms_for_copy(process, snapshot).items():
             lacking[name] = lacking.get(name, -room) + _growth(process, park_bytes)
     for process in (each for each in coming if each.parked):
-        lacking.subtract(dict.fromkeys(_limit_names(process, snapshot), process.host_copy_bytes))
+        lacking.subtract(dict.fromkeys(budget.limit_names(process), process.host_copy_bytes))
     # An image may be mostly zeros, so nothing is written for its sake.
     disk = (snapshot.disk_room_bytes or 0) * all(each.park_bytes for each in leaving)
     shrinks = []
     for member in _in_order_of_giving_way(members, snapshot):
-        process, names = member.process, _limit_names(member.process, snapshot)
+        process, names = member.process, budget.limit_names(member.process)
         copy, spare = process.host_copy_bytes, budget.spare_copy_bytes(process)
         most = spare + min(_unwritten(process), disk)
         if (count := min(most, max(lacking[name] for name in names))) > 0:
@@ -114,7 +112,7 @@ def to_copy(members: Sequence[Member], snapshot: Snapshot, is_calm: bool) -> Cop
             continue
         if is_calm and (keep := budget.keepable_bytes(process, snapshot, process.host_copy_bytes)):
             return CopyAhead(member, min(count, keep + process.zero_bytes))
-        if account.storable_bytes(process, snapshot) < count:
+        if storage.storable_bytes(process, snapshot) < count:
             return CopyAhead(member, 1)
     return None
 
@@ -162,10 +160,6 @@ def _growth(process: Process, park_bytes: int | None) -> int:
 
 def _unwritten(process: Process) -> int:
     return process.helper.parking.unwritten_bytes if process.helper.parking else 0
-
-
-def _limit_names(process: Process, snapshot: Snapshot) -> list[str]:
-    return [each.name for each in budget.limits_of(process, snapshot)]
 
 
 def _in_order_of_giving_way(members: Sequence[Member], snapshot: Snapshot) -> list[Member]:

@@ -53,7 +53,7 @@ class Sharer:
         self._print, self._host, self._settings = log_line, host, settings
         host.nvml.is_for_switches = True
         self._arbiter = Arbiter(procfs.identify(os.getpid()))
-        self._watcher = watcher = WakeWatcher(host, route, self._is_news)
+        self._watcher = watcher = WakeWatcher(host, route, self._is_news, reads_traits=True)
         self._membership = Membership(settings.current, host.ledger.store, self._log)
         config, log_once = settings.current.config, self._membership.log_once
         self._actions = Actions(config, host, route, watcher.own_id, self._log, watcher.notify)
@@ -126,9 +126,8 @@ class Sharer:
         while not self._done.empty():
             self._conclude(self._done.get())
         copying, began_at = self._copier.before_snapshot(), time.monotonic()
-        disk_room = spill.disk_room(self._actions.config.spill_directory)
         is_hurried = any(each.is_moving or each.unlogged for each in self._arbiter.members.values())
-        snapshot = replace(self._watcher.poll(is_hurried), disk_room_bytes=disk_room)
+        snapshot = spill.with_disk(self._watcher.poll(is_hurried), self._actions.config)
         if snapshot.ledger_problem:
             raise CkpttuiError(snapshot.ledger_problem)
         self._actions.reading = Reading(began_at, snapshot.gpus)

@@ -82,13 +82,16 @@ class _Owned:
 class WakeWatcher:
     """`notify` may be called from any thread or signal handler."""
 
-    def __init__(self, host: Host, route: Route, concerns: Callable[[int], bool]) -> None:
+    def __init__(
+        self, host: Host, route: Route, concerns: Callable[[int], bool], reads_traits: bool = False
+    ) -> None:
         """A sleep ends when the record of a pid that `concerns` us changes."""
         self.own_id = procfs.identify(os.getpid())
         self.endings: list[Ending] = []  # found by the last poll
         self.ledger_problem: str | None = None
         self._ledger, self._monitor = host.ledger, Monitor(host, route, patient=False)
         self._monitor.asks_in_transitions = False
+        self._monitor.reads_traits = reads_traits
         self._notifier = Notifier(host.ledger.store, concerns)
         self.notify, self.watch_opens = self._notifier.notify, self._notifier.watch_opens
         self.await_notice = self._notifier.wait

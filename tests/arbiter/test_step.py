@@ -29,11 +29,11 @@ from ckpttui.arbiter.events import (
     Thaw,
 )
 from ckpttui.control.checks import room
-from ckpttui.model import Freezer, Goal, Pending, ProcessId, Record, State
+from ckpttui.model import Freezer, Goal, Limit, Pending, ProcessId, Record, State
 from ckpttui.model.demand import Demand
 from ckpttui.model.events import Request, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
-from ckpttui.room import account, budget
+from ckpttui.room import account
 from ckpttui.settings.config import ShareRule
 from ckpttui.support.text import GIB, MIB
 
@@ -178,16 +178,20 @@ def test_a_parked_waiter_gives_up_its_reserve_only_if_that_lets_it_fit():
         assert reserves_set(Stepper().settle(waiter, others=others)) == expected
 
 
-def test_an_idle_one_that_cannot_be_frozen_is_said_to_be_left_alone(monkeypatch):
-    def reason(free):
-        arbiter, job = Stepper(), changed(parkable(1, 4), gpu_idle_seconds=600)
+def limited(process, room_gib):
+    limit = Limit(f"memory.max of {process.pid}", room_gib * GIB)
+    return changed(process, traits=replace(process.traits, limits=(limit,)))
+
+
+def test_an_idle_one_that_cannot_be_frozen_is_said_to_be_left_alone():
+    def reason(free, room_gib=100):
+        arbiter, job = Stepper(), limited(parkable(1, 4, gpu_idle_seconds=600), room_gib)
         effects = arbiter.observe(job, others=[filler(job, leaving=free)])
         assert not evicted(effects) and "Leaving 1 " in only(Log, effects)[0].line
         return arbiter[1].sharing.left_alone
 
     assert "that a checkpoint needs" in reason(14 * MIB)
-    monkeypatch.setattr(budget, "storable_bytes", lambda *_: GIB)
-    assert "neither in host memory nor on disk" in reason(GIB)
+    assert "neither in host memory nor on disk" in reason(GIB, room_gib=1)
 
 
 @pytest.mark.parametrize("cause", ["a trial keeps memory", "NVML's totals are older than its list"])
@@ -325,16 +329,15 @@ def test_memory_that_cannot_be_moved_is_neither_promised_nor_waited_for(change):
     assert not answer.granted and arbiter[1].sharing.left_alone
 
 
-def test_memory_that_the_host_cannot_take_is_neither_promised_nor_granted(monkeypatch):
-    def obtainable(storable_gib):
-        monkeypatch.setattr(budget, "storable_bytes", lambda x, _: storable_gib[x.pid] * GIB)
-        arbiter = Stepper()
-        arbiter.observe(parkable(1, 30), running(2, 30), asking(running(3, 5), 1))
+def test_memory_that_the_host_cannot_take_is_neither_promised_nor_granted():
+    def obtainable(room_gib):
+        arbiter, jobs = Stepper(), (parkable(1, 30), running(2, 30), asking(running(3, 5), 1))
+        arbiter.observe(*(limited(each, room_gib[each.pid]) for each in jobs))
         return round(arbiter[3].obtainable[GPU] / GIB)
 
     assert obtainable({1: 10, 2: 10, 3: 80}) == 15 + 10 - 1
-    assert obtainable({1: 30, 2: 30, 3: 30}) == 25 - 1
-    assert obtainable({1: 30, 2: 30, 3: 0}) == 15 - 1
+    assert obtainable({1: 31, 2: 31, 3: 30}) == 25 - 1
+    assert obtainable({1: 31, 2: 31, 3: 0}) == 15 - 1
 
 
 def test_one_whose_moves_keep_failing_is_given_up_on():

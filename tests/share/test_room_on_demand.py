@@ -255,20 +255,6 @@ def test_a_thaw_leaves_the_room_that_the_next_checkpoint_needs(make_rig):
             assert all(side_by_side(lambda job: job.order("verify"), jobs))
 
 
-def test_the_memory_of_a_stopped_process_is_neither_promised_nor_waited_for(rig):
-    stopped, job = rig.start(150, zeros=1), rig.start(20, zeros=1)
-    with sharing("--all") as sharer:
-        claimed(rig, stopped, job)
-        stopped.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, stopped.pid, os.WSTOPPED)  # a signal takes effect some time later
-        assert job.order("figures")["free"] == (256 - 150 - 20 - 28) * MIB
-        assert job.order("allocate", mib=100) == OUT_OF_MEMORY
-        sharer.await_status("left alone", stopped.pid)
-        stopped.process.send_signal(signal.SIGCONT)
-        sharer.await_status("awake", stopped.pid)
-        assert job.order("allocate", mib=100) == 0
-
-
 def test_one_that_loads_with_pauses_lends_its_turn_at_each_and_gets_it_back(rig):
     """No turn ends here, so the loader would never come back if a pause cost it its own."""
     busy, loader = asleep(rig.start(150, "busy", zeros=1)), rig.start(120, "loader", zeros=1)

@@ -183,12 +183,13 @@ class _SettingsLoader:
 
 
 def _forecast(options: common.Globals, settings: Settings) -> None:
+    from ckpttui.room import spill
     from ckpttui.share.forecast import forecast
 
     for warning in settings.warnings:
         common.print_err(f"warning: {warning}")
     monitor = options.monitor()
-    snapshot = monitor.snapshot()
+    snapshot = spill.with_disk(monitor.snapshot(), settings.config)
     found = selecting.find(settings.selection, snapshot)
     if not found.selected:
         return common.print_out("No CUDA process matches now. It would wait for one.")

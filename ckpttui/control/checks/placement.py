@@ -28,6 +28,10 @@ class Placement(NamedTuple):
         """The first offset that can reach the file, since memory is filled first."""
         return max(0, self.ram_budget - IN_FLIGHT)
 
+    @property
+    def file_bytes(self) -> int:
+        return self.most_bytes - self.start
+
 
 def place(
     request: Request, members: tuple[Process, ...], moves: tuple[Move, ...], snapshot: Snapshot
@@ -94,7 +98,7 @@ def check_directory(request: Request, plan: Plan, snapshot: Snapshot) -> Iterato
     if not placements:
         return
     path = next(iter(placements)).directory
-    need = sum(each.most_bytes - each.start for each in placements)
+    need = sum(each.file_bytes for each in placements)
     if refusal := directory.refusal(path, need, leaves_reserve=not request.disk):
         yield refusal
         if not request.disk:  # say why it needed the disk
