@@ -11,7 +11,7 @@ from ckpttui.arbiter.evictions import parkable_bytes
 from ckpttui.arbiter.policy import Holder
 from ckpttui.arbiter.states import Immovable, Leaving, Member, Returning, Running, Urgency
 from ckpttui.control.checks import hazards
-from ckpttui.model import AWAY, ProcessId, State, Traits
+from ckpttui.model import AWAY, ProcessId, State
 from ckpttui.model.events import Verdict
 from ckpttui.room import account
 from ckpttui.room.account import Account, Room
@@ -57,7 +57,7 @@ def _with_reason(member: Member, found: tuple[str, float] | None, now: float) ->
 
 def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
     process, setback, rule = member.process, member.setback, member.process.ledger.wake
-    on_gpu, traits = process.state is not State.CHECKPOINTED, process.traits or Traits()
+    on_gpu = process.state is not State.CHECKPOINTED
     if on_gpu and member.terms.exemption:
         return member.terms.exemption, _LASTING
     if on_gpu and seen.unrecordable:
@@ -66,8 +66,6 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
         return f"it cannot be guarded: {problem}", _LASTING
     if process.is_stopped and on_gpu and not member.chore:
         return "it is stopped", _DOUBTFUL
-    if traits.cgroup_frozen and on_gpu and not member.chore:
-        return "it is in a frozen cgroup", _DOUBTFUL
     if member.is_moving:
         return ("its move takes too long", _LASTING) if member.is_stalled(seen.now) else None
     if member.is_busy or process.id in seen.copying or (process.service and process.service.busy):
@@ -84,8 +82,8 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
         return process.freeze_cause or by_hand, _STARTING_SECONDS if may_be_loading else _LASTING
     if not on_gpu:
         return None
-    if traits.tracer_pid:
-        return f"it is being traced by {traits.tracer_pid}", _DOUBTFUL
+    if process.traits and process.traits.tracer_pid:
+        return f"it is being traced by {process.traits.tracer_pid}", _DOUBTFUL
     if process.parked and not (rule and rule.on_work and not (rule.seconds or rule.borrower)):
         return "it is parked until a time or a command's end", _LASTING if rule else _DOUBTFUL
     if process.gpu_bytes is None:

@@ -121,8 +121,8 @@ class Tracker:
         known, now = self._traits, time.monotonic()
         is_old = now > self._traits_read_at + _TRAITS_MAX_AGE
         if known and process.ledger.in_transition:
-            pass
-        elif not known or is_old or known.tracer_pid or known.cgroup_frozen:
+            return replace(process, traits=known)
+        if not known or is_old or known.tracer_pid:
             self._traits = self._if_in_time(partial(traits_of, process, threads)) or known
             self._traits_read_at = now
         elif known.limits:  # the room under them changes all the time

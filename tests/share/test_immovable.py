@@ -98,28 +98,14 @@ def test_one_that_is_hindered_for_a_while(rig, hindered):
         assert_counted_on(job)
 
 
-@pytest.mark.parametrize("may_park", [False, True])
-def test_one_whose_file_size_limit_keeps_it_off_the_disk(
-    rig, disk, monkeypatch, tmp_path, may_park
-):
+def test_one_whose_file_size_limit_keeps_its_copy_off_the_disk(rig, disk, monkeypatch, tmp_path):
     write_config(f'spill_directory = "{disk}"')
-    holder, job = rig.start(HELD), rig.start(OWN)
-    if may_park:
-        parkable(holder)
-    shorten(monkeypatch, tmp_path, [holder.pid], 0 if may_park else 100)
+    holder, job = parkable(rig.start(HELD)), rig.start(OWN)
+    shorten(monkeypatch, tmp_path, [holder.pid], 0)
     with sharing("--all"):
         claimed(rig, holder, job)
         with limited(holder, resource.RLIMIT_FSIZE, MIB // 2):
             assert_not_counted_on(holder, job)
-
-
-def test_one_whose_image_cannot_spill_with_boost_off(rig, disk, monkeypatch, tmp_path):
-    write_config(f'spill_directory = "{disk}"\nboost = false')
-    holder, job = rig.start(HELD), rig.start(OWN)
-    shorten(monkeypatch, tmp_path, [holder.pid], 100)
-    with sharing("--all"):
-        claimed(rig, holder, job)
-        assert_not_counted_on(holder, job)
 
 
 def test_one_in_a_paused_container(rig, root):
@@ -158,12 +144,18 @@ def test_nobody_makes_way_for_more_than_a_memory_limit_could_take_back(rig, root
             assert not idle.order("report")["steps"]
 
 
-def test_a_dry_run_counts_the_disk(make_rig, disk, monkeypatch, tmp_path):
-    rig = make_rig(mib=512)
+def test_an_image_that_needs_the_disk(make_rig, disk, monkeypatch, tmp_path):
+    def would_be_frozen(config):
+        write_config(config)
+        said = cli("share", "--all", "--idle", "0.1s", "--dry-run").stdout
+        return f"Would freeze {job.pid}" in said
+
+    rig, spill = make_rig(mib=512), f'spill_directory = "{disk}"'
     job = rig.start(400, zeros=1)
     eventually(lambda: (rig.seen(job).activity.gpu_idle_seconds or 0) > 0.2)
     shorten(monkeypatch, tmp_path, [job.pid], 300)
-    for directory, is_moved in ((f'"{disk}"', True), ("false", False)):
-        write_config(f"spill_directory = {directory}")
-        said = cli("share", "--all", "--idle", "0.1s", "--dry-run").stdout
-        assert (f"Would freeze {job.pid}" in said) == is_moved
+    assert would_be_frozen(spill)
+    assert not would_be_frozen("spill_directory = false")
+    assert not would_be_frozen(f"{spill}\nboost = false")
+    with limited(job, resource.RLIMIT_FSIZE, 100 * MIB):
+        assert not would_be_frozen(spill)
