@@ -15,6 +15,10 @@ from ckpttui.room.account import Account, Room
 from ckpttui.support.text import size
 
 _MOST_ATTEMPTS = 8
+_COULD_NOT_MOVE_AGAIN = (
+    "nobody makes way, since that much would fit neither in host memory nor on disk at its own "
+    "turn to sleep. Raise its memory limit if it has one, or give spill_directory more room"
+)
 
 
 class Kind(Enum):
@@ -55,8 +59,11 @@ def refusal(
         return "the driver keeps refusing it, although there is room"
     if seen.began_at - request.began_at > seen.config.room_wait:
         return "it has waited for as long as room_wait allows"
+    count = account.requested_bytes(request, gpu)
     most = supply.spare_for_growth(process, gpu) - account.LEAST_FREE
-    if account.requested_bytes(request, gpu) > most:
+    if count > most:
+        if count <= supply.spare([process], gpu) - account.LEAST_FREE:
+            return _COULD_NOT_MOVE_AGAIN
         return f"at most {size(max(0, most))} more can be made free on GPU {gpu.index}"
     return None
 
@@ -116,6 +123,8 @@ def why_held_up(want: Want, members: list[Member], seen: Observed) -> str | None
     for process in processes:
         if process.is_stopped:
             return f"{process.pid} is stopped"
+        if process.traits and process.traits.tracer_pid:
+            return f"{process.pid} is being traced by {process.traits.tracer_pid}"
         if process.alarm is Alarm.STRANDED:
             return f"{process.pid} is stranded: an earlier restore failed half-way"
     for member in members:

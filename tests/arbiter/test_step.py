@@ -29,7 +29,7 @@ from ckpttui.arbiter.events import (
     Thaw,
 )
 from ckpttui.control.checks import room
-from ckpttui.model import Freezer, Goal, Limit, Pending, ProcessId, Record, State
+from ckpttui.model import Freezer, Goal, Limit, Pending, ProcessId, Record, State, Traits
 from ckpttui.model.demand import Demand
 from ckpttui.model.events import Request, Verdict
 from ckpttui.model.gpu import CHECKPOINT_ROOM, ComputeMode
@@ -338,6 +338,15 @@ def test_memory_that_the_host_cannot_take_is_neither_promised_nor_granted():
     assert obtainable({1: 10, 2: 10, 3: 80}) == 15 + 10 - 1
     assert obtainable({1: 31, 2: 31, 3: 30}) == 25 - 1
     assert obtainable({1: 31, 2: 31, 3: 0}) == 15 - 1
+
+
+@pytest.mark.parametrize(("tracer_pid", "evictions"), [(0, 1), (7, 0)])
+def test_nobody_makes_way_for_a_sleeper_under_a_debugger(tracer_pid, evictions):
+    sleeper = parked(2, 60, waiting=True, traits=Traits(tracer_pid=tracer_pid))
+    arbiter, holder = Stepper(), quiet(parkable(1, 60), 9)
+    arbiter.observe(holder, changed(sleeper, waiting=False))
+    effects = arbiter.settle(holder, sleeper, at=40)
+    assert len(only(Evict, effects)) == evictions
 
 
 def test_one_whose_moves_keep_failing_is_given_up_on():

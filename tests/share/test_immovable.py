@@ -138,10 +138,11 @@ def test_nobody_makes_way_for_more_than_a_memory_limit_could_take_back(rig, root
     idle, job = rig.start(HELD), rig.start(OWN)
     with in_cgroup(job, "memory") as group:
         (group / "memory.limit_in_bytes").write_text(str(140 * MIB))
-        with sharing("--all"):
+        with sharing("--all") as sharer:
             claimed(rig, idle, job)
             assert job.order("allocate", mib=200, zeros=True) == OUT_OF_MEMORY
             assert not idle.order("report")["steps"]
+            eventually(lambda: "Raise its memory limit" in sharer.said())
 
 
 def test_an_image_that_needs_the_disk(make_rig, disk, monkeypatch, tmp_path):
