@@ -111,12 +111,19 @@ def test_a_pod_keeps_its_own_containers_variables_and_injection(node):
 
 @pytest.mark.parametrize("node", [1024], indirect=True)
 def test_a_pod_is_never_killed_for_the_memory_that_its_sleep_takes(node):
-    # A stand-in's GPU memory counts against its limit too. Neither has room for a second copy.
+    # A stand-in's GPU memory counts against its limit too. Neither has room for a second copy,
+    # and the tight one has none even for what a park would leave on the GPU.
     large = node.serve("large", 600, memory="1100Mi", idle="1s")
-    tight = node.serve("tight", 150, memory="280Mi", idle="1s")
+    tight = node.serve("tight", 150, memory="250Mi", idle="1s")
     await_listed(node, "large", sharing="asleep", state="checkpointed")
     assert node.host.listed("large")["disk_bytes"] >= 150 << 20
-    eventually(lambda: "limit_in_bytes has room" in node.of_chart("logs", "daemonset/ckpttui"))
+
+    def refusals():
+        lines = node.of_chart("logs", "daemonset/ckpttui").splitlines()
+        return sum("(tight) alone" in line and "limit_in_bytes has room" in line for line in lines)
+
+    # The sharer tries again once the process has given back its reserve.
+    eventually(lambda: refusals() >= 2)
     assert large.order("verify") and tight.order("verify")
     assert node.restarts("large") == node.restarts("tight") == 0
 
