@@ -82,8 +82,8 @@ def _why_immovable(member: Member, seen: Observed) -> tuple[str, float] | None:
         return process.freeze_cause or by_hand, _STARTING_SECONDS if may_be_loading else _LASTING
     if not on_gpu:
         return None
-    if process.traits and process.traits.tracer_pid:
-        return f"it is being traced by {process.traits.tracer_pid}", _DOUBTFUL
+    if process.tracer_pid:
+        return f"it is being traced by {process.tracer_pid}", _DOUBTFUL
     if process.parked and not (rule and rule.on_work and not (rule.seconds or rule.borrower)):
         return "it is parked until a time or a command's end", _LASTING if rule else _DOUBTFUL
     if process.gpu_bytes is None:

@@ -123,8 +123,8 @@ def why_held_up(want: Want, members: list[Member], seen: Observed) -> str | None
     for process in processes:
         if process.is_stopped:
             return f"{process.pid} is stopped"
-        if process.traits and process.traits.tracer_pid:
-            return f"{process.pid} is being traced by {process.traits.tracer_pid}"
+        if process.tracer_pid:
+            return f"{process.pid} is being traced by {process.tracer_pid}"
         if process.alarm is Alarm.STRANDED:
             return f"{process.pid} is stranded: an earlier restore failed half-way"
     for member in members:

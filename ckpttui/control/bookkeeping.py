@@ -57,7 +57,7 @@ class Bookkeeper:
             destination=destination,
             # A park claims host memory only when it knows how much it needs.
             host_claim_bytes=0 if destination is State.PARKED else None,
-            memory_limits=tuple(x.name for x in member.traits.limits) if member.traits else (),
+            memory_limits=tuple(x.name for x in member.own_limits),
             unlisted_before=tuple((gpu.uuid, gpu.unlisted_bytes) for gpu in gpus),
             work=_work_of(member),
             guarded=member.helper.guarded,

@@ -212,6 +212,16 @@ class Process(Struct, frozen=True):
         return record.cause if record and record.goal is not Goal.THAW else None
 
     @property
+    def tracer_pid(self) -> int:
+        """It is 0 if nothing traces it, and also if its traits were not read."""
+        return self.traits.tracer_pid if self.traits else 0
+
+    @property
+    def own_limits(self) -> tuple[Limit, ...]:
+        """Those that its traits show. The host's own memory is not among them."""
+        return self.traits.limits if self.traits else ()
+
+    @property
     def is_stopped(self) -> bool:
         """Its service thread is stopped, so it takes no step or command."""
         return bool(self.service and self.service.stopped)

@@ -43,12 +43,11 @@ def kept_free_of_copies(total_bytes: int) -> int:
 
 def limits_of(process: Process, snapshot: Snapshot) -> tuple[Limit, ...]:
     host = (snapshot.memory_available_bytes or 0) - HOST_RESERVE
-    own = process.traits.limits if process.traits else ()
-    return (*own, Limit(HOST_MEMORY, host, covers_ckpttui=True))
+    return (*process.own_limits, Limit(HOST_MEMORY, host, covers_ckpttui=True))
 
 
 def limit_names(process: Process) -> list[str]:
-    return [HOST_MEMORY, *(each.name for each in (process.traits.limits if process.traits else ()))]
+    return [HOST_MEMORY, *(each.name for each in process.own_limits)]
 
 
 def claimed_by_others(members: Collection[Process], snapshot: Snapshot) -> Counter[str]:

@@ -74,7 +74,7 @@ def unguarded(member: Process, request: Request, why: str) -> Check:
         return refuse(GUARD, f"--wake needs the guard, and {pid} cannot have it", cause, pid)
     # Refusing would not help one that is frozen already. CRIU holds every thread of a process
     # that it traces, so that one makes no call while it is frozen.
-    if member.state is State.CHECKPOINTED or (member.traits and member.traits.tracer_pid):
+    if member.state is State.CHECKPOINTED or member.tracer_pid:
         return warn(GUARD, message, cause, pid)
     anyway = "--force" if member.usage.dies_unguarded else "--no-guard"
     return risky(GUARD, message, f"{cause}. To freeze it all the same, use {anyway}", pid)
