@@ -16,7 +16,7 @@ from ckpttui.errors import HelperUnavailable
 from ckpttui.helper.layout import Status
 from ckpttui.helper.status import StatusPage
 from ckpttui.host import procfs, system
-from ckpttui.host.holdings import read_limits
+from ckpttui.host.holdings import LimitReader
 from ckpttui.model import LedgerEntry, Process, Snapshot, Traits
 from ckpttui.records.ledger import Ledger
 from ckpttui.room import budget, spill
@@ -141,7 +141,8 @@ class HostClaim:
             if record.runner and procfs.may_be_alive(record.runner)
         )
         processes = tuple(moving)
-        traits = replace(self._member.traits or Traits(), limits=read_limits(self._member.pid))
+        limits = LimitReader().read(self._member.pid)
+        traits = replace(self._member.traits or Traits(), limits=limits)
         snapshot = replace(
             self._snapshot, processes=processes, memory_available_bytes=system.memory()[1]
         )

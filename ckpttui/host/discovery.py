@@ -86,3 +86,10 @@ class Discovery:
             if known.threads.service_tid or pid in always
         }
         return Found(threads, unreadable)
+
+    def scan_only(self, pids: Iterable[int], always: set[int]) -> Found:
+        """Like `scan`, for some of the host's pids. What is known of the others is kept."""
+        earlier = self._seen
+        found = self.scan({*pids, *always}, always)
+        self._seen = earlier | self._seen
+        return found

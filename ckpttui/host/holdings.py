@@ -107,18 +107,30 @@ def helper_status_fd(pid: int, files: dict[int, str]) -> int | None:
     return found.get(f"{HELPER_STATUS_FILE}-{procfs.own_pid(pid)} (deleted)")
 
 
-def read_limits(pid: int) -> tuple[Limit, ...]:
-    if limits := list(cgroups.memory_limits(pid)):
-        ours = {each.name for each in cgroups.memory_limits(os.getpid())}
-        limits = [replace(x, covers_ckpttui=x.name in ours) for x in limits]
-    if (address_space := procfs.soft_limit(pid, "address space")) is not None:
-        used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
-        room = max(0, address_space - used)
-        limits.append(Limit(f"RLIMIT_AS of {pid}", room, on_addresses=True))
-    return tuple(limits)
+class LimitReader:
+    """For one moment: processes that are in the same cgroups get the same figures."""
+
+    def __init__(self) -> None:
+        self._by_cgroups: dict[str, list[Limit]] = {}
+
+    def read(self, pid: int) -> tuple[Limit, ...]:
+        limits = []
+        if theirs := self._of_cgroups(pid):
+            ours = {each.name for each in self._of_cgroups(os.getpid())}
+            limits = [replace(x, covers_ckpttui=x.name in ours) for x in theirs]
+        if (address_space := procfs.soft_limit(pid, "address space")) is not None:
+            used = procfs.stat(pid).virtual_bytes + cgroups.reserve_under(address_space)
+            room = max(0, address_space - used)
+            limits.append(Limit(f"RLIMIT_AS of {pid}", room, on_addresses=True))
+        return tuple(limits)
+
+    def _of_cgroups(self, pid: int) -> list[Limit]:
+        if (groups := procfs.read(pid, "cgroup")) not in self._by_cgroups:
+            self._by_cgroups[groups] = list(cgroups.memory_limits(pid))
+        return self._by_cgroups[groups]
 
 
-def read_traits(pid: int, threads: Threads) -> Traits:
+def read_traits(pid: int, threads: Threads, limits: LimitReader) -> Traits:
     environment = None
     with suppress(PermissionError):
         environment = procfs.environment(pid)
@@ -130,7 +142,7 @@ def read_traits(pid: int, threads: Threads) -> Traits:
         or procfs.status(pid, threads.service_tid).number("TracerPid")
         or 0,
         cgroup_frozen=cgroups.is_frozen(pid),
-        limits=read_limits(pid),
+        limits=limits.read(pid),
         limits_hidden=cgroups.hides_limits(pid),
         world_size=int(world_size) if world_size.isdecimal() and len(world_size) < 9 else None,
         file_size_limit=procfs.soft_limit(pid, "file size"),

@@ -25,7 +25,6 @@ KERNEL_MODULE_VERSION = Path("/proc/driver/nvidia/version")
 _START_DEADLINE = 10.0  # without persistence mode, starting NVML wakes every GPU
 _CALL_DEADLINE = 1.0
 _RETRY_START_AFTER = 10.0
-_OLDEST_READING = 0.1
 _NO_OTHERS_SECONDS, _UNLISTED_JITTER = 30.0, 2 << 20
 # pynvml raises the second, which is no NVMLError, where an old library lacks a function.
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -56,11 +55,6 @@ _START_PROBLEMS = {
 class Traffic(NamedTuple):
     to_host: int
     to_gpu: int
-
-
-class Reading(NamedTuple):
-    began_at: float  # on the monotonic clock
-    gpus: tuple[Gpu, ...]
 
 
 class _NoOthers(NamedTuple):
@@ -106,7 +100,6 @@ class Nvml:
         self._version: str | None = None
         self._found_no_others: dict[int, _NoOthers] = {}
         self.is_for_switches = False  # then it saves calls that would show nothing new
-        self.given: Reading | None = None  # another process's, for the next call of `gpus` alone
         self.problem: str | None = None
         self.failed = False  # it did not start, although there may be a driver
 
@@ -122,9 +115,6 @@ class Nvml:
 
     def gpus(self, patient: bool = False) -> tuple[Gpu, ...]:
         self._start(patient)
-        given, self.given = self.given, None
-        if given and time.monotonic() < given.began_at + _OLDEST_READING:
-            return given.gpus
         found = []
         for index in range(self._count or 0):
             try:

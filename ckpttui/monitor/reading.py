@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Hashable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from ckpttui.helper.attach import obstacle
 from ckpttui.helper.report import with_helper
 from ckpttui.host import clock, pods, procfs, system, titles
 from ckpttui.host.discovery import Threads
-from ckpttui.host.holdings import Holdings, read_holdings, read_traits
+from ckpttui.host.holdings import Holdings, LimitReader, read_holdings, read_traits
 from ckpttui.model import (
     Goal,
     ImagePlace,
@@ -41,6 +42,7 @@ class ProcessReader:
         self.holdings = Holdings()
         self.read_at = 0.0  # of the holdings
         self._signs_when_read: Hashable = None
+        self._fd_count, self._files_hash = 0, 0
         # It changes when the process is locked or unlocked, which nothing else in /proc shows.
         self.sign_of_a_lock: Hashable = None
 
@@ -66,13 +68,12 @@ class ProcessReader:
 
         if threads.event_tid and (channel := procfs.wait_channel(pid, threads.event_tid)):
             self.sign_of_a_lock = "futex" in channel
-        fd_count = os.stat(f"{procfs.ROOT}/{pid}/fd").st_size
         busy = service and service.busy
         # The driver's steps change its fds and mappings. Parks come often, and change neither.
         is_on_gpu = self.holdings.nvidia_vmas and self.holdings.helper_fd
-        is_parking = is_on_gpu and _is_by_helper(entry.record)
+        is_parking = is_on_gpu and is_by_helper(entry.record)
         step_signs = None if is_parking else (entry.record, busy)
-        signs = (stat.virtual_bytes, fd_count, self.sign_of_a_lock, step_signs)
+        signs = (stat.virtual_bytes, self._sign_of_files(), self.sign_of_a_lock, step_signs)
         is_old = time.monotonic() > self.read_at + _HOLDINGS_MAX_AGE
         # A park's own lock and pipes change the signs, but only until it is over.
         may_wait = (is_parking and entry.in_transition and not selected) or (
@@ -107,7 +108,7 @@ class ProcessReader:
             process = replace(process, helper=replace(process.helper, seconds_since_work=None))
         if selected and process.target:
             reason = None if holdings.helper_fd else obstacle(process.target)
-            traits = replace(traits_of(process, threads), helper_obstacle=reason)
+            traits = replace(traits_of(process, threads, LimitReader()), helper_obstacle=reason)
             process = replace(process, traits=traits)
         return process
 
@@ -115,6 +116,15 @@ class ProcessReader:
         self.holdings = read_holdings(self._id.pid, self._host.device_prefix)
         self.read_at = time.monotonic()
         return self.holdings
+
+    def _sign_of_files(self) -> int:
+        """It ignores sockets and pipes, since a server opens one for each request."""
+        if (count := os.stat(f"{procfs.ROOT}/{self._id.pid}/fd").st_size) != self._fd_count:
+            with suppress(PermissionError):
+                files = procfs.open_files(self._id.pid).items()
+                self._files_hash = hash(tuple(x for x in files if x[1].startswith("/")))
+            self._fd_count = count
+        return self._files_hash
 
     def _introduce(self, stat: procfs.Stat, status: procfs.Status) -> Process:
         ancestors = procfs.ancestors(self._id.pid)
@@ -176,11 +186,11 @@ class ProcessReader:
         return ImagePlace(footprint, None if largest is None else min(largest, private or largest))
 
 
-def traits_of(process: Process, threads: Threads) -> Traits:
-    return replace(read_traits(process.pid, threads), libcuda_branch=_branch(process))
+def traits_of(process: Process, threads: Threads, limits: LimitReader) -> Traits:
+    return replace(read_traits(process.pid, threads, limits), libcuda_branch=_branch(process))
 
 
-def _is_by_helper(record: Record | None) -> bool:
+def is_by_helper(record: Record | None) -> bool:
     return bool(record and record.goal in (Goal.PARK, Goal.THAW) and record.step not in _BY_DRIVER)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -13,9 +13,9 @@ from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, ProcessGone, how_to_get_permission
 from ckpttui.host import attribution, clock, orphans, procfs, system
 from ckpttui.host.deadline import ONE_SNAPSHOT_FACTOR, Deadlines, Overdue
-from ckpttui.host.discovery import Discovery, Threads
+from ckpttui.host.discovery import Discovery, Found, Threads
 from ckpttui.host.faults import read_failure_from
-from ckpttui.host.holdings import holder_name
+from ckpttui.host.holdings import LimitReader, holder_name
 from ckpttui.model import (
     Death,
     Gpu,
@@ -43,6 +43,7 @@ T = TypeVar("T")
 
 _SCAN_DEADLINE = 3.0
 _ORPHANS_MAX_AGE = 5.0
+_OLDEST_GIVEN = 0.1
 _MOST_READINGS = 3  # of one process in one snapshot
 
 
@@ -55,6 +56,7 @@ class Monitor:
         # Otherwise a process keeps its last state meanwhile, and no question waits behind a step.
         self.asks_in_transitions = True
         self.reads_traits = False  # of each process that has GPU memory or a host copy
+        self.given: Snapshot | None = None  # another monitor's, for the next snapshot alone
         self._deadlines = Deadlines()
         self._may_wait = True
         self._discovery = Discovery()
@@ -76,6 +78,7 @@ class Monitor:
         selection: Selection | None = None,
         unchanged: Mapping[int, Process] | None = None,
         is_hurried: bool = False,
+        seeks_newcomers: bool = True,
     ) -> Snapshot:
         """With a selection, only its processes are asked for their state, and read in depth.
 
@@ -84,13 +87,16 @@ class Monitor:
         What could not be read is in the `read_failures`, and is never taken for absent.
         """
         self._may_wait = self._patient or selection is not None
+        given, self.given = self.given, None
+        if given and selection and self._still_holds(given, selection.pids):
+            return self._with_sharing(given)
         nvml = self._host.nvml
         gpus = nvml.gpus(self._may_wait)
         warnings = [nvml.problem] if nvml.problem else []
         warnings += [f"GPU {gpu.index}: {gpu.problem}." for gpu in gpus if gpu.problem]
         named = set(selection.pids) if selection else set()
         holders = {share.pid for gpu in gpus for share in gpu.shares or ()}
-        read_failures = self._scan(holders | named)
+        read_failures = self._scan(holders | named, seeks_newcomers)
         records, ledger_problem = self._records(list(self._found))
         processes, unread = [], set(self._found)
         for pid in unread - holders - named:
@@ -106,7 +112,8 @@ class Monitor:
         read = [self._trackers[each.pid].with_gpus(each, gpus) for each in read]
         processes += [each for each in read if selection or not each.has_no_gpu]
         if self.reads_traits:
-            processes = list(map(self._with_traits, processes))
+            limits = LimitReader()
+            processes = [self._with_traits(each, limits) for each in processes]
         missing = named - {process.pid for process in processes}
         bystanders = self._bystanders(missing, read_failures)
         processes += self._stand_for(read_failures, named, processes)
@@ -169,10 +176,24 @@ class Monitor:
         except OSError:
             return ()  # a snapshot has the warning about the ledger
 
-    def _with_traits(self, process: Process) -> Process:
+    def _still_holds(self, given: Snapshot, pids: tuple[int, ...]) -> bool:
+        """It is recent and shows these processes at rest, and no ckpttui has touched one since."""
+        if clock.uptime() > (given.uptime or 0) + _OLDEST_GIVEN:
+            return False
+        records, problem = self._records(list(pids))
+        return not problem and all(
+            (x := given.process(pid))
+            and x.state in (State.RUNNING, State.PARKED)
+            and x.traits
+            and not x.ledger.in_transition
+            and x.ledger.record == records.get(pid)
+            for pid in pids
+        )
+
+    def _with_traits(self, process: Process, limits: LimitReader) -> Process:
         if not (process.target and (process.shares or process.host_copy_bytes)):
             return process
-        return self._trackers[process.pid].with_traits(process, self._found[process.pid])
+        return self._trackers[process.pid].with_traits(process, self._found[process.pid], limits)
 
     def _with_sharing(self, snapshot: Snapshot) -> Snapshot:
         """Adds what the sharers say of each process, and what they and the loans reserve."""
@@ -218,11 +239,14 @@ class Monitor:
             self._may_wait &= not overdue.waited
             raise
 
-    def _scan(self, always: set[int]) -> dict[int | None, ReadFailure]:
+    def _scan(self, always: set[int], seeks_newcomers: bool) -> dict[int | None, ReadFailure]:
+        def scan() -> Found:
+            if seeks_newcomers:
+                return self._discovery.scan(self._host.pids(), always)
+            return self._discovery.scan_only(self._found, always)
+
         try:
-            self._found, unreadable = self._in_time(
-                "scan", _SCAN_DEADLINE, lambda: self._discovery.scan(self._host.pids(), always)
-            )
+            self._found, unreadable = self._in_time("scan", _SCAN_DEADLINE, scan)
         except OSError as error:
             return {None: read_failure_from(None, error)}
         self._trackers = {pid: each for pid, each in self._trackers.items() if pid in self._found}
@@ -366,6 +390,18 @@ class Monitor:
             return not self._host.simulated
         ours = pid == os.getpid() or stat.name == system.OWN_PROCESS_NAME
         return ours and threads.event_tid is None
+
+
+def as_if_selected(snapshot: Snapshot, pids: Collection[int]) -> Snapshot:
+    """Leaves out the frozen processes that a snapshot for these pids would not have read."""
+    kept = (
+        x
+        for x in snapshot.processes
+        if x.pid in pids
+        or x.shares
+        or not (x.ledger.record and _is_plainly_frozen(x.ledger.record))
+    )
+    return replace(snapshot, processes=tuple(kept))
 
 
 def _is_us_or_our_ancestor(pid: int) -> bool:

@@ -14,10 +14,10 @@ from ckpttui.host import procfs
 from ckpttui.host.deadline import Deadlines
 from ckpttui.host.discovery import Threads
 from ckpttui.host.held_calls import driver_holds_a_call
-from ckpttui.host.holdings import read_limits, shows_failed_restore
+from ckpttui.host.holdings import LimitReader, shows_failed_restore
 from ckpttui.host.visibility import visible_gpus
 from ckpttui.model import Alarm, Gpu, Process, ProcessId, Share, State, Traits, driver_branch
-from ckpttui.monitor.reading import ProcessReader, traits_of
+from ckpttui.monitor.reading import ProcessReader, is_by_helper, traits_of
 from ckpttui.records.host import Host
 
 T = TypeVar("T")
@@ -62,17 +62,20 @@ class Tracker:
             if procfs.is_known_to_have_exited(process.id):
                 process, missing = replace(process, is_ending=True), "it is ending"
             return self._with_waiting(replace(process, problem=missing))
+        # Where `wchan` cannot be read, nothing in /proc shows a lock, so only asking finds one.
+        record, blind = process.ledger.record, self.reader.sign_of_a_lock is None
+        # The helper's own steps leave the driver's state as it is.
+        stays_running = self._state is State.RUNNING and is_by_helper(record) and not blind
         if target.service.busy:
-            self._signs_when_asked = None
+            if not (stays_running and process.ledger.in_transition):
+                self._signs_when_asked = None
             return self._with_waiting(replace(process, problem=process.problem or BUSY))
         signs = (
             target.service.tid,
             process.usage.nvidia_fds,
             self.reader.sign_of_a_lock,
-            process.ledger.record,
+            None if stays_running else record,
         )
-        # Where `wchan` cannot be read, nothing in /proc shows a lock, so only asking finds one.
-        blind = self.reader.sign_of_a_lock is None
         due = (blind or self._failed) and time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER
         if may_ask and (afresh or due or signs != self._signs_when_asked):
             if target.service.stopped:
@@ -116,17 +119,17 @@ class Tracker:
             return replace(process, visible_gpus=self._if_in_time(read) or ())
         return process
 
-    def with_traits(self, process: Process, threads: Threads) -> Process:
+    def with_traits(self, process: Process, threads: Threads, reader: LimitReader) -> Process:
         """The last ones stand during a transition, and when a reading fails."""
         known, now = self._traits, time.monotonic()
         is_old = now > self._traits_read_at + _TRAITS_MAX_AGE
         if known and process.ledger.in_transition:
             return replace(process, traits=known)
         if not known or is_old or known.tracer_pid:
-            self._traits = self._if_in_time(partial(traits_of, process, threads)) or known
+            self._traits = self._if_in_time(partial(traits_of, process, threads, reader)) or known
             self._traits_read_at = now
         elif known.limits:  # the room under them changes all the time
-            limits = self._if_in_time(partial(read_limits, process.pid))
+            limits = self._if_in_time(partial(reader.read, process.pid))
             self._traits = known if limits is None else replace(known, limits=limits)
         return replace(process, traits=self._traits)
 

@@ -13,8 +13,7 @@ from ckpttui.control.plan import make_plan
 from ckpttui.driver import Driver
 from ckpttui.errors import CkpttuiError, HelperHindered, HelperUnavailable
 from ckpttui.helper import claim
-from ckpttui.host.nvml import Reading
-from ckpttui.model import Goal, Process, ProcessId, Route, State, Step
+from ckpttui.model import Goal, Process, ProcessId, Route, Snapshot, State, Step
 from ckpttui.model.events import Event, Finished, Outcome, Plan, Request, StepFinished
 from ckpttui.monitor.snapshots import Monitor
 from ckpttui.records.host import Host
@@ -52,7 +51,7 @@ class Actions:
         self.config, self._host, self._route = config, host, route
         self._own_id, self._log, self._on_end = own_id, log_line, on_end
         self.workers = WorkerPool(host, on_lost_nvml=lambda: log_line(_LOST_NVML))
-        self.reading: Reading | None = None  # the sharer's latest
+        self.snapshot: Snapshot | None = None  # the sharer's latest
         self._after_thaw_hooks: dict[ProcessId, threading.Thread] = {}
 
     def close(self) -> None:
@@ -119,8 +118,8 @@ class Actions:
         return self._run(request, by_helper=goal is Goal.PARK)
 
     def _run(self, request: Request, by_helper: bool = False) -> Failure | None:
-        """The helper stops harmlessly where room is lacking, so the sharer's figures will do."""
-        return _failure_in(self.workers.run(request, self.reading if by_helper else None))
+        """The helper stops harmlessly where room is lacking, so the sharer's snapshot will do."""
+        return _failure_in(self.workers.run(request, self.snapshot if by_helper else None))
 
     def copy_ahead(self, process: Process, park_bytes: int) -> Failure | None:
         request = self._request(Goal.PREPARE, [process], "copying ahead of need")

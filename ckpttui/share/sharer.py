@@ -16,7 +16,6 @@ from ckpttui.arbiter.states import Arbiter, Returning, Running
 from ckpttui.arbiter.step import step
 from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock, procfs
-from ckpttui.host.nvml import Reading
 from ckpttui.host.system import operator_name
 from ckpttui.journal.database import Locations
 from ckpttui.journal.recorder import Recorder
@@ -118,8 +117,10 @@ class Sharer:
         self._watcher.sleep(listened_to, regular, max(_SHORTEST_SLEEP, latest))
         # A client's next request often comes while the last thaw's worker is still tidying up.
         # A snapshot from before its end could lead to no order, and would delay the one that can.
-        if self._done.empty() and any(isinstance(each.place, Returning) for each in members):
-            self._watcher.await_notice(_END_OF_THAW_SECONDS)
+        if any(isinstance(each.place, Returning) for each in members):
+            until = time.monotonic() + _END_OF_THAW_SECONDS
+            while self._done.empty() and (left := until - time.monotonic()) > 0:
+                self._watcher.await_notice(left)
 
     def _observe(self) -> Snapshot:
         """Orders that have ended come first, so that the snapshot shows what they did."""
@@ -130,7 +131,7 @@ class Sharer:
         snapshot = spill.with_disk(self._watcher.poll(is_hurried), self._actions.config)
         if snapshot.ledger_problem:
             raise CkpttuiError(snapshot.ledger_problem)
-        self._actions.reading = Reading(began_at, snapshot.gpus)
+        self._actions.snapshot = snapshot
         self._update_members(snapshot)
         members, config = self._membership.members, self._actions.config.share
         seen = Observed(

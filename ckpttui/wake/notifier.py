@@ -26,7 +26,7 @@ class Notifier:
         self._notices: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._notified: set[ProcessId] = set()
         self._pages: dict[ProcessId, StatusPage] = {}
-        self._closed = False
+        self._closed = self._has_seen_open = False
         self._opens: INotify | None = None
         with suppress(OSError, RuntimeError):
             files = INotify()
@@ -60,6 +60,12 @@ class Notifier:
         """The processes that have had work since the last call."""
         return {self._notified.pop() for _ in range(len(self._notified))}
 
+    def take_open(self) -> bool:
+        """Whether a watched file has been opened since the last call."""
+        if seen := self._has_seen_open:
+            self._has_seen_open = False
+        return seen
+
     def listen_to(self, processes: Iterable[Process]) -> None:
         """Each gets a thread, which uses no CPU and holds no file descriptor while it waits."""
         wanted = {x.id: x.helper.bell for x in processes}
@@ -90,6 +96,7 @@ class Notifier:
         with files:
             while not self._closed:
                 if files.read(int(_LISTEN_SECONDS * 1000), _GATHER_OPENS_MILLISECONDS):
+                    self._has_seen_open = True
                     self.notify()
 
     def _watch_records(self, files: INotify, concerns: Callable[[int], bool]) -> None:

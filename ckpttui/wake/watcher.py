@@ -96,6 +96,7 @@ class WakeWatcher:
         self.notify, self.watch_opens = self._notifier.notify, self._notifier.watch_opens
         self.await_notice = self._notifier.wait
         self._cpu_debt, self._woke_at = 0.0, time.monotonic()
+        self._has_sought = False  # newcomers, in the last poll
         self._owned: dict[ProcessId, _Owned] = {}
         self._frozen: dict[int, tuple[Process, str | None]] = {}  # the longest unread first
         self._due_since: dict[tuple[ProcessId, ...], float] = {}
@@ -137,7 +138,10 @@ class WakeWatcher:
         counters = {pid: _run_counters(seen[0]) for pid, seen in self._frozen.items()}
         notified = self._notifier.take_notified()
         unchanged = self._unchanged(counters, notified)
-        snapshot = self._monitor.snapshot(None, unchanged, is_hurried or bool(notified))
+        # Work does not wait for a search of all processes, unless one has opened the GPU's device.
+        self._has_sought = self._notifier.take_open() or not (notified and self._has_sought)
+        is_hurried = is_hurried or bool(notified)
+        snapshot = self._monitor.snapshot(None, unchanged, is_hurried, self._has_sought)
         self.endings, self.ledger_problem = [], snapshot.ledger_problem
         processes = {each.id: each for each in snapshot.processes}
         self._frozen = {pid: seen for pid, seen in self._frozen.items() if pid in unchanged}

@@ -16,9 +16,9 @@ from contextlib import suppress
 import msgspec
 
 from ckpttui.errors import Refused
-from ckpttui.host.nvml import Reading
+from ckpttui.model import Snapshot
 from ckpttui.model.events import Event, Finished, Notice, Outcome, Request
-from ckpttui.monitor.snapshots import Monitor
+from ckpttui.monitor.snapshots import Monitor, as_if_selected
 from ckpttui.monitor.wiring import open_host
 from ckpttui.records.host import Host
 from ckpttui.support import log
@@ -35,7 +35,7 @@ _NO_NVML = b"no nvml\n"
 
 class _Job(msgspec.Struct):
     request: Request
-    reading: Reading | None
+    snapshot: Snapshot | None
 
 
 class _Worker:
@@ -97,16 +97,16 @@ class WorkerPool:
             while len(self._idle) < _READY and not self.has_lost_nvml:
                 self._idle.appendleft(_Worker())
 
-    def run(self, request: Request, reading: Reading | None = None) -> list[Event]:
+    def run(self, request: Request, snapshot: Snapshot | None = None) -> list[Event]:
         """Returns its events, of which the last is `Finished`. Raises `Refused`.
 
-        With a `reading` that is still fresh, the worker plans without asking NVML.
+        The worker plans with the `snapshot` if that still holds, and otherwise takes its own.
         """
         if not (worker := self._take()):
             events: list[Event] = []
             finished = run_recorded(request, self._host, events.append, os.getpid())
             return [*events, finished]
-        events = worker.run(_Job(request, reading))
+        events = worker.run(_Job(request, snapshot and as_if_selected(snapshot, request.pids)))
         # If a worker could not close its record, the transition lasts for as long as the worker.
         is_clean = not any(
             isinstance(x, Notice) or (isinstance(x, Finished) and x.outcome is Outcome.FAILED)
@@ -162,8 +162,9 @@ def _serve() -> None:
     for line in () if host.nvml.failed else sys.stdin.buffer:
         if line.endswith(b"\n"):  # or the sharer died before it had asked
             job = msgspec.json.decode(line, type=_Job)
-            request, host.nvml.given = job.request, job.reading
+            request = job.request
             monitor = monitor or Monitor(host, request.route)
+            monitor.given = job.snapshot
             finished = run_recorded(request, host, outbox.put, client, monitor=monitor)
             outbox.finish(request.label, finished)
     outbox.close()

@@ -1,11 +1,15 @@
 """What a switch does not wait for, and the benchmark's figure for what it does."""
 
+import dataclasses
+import math
 import signal
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers import cli, customised, eventually
+from helpers import cli, customised, eventually, in_background
+from msgspec.structs import replace
 from sharers import claimed, parkable, sharing
 
 from ckpttui.bench.switches import Timed, own_seconds
@@ -13,10 +17,10 @@ from ckpttui.control.runner import run
 from ckpttui.helper.status import StatusPage
 from ckpttui.history.store import History
 from ckpttui.host import procfs
-from ckpttui.host.nvml import Reading
-from ckpttui.model import Goal, Selection
+from ckpttui.model import Goal, Reservation, Route, Selection
 from ckpttui.model.events import Outcome, Request, StepFinished, Task
 from ckpttui.monitor.wiring import open_host
+from ckpttui.wake.watcher import WakeWatcher
 from ckpttui.worker.pool import WorkerPool
 
 pytestmark = pytest.mark.usefixtures("helper_built")
@@ -25,6 +29,11 @@ MAPS_ON_SIGNAL = """
 import mmap, os, signal
 kept = []
 signal.signal(signal.SIGUSR1, lambda *_: kept.append(mmap.mmap(os.open("{}", os.O_RDWR), 0)))
+"""
+OPENS_ON_SIGNAL = """
+import os, signal, socket
+kept = []
+signal.signal(signal.SIGUSR1, lambda *_: kept.append({}))
 """
 
 
@@ -47,21 +56,70 @@ def mappings_read(monkeypatch):
     return pids
 
 
-def test_a_worker_plans_with_the_sharers_reading_only_once_and_while_it_is_fresh(rig):
-    job, host = parkable(rig.start(52)), open_host()
-    pool = WorkerPool(host, lambda: None)
+def test_a_worker_plans_with_the_sharers_snapshot_only_once_and_while_it_holds(rig):
+    job, pool = parkable(rig.start(52)), WorkerPool(open_host(), lambda: None)
     cli("park", job.pid)
+    rig.monitor.reads_traits = True
     with rig.start(230, zeros=1):
-        full = host.nvml.gpus()
+        full = rig.monitor.snapshot()
+    always_fresh = replace(full, uptime=full.uptime + 3600)
 
-    def thaw(reading):
-        return pool.run(Request(Goal.THAW, (job.pid,), dry_run=True), reading)[-1].outcome
+    def thaw(snapshot):
+        return pool.run(Request(Goal.THAW, (job.pid,), dry_run=True), snapshot)[-1].outcome
 
-    try:
-        assert thaw(Reading(time.monotonic() + 3600, full)) is Outcome.REFUSED
-        assert thaw(None) is thaw(Reading(time.monotonic() - 1, full)) is Outcome.DONE
-    finally:
-        pool.close()
+    with closing(pool):
+        assert thaw(always_fresh) is Outcome.REFUSED
+        assert thaw(None) is thaw(replace(full, uptime=full.uptime - 1)) is Outcome.DONE
+        cli("thaw", job.pid)
+        cli("park", job.pid)
+        assert thaw(always_fresh) is Outcome.DONE
+
+
+def test_a_given_snapshot_gets_todays_reservations(rig):
+    job, monitor = parkable(rig.start(52)), rig.monitor.sibling()
+    rig.monitor.reads_traits = True
+    past = (Reservation((rig.host.nvml.gpus()[0].uuid,), procfs.identify(job.pid)),)
+    monitor.given = replace(rig.monitor.snapshot(), uptime=math.inf, reservations=past)
+    used = monitor.snapshot(Selection((job.pid,)))
+    assert used.uptime == math.inf and not used.reservations
+
+
+@pytest.mark.parametrize("opened", ["socket", "file"])
+def test_a_new_connection_is_no_reason_to_read_the_mappings_again(rig, mappings_read, opened):
+    code = OPENS_ON_SIGNAL.format("socket.socket()" if opened == "socket" else "open(os.devnull)")
+    job = rig.start(8, wrapper=customised(code))
+    for _ in range(3):  # the first question changes its mappings
+        rig.seen(job)
+    count = len(procfs.open_files(job.pid))
+    job.process.send_signal(signal.SIGUSR1)
+    eventually(lambda: job.order("report") and len(procfs.open_files(job.pid)) > count)
+    mappings_read.clear()
+    rig.seen(job)
+    assert (job.pid in mappings_read) == (opened == "file")
+
+
+def test_work_waits_for_no_search_of_all_processes_unless_a_device_was_opened(rig, start, tmp_path):
+    job, searches = start(), []
+    host = dataclasses.replace(rig.host, pids=lambda: searches.append(1) or rig.host.pids())
+    (device := tmp_path / "device").touch()
+
+    def give_it_work_asleep():
+        cli("park", job.pid)
+        watcher.sleep([watcher.poll().process(job.pid)], 0, 0)
+        return in_background(job.order, "verify")
+
+    with closing(WakeWatcher(host, Route.AUTO, lambda _: False)) as watcher:
+        watcher.watch_opens([str(device)])
+        for is_opened in (False, True):
+            held = give_it_work_asleep()
+            watcher.await_notice(30)
+            if is_opened:
+                device.read_text()
+                watcher.await_notice(30)
+            searches.clear()
+            assert watcher.poll().process(job.pid).waiting and bool(searches) == is_opened
+            cli("thaw", job.pid)
+            assert held.result(30)
 
 
 def test_a_neighbours_mappings_are_read_again_only_if_it_may_be_a_peer(rig, start, mappings_read):
