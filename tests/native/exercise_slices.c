@@ -67,6 +67,21 @@ static void only_the_cheapest_slices_move(void)
     come_back();
 }
 
+/* The first slice of data comes in, two of zeros get their memory, and then the room is used up. */
+static void zeros_keep_no_room_while_parked(void)
+{
+    for (size_t page = 0; page < PAGES; page++)
+        set_page(page, page < 8 ? 300 + page : 0);
+    assert(park(LARGE) == PARK_DONE && status->park.parked_bytes == LARGE);
+    int64_t taken = free_bytes - (LEAST_FREE + 3 * SLICE);
+    free_bytes -= taken;
+    assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_NO_ROOM);
+    assert(status->park.parked_bytes == LARGE - SLICE && free_bytes == LEAST_FREE + 2 * SLICE);
+    free_bytes += taken;
+    assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_DONE);
+    check_pages(large);
+}
+
 /* The driver's checkpoint does this with cuMemCreate's memory. */
 static void a_second_mapping_sees_every_slice(void)
 {
@@ -215,6 +230,7 @@ int main(int count, char **arguments)
     assert(largest_object() == SLICE && status->copy.sliced_bytes == LARGE);
     status->bytes_to_host = 0;
     only_the_cheapest_slices_move();
+    zeros_keep_no_room_while_parked();
     a_full_card_leaves_no_slice_behind();
     srand(29);
     for (unsigned round = 0; round < 24; round++)

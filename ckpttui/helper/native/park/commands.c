@@ -155,15 +155,18 @@ static void count_zeros(void)
     status->copy.zero_bytes = count * PAGE_BYTES;
 }
 
-static void unpark(void *timeout)
+/* The driver clears freed memory on the copy engine that also brings data in. In a switch of mostly
+ * zeros, that takes about as long as the data does, so a kernel copies the data meanwhile. */
+static void unpark(void *argument)
 {
+    uint64_t timeout = *(uint64_t *)argument; /* 0 unless another process is making the room */
     struct slice_list list;
     if (!status->park.parked_bytes || !enter_context(NULL) ||
         (awaits_refill && !gpu_settle_pools()))
         return;
     if (list_slices(is_parked, &list)) {
         leave_out_unused(&list);
-        bring_back(list, *(uint64_t *)timeout);
+        bring_back(list, timeout, timeout && is_mostly_zeros(list));
     }
     end_listing();
     count_zeros();

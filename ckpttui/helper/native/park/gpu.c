@@ -82,10 +82,9 @@ static struct {
     bool has_key;
 } own;
 
-/* Moves that wait for the kernel: zeros, and those that the copy engine refuses. */
+/* The moves that the copy engine has refused. They wait for the kernel. */
 static struct page_move deferred[MOST_PAGES_A_LAUNCH];
 static size_t deferred_count;
-static bool has_deferred_copies;
 
 bool find_parking_functions(const struct libcuda *libcuda)
 {
@@ -295,22 +294,21 @@ bool gpu_digest(const struct page_move *pages, size_t count, struct digest *dige
            launch(own.digest_pages, pages, count) && gpu_read(digests, on_gpu, bytes);
 }
 
+bool gpu_launch_moves(const struct page_move *moves, size_t count)
+{
+    return launch(own.move_pages, moves, count);
+}
+
 static bool launch_deferred(void)
 {
     size_t count = deferred_count;
     deferred_count = 0;
-    has_deferred_copies = false;
-    return !count || launch(own.move_pages, deferred, count);
+    return !count || gpu_launch_moves(deferred, count);
 }
 
 bool gpu_finish(void)
 {
     return launch_deferred() && CHECK(cuStreamSynchronize, own.stream);
-}
-
-bool gpu_await_copies(void)
-{
-    return has_deferred_copies ? gpu_finish() : CHECK(cuStreamSynchronize, own.stream);
 }
 
 static size_t length_of_run(const struct page_move *moves, size_t count)
@@ -328,15 +326,12 @@ bool gpu_start_moves(const struct page_move *moves, size_t count, bool to_gpu)
     if (deferred_count + count > MOST_PAGES_A_LAUNCH && !launch_deferred())
         return false;
     for (size_t run; count; moves += run, count -= run) {
-        run = moves->from ? length_of_run(moves, count) : 1;
-        int result = moves->from ? start_copy(moves->to, moves->from, run * PAGE_BYTES, to_gpu)
-                                 : CUDA_ERROR_INVALID_VALUE;
+        run = length_of_run(moves, count);
+        int result = start_copy(moves->to, moves->from, run * PAGE_BYTES, to_gpu);
         if (result != CUDA_ERROR_INVALID_VALUE && !succeeded("a copy", result))
             return false;
-        for (size_t i = 0; result != CUDA_SUCCESS && i < run; i++) {
+        for (size_t i = 0; result != CUDA_SUCCESS && i < run; i++)
             deferred[deferred_count++] = moves[i];
-            has_deferred_copies |= moves[i].from != 0;
-        }
     }
     return true;
 }

@@ -78,7 +78,7 @@ static bool bring_back_whenever(struct slice_list list)
             if (is_parked(list.items[i]))
                 list.items[parked++] = list.items[i];
         list.count = parked;
-        if (bring_back(list, 0) || problem.result != PARK_NO_ROOM)
+        if (bring_back(list, 0, false) || problem.result != PARK_NO_ROOM)
             break;
         status->waiting_bytes = list.items[0]->bytes;
     }

@@ -152,8 +152,12 @@ bool divide(struct allocation *allocation, uint64_t slice_bytes);
 uint32_t allocate_slices(struct allocation *allocation, struct video_memory *answer);
 uint32_t map_slices(const struct allocation *allocation, int fd, const struct uvm_map *call);
 void free_slices(struct allocation *allocation);
-bool undo_slice(struct slice *slice);
-/* Returns 0, or the driver's status. It may be repeated after a failure. */
+bool unmap_slice(struct slice *slice);
+/* Call this once it is unmapped. */
+bool free_slice(struct slice *slice);
+/* These two return 0, or the driver's status. They may be repeated after a failure. The second
+ * does the work of the first too, if that is still to do. */
+uint32_t allocate_slice(struct slice *slice);
 uint32_t redo_slice(struct slice *slice);
 /* A checkpoint reads every address, so one small allocation stands in for all that is parked. */
 bool map_placeholder(uint64_t bytes);
@@ -198,11 +202,11 @@ uint64_t gpu_applications_handle(uint64_t address);
 uint64_t gpu_free_bytes(void);
 /* Digests the page at each `to`. There are at most MOST_PAGES_A_LAUNCH. */
 bool gpu_digest(const struct page_move *pages, size_t count, struct digest *digests);
-/* Starts the moves of one slice. `gpu_finish` waits until all have been made. */
+/* Starts the copies of one slice. `gpu_finish` waits until all have been made. */
 bool gpu_start_moves(const struct page_move *moves, size_t count, bool to_gpu);
+/* The same, by a kernel, which can also write zeros. It leaves the copy engine free. */
+bool gpu_launch_moves(const struct page_move *moves, size_t count);
 bool gpu_finish(void);
-/* This leaves the zeros for later. */
-bool gpu_await_copies(void);
 bool gpu_pin(void *memory, size_t bytes);
 bool gpu_unpin(void *memory);
 bool gpu_allocate(uint64_t *address, size_t bytes);
@@ -268,10 +272,11 @@ void discard_pages(struct allocation *allocation);
 bool survey(struct slice_list list);
 /* The pages that have data and no place in host memory. */
 size_t pages_without_copy(struct slice_list list);
+bool is_mostly_zeros(struct slice_list list);
 /* Brings the host copy up to date. With `then_park`, it gives each slice back as well. */
 bool copy_out(struct slice_list list, bool then_park);
 /* Waits for room until nothing has come back for `timeout`. */
-bool bring_back(struct slice_list list, uint64_t timeout);
+bool bring_back(struct slice_list list, uint64_t timeout, bool by_kernel);
 
 /* joining.c */
 

@@ -37,7 +37,7 @@ static bool reads_as(const uint64_t *written, uint64_t *read)
 }
 
 /* Every page but the second has data. Then one bit changes, and only its page may be copied. The
- * second park moves only one slice. */
+ * second park moves only one slice, and the kernel brings that back. */
 static bool round_trip(struct slice_list list, uint64_t *written, uint64_t *read)
 {
     for (size_t i = 0; i < WORDS; i++)
@@ -45,13 +45,13 @@ static bool round_trip(struct slice_list list, uint64_t *written, uint64_t *read
     if (!gpu_write(scratch, written, SCRATCH_BYTES) || !survey(list) ||
         !holds(pages_to_copy(list) == pages_in(SCRATCH_BYTES) - 1,
                "zeros were not told from data") ||
-        !copy_out(list, true) || !bring_back(list, 0))
+        !copy_out(list, true) || !bring_back(list, 0, false))
         return false;
     const struct slice_list one = {list.items, 1};
     written[WORDS - 1] ^= 1ULL << 63;
     return gpu_write(scratch + SCRATCH_BYTES - 8, &written[WORDS - 1], 8) && survey(list) &&
            holds(pages_to_copy(list) == 1, "a changed bit went unnoticed") && copy_out(one, true) &&
-           bring_back(one, 0) && reads_as(written, read);
+           bring_back(one, 0, true) && reads_as(written, read);
 }
 
 static bool allocate_scratch(bool sliced)

@@ -163,22 +163,31 @@ static uint32_t unmap(const struct slice *slice)
     return send_own(mapping->fd, UVM_UNMAP, &call, &call.status);
 }
 
-bool undo_slice(struct slice *slice)
+bool unmap_slice(struct slice *slice)
 {
-    uint32_t error;
     /* An unmap that fails may have done a part of its work, so it is repeated all the same. */
     slice->is_parked = slice->lacks_mapping = true;
-    if ((error = unmap(slice)))
-        return fail(PARK_IMPOSSIBLE, "the driver did not unmap an allocation (status %#x)", error);
-    if ((error = free_memory(slice)))
-        return fail(PARK_IMPOSSIBLE, "the driver did not free an allocation (status %#x)", error);
-    return true;
+    uint32_t error = unmap(slice);
+    return !error ||
+           fail(PARK_IMPOSSIBLE, "the driver did not unmap an allocation (status %#x)", error);
+}
+
+bool free_slice(struct slice *slice)
+{
+    uint32_t error = free_memory(slice);
+    return !error ||
+           fail(PARK_IMPOSSIBLE, "the driver did not free an allocation (status %#x)", error);
+}
+
+uint32_t allocate_slice(struct slice *slice)
+{
+    return slice->lacks_memory ? take_memory(slice, &(struct video_memory){0}) : 0;
 }
 
 uint32_t redo_slice(struct slice *slice)
 {
     uint32_t error;
-    if (slice->lacks_memory && (error = take_memory(slice, &(struct video_memory){0})))
+    if ((error = allocate_slice(slice)))
         return error;
     if (slice->lacks_mapping && (error = map_in_place(slice)))
         return error;

@@ -10,7 +10,7 @@
 #define MOST_PAGES_A_BATCH 256
 #define SHORTEST_BATCH (8 * MILLISECOND)
 #define AMPLE_ROOM (2048 * MIB)
-/* About this many slices can be made in the time that one takes to cross the link. */
+/* About this many slices can be allocated in the time that one takes to cross the link. */
 #define MOST_ZEROS_BESIDE_A_COPY 8
 #define RETRY_INTERVAL (MILLISECOND / 5)
 /* How long a park waits for more host memory, if it can turn to the disk, and if it cannot. */
@@ -122,10 +122,28 @@ size_t pages_without_copy(struct slice_list list)
     return count;
 }
 
+static size_t pages_with_data(const struct slice *slice)
+{
+    size_t count = 0;
+    FOR_EACH_PAGE(page, slice)
+        count += page->digest.has_data != 0;
+    return count;
+}
+
+bool is_mostly_zeros(struct slice_list list)
+{
+    size_t pages = 0, with_data = 0;
+    for (size_t i = 0; i < list.count; i++) {
+        pages += pages_in(list.items[i]->bytes);
+        with_data += pages_with_data(list.items[i]);
+    }
+    return pages > 2 * with_data;
+}
+
 /* Progress is published after each batch. Batches grow until their number costs no time. */
 
 struct pace {
-    bool to_gpu;
+    bool to_gpu, by_kernel;
     size_t pages_a_batch, pages_under_way;
     uint64_t began_at;
 };
@@ -133,16 +151,16 @@ struct pace {
 static bool start_batch(struct pace *pace, const struct page_move *moves, size_t count)
 {
     pace->began_at = pace->pages_under_way ? pace->began_at : now();
-    for (size_t i = 0; i < count; i++)
-        pace->pages_under_way += moves[i].from != 0;
-    return gpu_start_moves(moves, count, pace->to_gpu);
+    pace->pages_under_way += count;
+    return pace->by_kernel ? gpu_launch_moves(moves, count)
+                           : gpu_start_moves(moves, count, pace->to_gpu);
 }
 
 static bool finish_batch(struct pace *pace)
 {
     if (!pace->pages_under_way)
         return true;
-    if (!gpu_await_copies())
+    if (!gpu_finish())
         return false;
     uint64_t ended_at = now();
     if (ended_at - pace->began_at < SHORTEST_BATCH && pace->pages_a_batch < MOST_PAGES_A_BATCH)
@@ -214,12 +232,21 @@ struct departure {
     uint64_t waited_at_limit; /* the host limit that did not grow, plus 1 */
 };
 
-static bool give_back(struct slice *slice)
+static bool give_back(struct slice_list list)
 {
     uint64_t began = now();
-    FOR_EACH_PAGE(page, slice)
-        page->is_parked = true;
-    bool done = undo_slice(slice);
+    bool done = true;
+    size_t unmapped = 0;
+    for (; done && unmapped < list.count; unmapped += done) {
+        struct slice *slice = list.items[unmapped];
+        if (has_gone(slice))
+            continue;
+        FOR_EACH_PAGE(page, slice)
+            page->is_parked = true;
+        done = unmap_slice(slice);
+    }
+    for (size_t i = 0; i < unmapped; i++)
+        done &= has_gone(list.items[i]) || free_slice(list.items[i]);
     status->unmapping_time += now() - began;
     return done;
 }
@@ -239,10 +266,11 @@ static bool send_batch(struct departure *out, size_t complete)
     out->gathered.count = 0;
     size_t arrived = out->under_way.count ? out->sent : complete;
     out->sent = complete;
-    for (; out->then_park && out->returned < arrived; out->returned++)
-        if (!has_gone(out->list.items[out->returned]) && !give_back(out->list.items[out->returned]))
-            return false;
-    return true;
+    if (!out->then_park || arrived <= out->returned)
+        return true;
+    struct slice_list copied = part_of(out->list, out->returned, arrived);
+    out->returned = arrived;
+    return give_back(copied);
 }
 
 static bool send_all(struct departure *out, size_t complete)
@@ -302,14 +330,32 @@ static bool gather_page(struct departure *out, struct page *page)
     return send_all(out, out->current) && add_to_file_batch(&out->to_file, slice, page, &out->pace);
 }
 
+static bool has_data_outside_ram(const struct page *page)
+{
+    return page->digest.has_data && !page->is_in_ram;
+}
+
+/* The cheapest slices come first, and may have nothing to copy. */
+static size_t count_ready(struct slice_list list)
+{
+    for (size_t i = 0; i < list.count; i++)
+        FOR_EACH_PAGE(page, list.items[i])
+            if (has_data_outside_ram(page))
+                return i;
+    return list.count;
+}
+
 static bool gather_slices(struct departure *out)
 {
+    /* All at once, since each unmapping would wait for a kernel of the process that comes in. */
+    if (is_mostly_zeros(out->list) && !send_batch(out, out->current = count_ready(out->list)))
+        return false;
     for (; out->current < out->list.count; out->current++) {
         struct slice *slice = out->list.items[out->current];
         FOR_EACH_PAGE(page, slice) {
             if (is_interrupted(out))
                 return send_all(out, out->current);
-            if (page->digest.has_data && !page->is_in_ram && !gather_page(out, page))
+            if (has_data_outside_ram(page) && !gather_page(out, page))
                 return false;
         }
         if (!move_file_batch(&out->to_file, slice, &out->pace) ||
@@ -336,6 +382,7 @@ bool copy_out(struct slice_list list, bool then_park)
 struct arrival {
     struct slice_list list;
     size_t filled, verified;
+    size_t next_zeros; /* the slices with no data come last, and get their memory early */
     size_t pages_to_verify;
     uint64_t known_free; /* on the GPU: the last reading, less what has been taken since */
     struct pace pace;
@@ -344,6 +391,39 @@ struct arrival {
 static void compare_page(struct slice *slice, struct page *page, const struct digest *digest)
 {
     slice->cost += memcmp(digest, &page->digest, sizeof *digest) != 0;
+}
+
+/* Afterwards, a slice's cost is the number of its pages that differ. */
+static bool compare(struct slice_list list)
+{
+    for (size_t i = 0; i < list.count; i++)
+        list.items[i]->cost = 0;
+    return digest_all(list, compare_page);
+}
+
+static bool write_zeros(const struct slice *slice)
+{
+    struct page_move moves[MOST_PAGES_A_BATCH];
+    size_t count = 0;
+    FOR_EACH_PAGE(page, slice) {
+        if (page->digest.has_data)
+            continue;
+        moves[count++] = (struct page_move){address_of(slice, page), 0};
+        if (!(count %= MOST_PAGES_A_BATCH) && !gpu_launch_moves(moves, MOST_PAGES_A_BATCH))
+            return false;
+    }
+    return !count || gpu_launch_moves(moves, count);
+}
+
+/* The driver hands out cleared memory, but does not promise to. */
+static bool compare_with_zeros_written(struct slice_list list)
+{
+    bool has_difference = false, done = compare(list);
+    for (size_t i = 0; done && i < list.count; i++) {
+        has_difference |= list.items[i]->cost > 0;
+        done = !list.items[i]->cost || has_gone(list.items[i]) || write_zeros(list.items[i]);
+    }
+    return done && (!has_difference || compare(list));
 }
 
 static bool has_too_much_copy(void)
@@ -358,9 +438,7 @@ static bool verify_filled(struct arrival *in)
     struct slice_list list = part_of(in->list, in->verified, in->filled);
     in->verified = in->filled;
     in->pages_to_verify = 0;
-    for (size_t i = 0; i < list.count; i++)
-        list.items[i]->cost = 0;
-    if (!finish_batch(&in->pace) || !gpu_finish() || !digest_all(list, compare_page))
+    if (!finish_batch(&in->pace) || !compare_with_zeros_written(list))
         return false;
     bool all_whole = true;
     for (size_t i = 0; i < list.count; i++) {
@@ -408,12 +486,12 @@ static bool allocate_again(struct arrival *in, struct slice *slice, uint64_t tim
 }
 
 static bool send_moves(const struct slice *slice, struct pace *pace, const struct page_move *moves,
-                       size_t *count, bool has_data)
+                       size_t *count)
 {
     size_t gathered = *count;
     *count = 0;
     /* Several slices may be under way, so that the link does not idle while the next is made. */
-    if (has_data && pace->pages_under_way >= pace->pages_a_batch && !finish_batch(pace))
+    if (gathered && pace->pages_under_way >= pace->pages_a_batch && !finish_batch(pace))
         return false;
     return !gathered || has_gone(slice) || start_batch(pace, moves, gathered);
 }
@@ -423,25 +501,18 @@ static bool fill(const struct slice *slice, struct pace *pace)
 {
     struct page_move moves[MOST_PAGES_A_BATCH];
     struct file_batch from_file = {.count = 0};
-    size_t count = 0, with_data = 0;
+    size_t count = 0;
     FOR_EACH_PAGE(page, slice) {
-        if (page->digest.has_data && !page->is_in_ram) {
-            if (!add_to_file_batch(&from_file, slice, page, pace))
-                return false;
-            continue;
-        }
-        if (!host_copy_pin(page))
+        if (has_data_outside_ram(page) && !add_to_file_batch(&from_file, slice, page, pace))
             return false;
+        if (!page->is_in_ram)
+            continue;
         moves[count++] = (struct page_move){address_of(slice, page), (uintptr_t)page->copy};
-        with_data += page->is_in_ram;
-        if (count == MOST_PAGES_A_BATCH || with_data >= pace->pages_a_batch) {
-            if (!send_moves(slice, pace, moves, &count, with_data))
-                return false;
-            with_data = 0;
-        }
+        if (!host_copy_pin(page) ||
+            (count >= pace->pages_a_batch && !send_moves(slice, pace, moves, &count)))
+            return false;
     }
-    return move_file_batch(&from_file, slice, pace) &&
-           send_moves(slice, pace, moves, &count, with_data);
+    return move_file_batch(&from_file, slice, pace) && send_moves(slice, pace, moves, &count);
 }
 
 /* A restore has made the memory again, and has filled it from the placeholder. */
@@ -458,46 +529,65 @@ static int most_in_ram_first(const void *one, const void *other)
     return (a->address > b->address) - (a->address < b->address);
 }
 
-static void move_last_to(struct slice_list list, size_t at)
+static bool needs_memory(const struct slice *slice)
 {
-    struct slice *last = list.items[list.count - 1];
-    memmove(list.items + at + 1, list.items + at, (list.count - 1 - at) * sizeof *list.items);
-    list.items[at] = last;
+    return !has_gone(slice) && !is_restored(slice);
 }
 
-/* Slices of zeros come last in the list, and are made while the others' data crosses the link. */
-bool bring_back(struct slice_list list, uint64_t timeout)
+/* They are not mapped yet, since a mapping would wait for the kernel that is copying. With host
+ * memory short, the room goes to the slices whose pages it can then give up. */
+static void allocate_zeros_early(struct arrival *in, size_t count)
 {
-    size_t zeros = 0;
+    for (; count && in->next_zeros < in->list.count && !has_too_much_copy(); count--) {
+        struct slice *slice = in->list.items[in->next_zeros];
+        if (needs_memory(slice) && (!has_room_for(in, slice->bytes) || allocate_slice(slice)))
+            return;
+        in->next_zeros++;
+    }
+}
+
+/* A slice that stays parked must not keep memory that no later park would give back. */
+static void free_unmapped(struct slice_list list)
+{
+    for (size_t i = 0; i < list.count; i++) {
+        struct slice *slice = list.items[i];
+        if (needs_memory(slice) && !slice->lacks_memory && slice->lacks_mapping)
+            free_slice(slice);
+    }
+}
+
+static bool fill_all(struct arrival *in, uint64_t timeout)
+{
+    size_t with_data = in->next_zeros, zeros = in->list.count - with_data;
+    size_t zeros_a_copy = at_most(zeros / (with_data + !with_data) + 1, MOST_ZEROS_BESIDE_A_COPY);
+    while (in->filled < in->list.count) {
+        struct slice *slice = in->list.items[in->filled];
+        if ((needs_memory(slice) && !allocate_again(in, slice, timeout)) || !fill(slice, &in->pace))
+            break;
+        if (++in->filled <= with_data)
+            allocate_zeros_early(in, zeros_a_copy);
+        in->pages_to_verify += pages_in(slice->bytes);
+        size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
+        if (in->pages_to_verify >= enough && !verify_filled(in))
+            return false;
+    }
+    return verify_filled(in) && in->filled == in->list.count;
+}
+
+bool bring_back(struct slice_list list, uint64_t timeout, bool by_kernel)
+{
+    struct pace pace = {.to_gpu = true, .by_kernel = by_kernel, .pages_a_batch = 1};
+    struct arrival in = {.list = list, .pace = pace};
     for (size_t i = 0; i < list.count; i++) {
         list.items[i]->cost = 0;
         FOR_EACH_PAGE(page, list.items[i])
             list.items[i]->cost += (size_t)page->is_in_ram + (page->digest.has_data != 0);
-        zeros += !list.items[i]->cost;
+        in.next_zeros += list.items[i]->cost > 0;
     }
-    size_t zeros_a_copy = zeros < list.count ? zeros / (list.count - zeros) + 1 : 0, zeros_due = 0;
     if (list.count)
         qsort(list.items, list.count, sizeof *list.items, most_in_ram_first);
-    struct arrival in = {.list = list, .pace = {.to_gpu = true, .pages_a_batch = 1}};
-    while (in.filled < list.count) {
-        /* With host memory short, the room goes to the slices whose pages it can then give up. */
-        if (zeros && zeros_due && !has_too_much_copy()) {
-            move_last_to(list, in.filled);
-            zeros--, zeros_due--;
-        } else {
-            zeros_due =
-                zeros_a_copy < MOST_ZEROS_BESIDE_A_COPY ? zeros_a_copy : MOST_ZEROS_BESIDE_A_COPY;
-        }
-        struct slice *slice = list.items[in.filled];
-        if (!has_gone(slice) && !is_restored(slice) && !allocate_again(&in, slice, timeout))
-            break;
-        if (!fill(slice, &in.pace))
-            break;
-        in.filled++;
-        in.pages_to_verify += pages_in(slice->bytes);
-        size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
-        if (in.pages_to_verify >= enough && !verify_filled(&in))
-            return false;
-    }
-    return verify_filled(&in) && in.filled == list.count;
+    size_t first_zeros = in.next_zeros;
+    bool done = fill_all(&in, timeout);
+    free_unmapped(part_of(list, first_zeros, in.next_zeros));
+    return done;
 }
