@@ -22,16 +22,10 @@ import psutil
 import pytest
 from helpers import cli_json, eventually
 
-from ckpttui.support.text import GIB
-
 SELECTORS = {"vllm": "vllm serve", "sglang": r"sglang\.launch_server"}
 PROMPTS = [[300 + 7 * n, 4000 + n, 555, 9000 - n] for n in range(4)]
-# With these, a server takes a cache of a few GiB, however much of the card is free.
-SMALL_CACHE = {
-    "vllm": ("--kv-cache-memory-bytes", str(4 * GIB), "--gpu-memory-utilization", "0.02"),
-    "sglang": ("--max-total-tokens", "32768"),
-}
 LONG_PROMPT = 4000
+_MOST_BYTES_A_TOKEN = 128 << 10  # of cache, in a Llama of up to 8B
 report = partial(print, flush=True)
 
 
@@ -92,6 +86,13 @@ def serving(engine, model, launcher=(), flags=(), **options):
                 for child in psutil.Process(process.pid).children(True):
                     child.kill()
             process.kill()
+
+
+def with_cache_of(engine, count):
+    """The flags for a cache of up to that many bytes, however much of the card is free."""
+    if engine == "vllm":
+        return "--kv-cache-memory-bytes", str(count), "--gpu-memory-utilization", "0.02"
+    return "--max-total-tokens", str(count // _MOST_BYTES_A_TOKEN)
 
 
 def usable_engines():

@@ -54,7 +54,7 @@ RAM, DISK = (4 + 2 * len(ENGINES)) * GIB, 5 * GIB // 4
 
 
 def start_engine(name, cleanup):
-    model, flags = engines.model_for(name), engines.SMALL_CACHE[name]
+    model, flags = engines.model_for(name), engines.with_cache_of(name, 4 * GIB)
     server = cleanup.enter_context(
         engines.serving(name, model, WITH_HELPER, flags, stdout=subprocess.DEVNULL)
     )
