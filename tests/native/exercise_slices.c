@@ -67,16 +67,17 @@ static void only_the_cheapest_slices_move(void)
     come_back();
 }
 
-/* The first slice of data comes in, two of zeros get their memory, and then the room is used up. */
+/* The first slice of data comes in, one of zeros is made beside it, and the room is used up. Then a
+ * kernel brings the rest in, as in a switch. */
 static void zeros_keep_no_room_while_parked(void)
 {
     for (size_t page = 0; page < PAGES; page++)
-        set_page(page, page < 8 ? 300 + page : 0);
+        set_page(page, page < 12 ? 300 + page : 0);
     assert(park(LARGE) == PARK_DONE && status->park.parked_bytes == LARGE);
-    int64_t taken = free_bytes - (LEAST_FREE + 3 * SLICE);
+    int64_t taken = free_bytes - (LEAST_FREE + 2 * SLICE);
     free_bytes -= taken;
     assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_NO_ROOM);
-    assert(status->park.parked_bytes == LARGE - SLICE && free_bytes == LEAST_FREE + 2 * SLICE);
+    assert(status->park.parked_bytes == LARGE - SLICE && free_bytes == LEAST_FREE + SLICE);
     free_bytes += taken;
     assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_DONE);
     check_pages(large);

@@ -148,15 +148,14 @@ static void count_zeros(void)
     list_slices(is_parkable, &list);
     for (size_t i = 0; i < list.count; i++)
         if (list.items[i]->address && list.items[i]->allocation->pages) /* it has been digested */
-            FOR_EACH_PAGE(page, list.items[i])
-                count += !page->digest.has_data;
+            count += pages_of_zeros((struct slice_list){list.items + i, 1});
     end_listing();
     problem.result = PARK_DONE; /* a count of 0 does no harm */
     status->copy.zero_bytes = count * PAGE_BYTES;
 }
 
 /* The driver clears freed memory on the copy engine that also brings data in. In a switch of mostly
- * zeros, that takes about as long as the data does, so a kernel copies the data meanwhile. */
+ * zeros that takes long, so a kernel copies the data meanwhile. */
 static void unpark(void *argument)
 {
     uint64_t timeout = *(uint64_t *)argument; /* 0 unless another process is making the room */

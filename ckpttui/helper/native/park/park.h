@@ -155,9 +155,7 @@ void free_slices(struct allocation *allocation);
 bool unmap_slice(struct slice *slice);
 /* Call this once it is unmapped. */
 bool free_slice(struct slice *slice);
-/* These two return 0, or the driver's status. They may be repeated after a failure. The second
- * does the work of the first too, if that is still to do. */
-uint32_t allocate_slice(struct slice *slice);
+/* Returns 0, or the driver's status. It may be repeated after a failure. */
 uint32_t redo_slice(struct slice *slice);
 /* A checkpoint reads every address, so one small allocation stands in for all that is parked. */
 bool map_placeholder(uint64_t bytes);
@@ -272,6 +270,9 @@ void discard_pages(struct allocation *allocation);
 bool survey(struct slice_list list);
 /* The pages that have data and no place in host memory. */
 size_t pages_without_copy(struct slice_list list);
+/* The pages whose data is not in host memory. */
+size_t pages_to_copy(struct slice_list list);
+size_t pages_of_zeros(struct slice_list list);
 bool is_mostly_zeros(struct slice_list list);
 /* Brings the host copy up to date. With `then_park`, it gives each slice back as well. */
 bool copy_out(struct slice_list list, bool then_park);

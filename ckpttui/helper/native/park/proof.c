@@ -21,15 +21,6 @@ static bool holds(bool condition, const char *otherwise)
     return condition || fail(PARK_IMPOSSIBLE, "in a trial, %s", otherwise);
 }
 
-static size_t pages_to_copy(struct slice_list list)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < list.count; i++)
-        FOR_EACH_PAGE(page, list.items[i])
-            count += page->digest.has_data && !page->is_in_ram;
-    return count;
-}
-
 static bool reads_as(const uint64_t *written, uint64_t *read)
 {
     return gpu_read(read, scratch, SCRATCH_BYTES) &&

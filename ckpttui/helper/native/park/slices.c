@@ -179,15 +179,10 @@ bool free_slice(struct slice *slice)
            fail(PARK_IMPOSSIBLE, "the driver did not free an allocation (status %#x)", error);
 }
 
-uint32_t allocate_slice(struct slice *slice)
-{
-    return slice->lacks_memory ? take_memory(slice, &(struct video_memory){0}) : 0;
-}
-
 uint32_t redo_slice(struct slice *slice)
 {
     uint32_t error;
-    if ((error = allocate_slice(slice)))
+    if (slice->lacks_memory && (error = take_memory(slice, &(struct video_memory){0})))
         return error;
     if (slice->lacks_mapping && (error = map_in_place(slice)))
         return error;

@@ -10,7 +10,7 @@
 #define MOST_PAGES_A_BATCH 256
 #define SHORTEST_BATCH (8 * MILLISECOND)
 #define AMPLE_ROOM (2048 * MIB)
-/* About this many slices can be allocated in the time that one takes to cross the link. */
+/* About this many slices can be made in the time that one takes to cross the link. */
 #define MOST_ZEROS_BESIDE_A_COPY 8
 #define RETRY_INTERVAL (MILLISECOND / 5)
 /* How long a park waits for more host memory, if it can turn to the disk, and if it cannot. */
@@ -113,31 +113,53 @@ bool survey(struct slice_list list)
     return digest_all(list, update_page);
 }
 
-size_t pages_without_copy(struct slice_list list)
+static size_t count_pages(struct slice_list list, bool (*is_counted)(const struct page *))
 {
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++)
         FOR_EACH_PAGE(page, list.items[i])
-            count += page->digest.has_data && !page->copy;
+            count += is_counted(page);
     return count;
 }
 
-static size_t pages_with_data(const struct slice *slice)
+static bool has_data(const struct page *page)
 {
-    size_t count = 0;
-    FOR_EACH_PAGE(page, slice)
-        count += page->digest.has_data != 0;
-    return count;
+    return page->digest.has_data;
+}
+
+static bool is_zeros(const struct page *page)
+{
+    return !has_data(page);
+}
+
+static bool has_data_outside_ram(const struct page *page)
+{
+    return has_data(page) && !page->is_in_ram;
+}
+
+static bool lacks_place(const struct page *page)
+{
+    return has_data(page) && !page->copy;
+}
+
+size_t pages_without_copy(struct slice_list list)
+{
+    return count_pages(list, lacks_place);
+}
+
+size_t pages_to_copy(struct slice_list list)
+{
+    return count_pages(list, has_data_outside_ram);
+}
+
+size_t pages_of_zeros(struct slice_list list)
+{
+    return count_pages(list, is_zeros);
 }
 
 bool is_mostly_zeros(struct slice_list list)
 {
-    size_t pages = 0, with_data = 0;
-    for (size_t i = 0; i < list.count; i++) {
-        pages += pages_in(list.items[i]->bytes);
-        with_data += pages_with_data(list.items[i]);
-    }
-    return pages > 2 * with_data;
+    return pages_of_zeros(list) > count_pages(list, has_data);
 }
 
 /* Progress is published after each batch. Batches grow until their number costs no time. */
@@ -330,19 +352,13 @@ static bool gather_page(struct departure *out, struct page *page)
     return send_all(out, out->current) && add_to_file_batch(&out->to_file, slice, page, &out->pace);
 }
 
-static bool has_data_outside_ram(const struct page *page)
-{
-    return page->digest.has_data && !page->is_in_ram;
-}
-
 /* The cheapest slices come first, and may have nothing to copy. */
 static size_t count_ready(struct slice_list list)
 {
-    for (size_t i = 0; i < list.count; i++)
-        FOR_EACH_PAGE(page, list.items[i])
-            if (has_data_outside_ram(page))
-                return i;
-    return list.count;
+    size_t count = 0;
+    while (count < list.count && !pages_to_copy(part_of(list, count, count + 1)))
+        count++;
+    return count;
 }
 
 static bool gather_slices(struct departure *out)
@@ -368,6 +384,10 @@ static bool gather_slices(struct departure *out)
 bool copy_out(struct slice_list list, bool then_park)
 {
     static struct departure out;
+    /* A few changed pages go first, so that every slice is then ready to be given back at once. */
+    if (then_park && is_mostly_zeros(list) && pages_to_copy(list) <= MOST_PAGES_A_BATCH &&
+        pages_without_copy(list) <= host_copy_free_pages() && !copy_out(list, false))
+        return false;
     out = (struct departure){.list = list, .then_park = then_park, .pace = {.pages_a_batch = 1}};
     host_copy_expect(pages_without_copy(list));
     bool done = gather_slices(&out);
@@ -382,7 +402,8 @@ bool copy_out(struct slice_list list, bool then_park)
 struct arrival {
     struct slice_list list;
     size_t filled, verified;
-    size_t next_zeros; /* the slices with no data come last, and get their memory early */
+    /* The slices of zeros come last in the list, and are made while the others' data comes in. */
+    size_t first_zeros, next_zeros;
     size_t pages_to_verify;
     uint64_t known_free; /* on the GPU: the last reading, less what has been taken since */
     struct pace pace;
@@ -534,38 +555,39 @@ static bool needs_memory(const struct slice *slice)
     return !has_gone(slice) && !is_restored(slice);
 }
 
-/* They are not mapped yet, since a mapping would wait for the kernel that is copying. With host
- * memory short, the room goes to the slices whose pages it can then give up. */
-static void allocate_zeros_early(struct arrival *in, size_t count)
+/* Not beside a kernel, for which each mapping would wait. With host memory short, the room goes to
+ * the slices whose pages it can then give up. */
+static void make_zeros_early(struct arrival *in)
 {
-    for (; count && in->next_zeros < in->list.count && !has_too_much_copy(); count--) {
+    if (in->pace.by_kernel || has_too_much_copy())
+        return;
+    size_t end = at_most(in->next_zeros + MOST_ZEROS_BESIDE_A_COPY, in->list.count);
+    for (; in->next_zeros < end; in->next_zeros++) {
         struct slice *slice = in->list.items[in->next_zeros];
-        if (needs_memory(slice) && (!has_room_for(in, slice->bytes) || allocate_slice(slice)))
+        if (needs_memory(slice) && (!has_room_for(in, slice->bytes) || redo_slice(slice)))
             return;
-        in->next_zeros++;
     }
 }
 
-/* A slice that stays parked must not keep memory that no later park would give back. */
-static void free_unmapped(struct slice_list list)
+/* A slice that stays parked must not keep memory, since no later park would give that back. */
+static void undo_unfilled(struct slice_list list)
 {
     for (size_t i = 0; i < list.count; i++) {
         struct slice *slice = list.items[i];
-        if (needs_memory(slice) && !slice->lacks_memory && slice->lacks_mapping)
+        if (needs_memory(slice) && !slice->lacks_memory &&
+            (slice->lacks_mapping || unmap_slice(slice)))
             free_slice(slice);
     }
 }
 
 static bool fill_all(struct arrival *in, uint64_t timeout)
 {
-    size_t with_data = in->next_zeros, zeros = in->list.count - with_data;
-    size_t zeros_a_copy = at_most(zeros / (with_data + !with_data) + 1, MOST_ZEROS_BESIDE_A_COPY);
     while (in->filled < in->list.count) {
         struct slice *slice = in->list.items[in->filled];
         if ((needs_memory(slice) && !allocate_again(in, slice, timeout)) || !fill(slice, &in->pace))
             break;
-        if (++in->filled <= with_data)
-            allocate_zeros_early(in, zeros_a_copy);
+        if (++in->filled <= in->first_zeros)
+            make_zeros_early(in);
         in->pages_to_verify += pages_in(slice->bytes);
         size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
         if (in->pages_to_verify >= enough && !verify_filled(in))
@@ -582,12 +604,13 @@ bool bring_back(struct slice_list list, uint64_t timeout, bool by_kernel)
         list.items[i]->cost = 0;
         FOR_EACH_PAGE(page, list.items[i])
             list.items[i]->cost += (size_t)page->is_in_ram + (page->digest.has_data != 0);
-        in.next_zeros += list.items[i]->cost > 0;
+        in.first_zeros += list.items[i]->cost > 0;
     }
     if (list.count)
         qsort(list.items, list.count, sizeof *list.items, most_in_ram_first);
-    size_t first_zeros = in.next_zeros;
+    in.next_zeros = in.first_zeros;
     bool done = fill_all(&in, timeout);
-    free_unmapped(part_of(list, first_zeros, in.next_zeros));
+    size_t unfilled_zeros = in.filled > in.first_zeros ? in.filled : in.first_zeros;
+    undo_unfilled(part_of(list, unfilled_zeros, list.count));
     return done;
 }
