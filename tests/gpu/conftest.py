@@ -30,7 +30,8 @@ def pytorch():
 @pytest.fixture
 def empty_card(nvml):
     deadline = time.monotonic() + 15  # orphaned DataLoader workers take 5 s to leave
-    while (gpu := nvml.gpus()[0]).shares and time.monotonic() < deadline:
+    # NVML is slow to answer while a large process exits.
+    while (gpu := nvml.gpus(patient=True)[0]).shares and time.monotonic() < deadline:
         time.sleep(0.1)
     if gpu.shares or gpu.free_bytes < 60 * GIB:
         pytest.skip("fills the card, so it needs an unused one of 60 GiB or more")

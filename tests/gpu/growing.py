@@ -72,12 +72,12 @@ class Driver:
 
 
 def live(seed, gib, seconds=0, steps=0):
-    """For `seconds` with pauses, or for `steps` without."""
+    """For `seconds` with pauses, or for `steps` without. A slow start still takes one step."""
     chance, digest, end = random.Random(seed), hashlib.sha256(), time.monotonic() + seconds
     data = [framework.block(chance.randrange(1, 1 << 20)) for _ in range(gib // 2)]
     zeros = [framework.block(0) for _ in range(gib // 2)]
     taken, longest = 0, 0.0
-    while taken < steps or time.monotonic() < end:
+    while taken < max(1, steps) or time.monotonic() < end:
         action, began = chance.choice(["grow", "free", "work", "work"]), time.monotonic()
         extra, count = len(data) - gib // 2, chance.randint(1, 3)
         if action == "grow":

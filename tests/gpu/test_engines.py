@@ -100,9 +100,13 @@ def test_four_vllm_servers_with_full_caches_and_half_of_their_data_on_disk(empty
     """Give it a model of about 1B. The card holds one server, and the others' contexts."""
     model, flags = model_for("vllm"), with_cache_of("vllm", GIB)
 
-    def through_disk():
-        pages = list(statuses(pids))
-        return sum(x.copy.bytes_from_disk for x in pages), sum(x.store.bytes_to_disk for x in pages)
+    def timed_switch(server, pid):
+        """Also returns the bytes read and written. The sharer may have frozen it to disk."""
+        before, seconds = list(statuses(pids)), first_token(server, PROMPTS[0])
+        pairs = list(zip(statuses(pids), before, strict=True))
+        read = sum(new.copy.bytes_from_disk - old.copy.bytes_from_disk for new, old in pairs)
+        written = sum(new.store.bytes_to_disk - old.store.bytes_to_disk for new, old in pairs)
+        return seconds, read + before[pids.index(pid)].store.image_disk_bytes, written
 
     with sharing("--match", SELECTORS["vllm"], "--tree") as sharer, ExitStack() as cleanup:
         sharer.await_start()
@@ -119,12 +123,11 @@ def test_four_vllm_servers_with_full_caches_and_half_of_their_data_on_disk(empty
         cleanup.enter_context(with_free_ram(kept_free + 3 * data // 2))
         for pid in pids[:3]:
             cli("park", "--wake", pid)
-        filler.order("fill", leave=GIB // 2)
+        filler.order("fill", leave=3 * GIB // 2)  # with less, the sharer has to freeze some
         ratios = []
-        for server in servers * 3:
+        for server, pid in [*zip(servers, pids, strict=True)] * 3:
             time.sleep(QUIET)
-            before, seconds, after = through_disk(), first_token(server, PROMPTS[0]), through_disk()
-            read, written = (new - old for new, old in zip(after, before, strict=True))
+            seconds, read, written = timed_switch(server, pid)
             disk_seconds = read / disk["read"] + written / disk["write"]
             report(f"{seconds:.2f} s, with {size(read)} read and {size(written)} written", end="")
             report(f", for which the disk takes {disk_seconds:.2f} s")
