@@ -148,7 +148,7 @@ static void count_zeros(void)
     list_slices(is_parkable, &list);
     for (size_t i = 0; i < list.count; i++)
         if (list.items[i]->address && list.items[i]->allocation->pages) /* it has been digested */
-            count += pages_of_zeros((struct slice_list){list.items + i, 1});
+            count += pages_of_zeros(part_of(list, i, i + 1));
     end_listing();
     problem.result = PARK_DONE; /* a count of 0 does no harm */
     status->copy.zero_bytes = count * PAGE_BYTES;

@@ -71,6 +71,11 @@ struct slice_list {
     size_t count;
 };
 
+static inline struct slice_list part_of(struct slice_list list, size_t from, size_t to)
+{
+    return (struct slice_list){list.items + from, to - from};
+}
+
 static inline size_t pages_in(uint64_t bytes)
 {
     return (bytes + PAGE_BYTES - 1) / PAGE_BYTES;
@@ -263,17 +268,50 @@ bool host_copy_unpin(bool has_context);
 bool host_copy_is_pinned(void);
 void host_copy_reset_in_child(void);
 
-/* transfer.c: moves slices out and in. */
+/* survey.c: which pages have data, and where that is. */
 
+typedef void digest_user(struct slice *slice, struct page *page, const struct digest *digest);
+
+bool digest_all(struct slice_list list, digest_user *use);
 void discard_pages(struct allocation *allocation);
 /* Digests every page, and works out what has changed and what each slice would cost. */
 bool survey(struct slice_list list);
+bool has_data_outside_ram(const struct page *page);
 /* The pages that have data and no place in host memory. */
 size_t pages_without_copy(struct slice_list list);
 /* The pages whose data is not in host memory. */
 size_t pages_to_copy(struct slice_list list);
 size_t pages_of_zeros(struct slice_list list);
 bool is_mostly_zeros(struct slice_list list);
+
+/* batches.c: sends pages across the link, and through the file. */
+
+#define MOST_PAGES_A_BATCH 256
+
+struct pace {
+    bool to_gpu, by_kernel;
+    size_t pages_a_batch, pages_under_way;
+    uint64_t began_at;
+};
+
+/* Pages of one slice that pass through the transit pages, to or from the file. */
+struct file_batch {
+    struct page_io pages[MOST_TRANSIT_PAGES];
+    size_t count;
+};
+
+bool start_batch(struct pace *pace, const struct page_move *moves, size_t count);
+bool finish_batch(struct pace *pace);
+/* This moves the batch once it is full. */
+bool add_to_file_batch(struct file_batch *batch, const struct slice *slice, struct page *page,
+                       struct pace *pace);
+bool move_file_batch(struct file_batch *batch, const struct slice *slice, struct pace *pace);
+
+/* copy_out.c and bring_back.c. At every moment, a slice is either whole on the GPU, or parked and
+ * whole in the host copy. */
+
+#define RETRY_INTERVAL (MILLISECOND / 5)
+
 /* Brings the host copy up to date. With `then_park`, it gives each slice back as well. */
 bool copy_out(struct slice_list list, bool then_park);
 /* Waits for room until nothing has come back for `timeout`. */
