@@ -83,7 +83,6 @@ class KernelModule:
         self._handles = itertools.count(_FIRST_HANDLE)
         self._sizes: dict[int, int] = {}
         self._unmapped: set[int] = set()  # the addresses of pages
-        self._never_mapped: set[int] = set()
         self.failing: dict[str, int] = {}  # a call's name, and how many succeed before one fails
         libcuda.send_ioctls_to(self._answer)
 
@@ -160,7 +159,6 @@ class KernelModule:
         if not (is_valid and self._change(size)):
             return _NO_MEMORY if is_valid else _INVALID_ARGUMENT
         self._sizes[handle] = size
-        self._never_mapped.add(handle)
         return 0
 
     def _give_back(self, _root: int, _parent: int, handle: int) -> int:
@@ -172,16 +170,13 @@ class KernelModule:
     def _map(
         self, base: int, length: int, offset: int, _gpu: bytes, _count: int, _root: int, handle: int
     ) -> int:
-        """New memory is not known to be zeros."""
+        """New memory is zeros, since the real driver clears what is freed."""
         if self._sizes.get(handle, 0) < offset + length:
             return _INVALID_ARGUMENT
         for page in self._unmapped.intersection(range(base, base + length, _PAGE)):
             self._unmapped.remove(page)
             span = ctypes.c_void_p(page), ctypes.c_size_t(_PAGE)
             _protect(*span, mmap.PROT_READ | mmap.PROT_WRITE)
-            if handle in self._never_mapped:
-                ctypes.memset(page, 0xEE, mmap.PAGESIZE)
-        self._never_mapped.discard(handle)
         return 0
 
     def _unmap(self, base: int, length: int) -> int:
