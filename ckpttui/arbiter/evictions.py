@@ -24,8 +24,7 @@ def parkable_bytes(process: Process, snapshot: Snapshot) -> int:
     known = process.helper.parking
     if not known or parking.obstacle(process, snapshot):
         return 0
-    (gpu,) = snapshot.gpus_of(process)
-    can_start = known.is_proven or (gpu.free_bytes or 0) >= account.FIRST_PARK_ROOM
+    can_start = parking.has_room_for_trial(process, snapshot)
     return min(known.parkable_bytes, storage.storable_bytes(process, snapshot)) if can_start else 0
 
 

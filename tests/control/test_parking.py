@@ -262,6 +262,13 @@ def test_a_park_that_fails_leaves_no_copy_even_if_no_freeze_follows(rig):
     assert listed(job.pid)["host_copy_bytes"] == 0 and job.order("verify")
 
 
+def test_a_first_copy_ahead_on_a_full_card_is_refused(rig):
+    job = parkable(rig.start(52))
+    with rig.start(rig.host.nvml.gpus()[0].free_bytes // MIB - 30, zeros=1):
+        assert "needs 36 MiB free" in cli("prepare", "--park", job.pid, code=3).stderr
+    assert "copied ahead" in cli("prepare", "--park", job.pid).stdout
+
+
 def test_what_it_allocated_with_the_guard_off_is_not_parked(rig):
     """With the guard off, the helper sees the allocation's ioctls but not the export."""
     job = parkable(rig.start(22))

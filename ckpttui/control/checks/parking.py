@@ -9,7 +9,7 @@ from ckpttui.control.checks import refuse, warn
 from ckpttui.model import Process, Snapshot, State
 from ckpttui.model.events import Check, Request, Verdict
 from ckpttui.model.gpu import ComputeMode
-from ckpttui.room import budget
+from ckpttui.room import account, budget
 from ckpttui.support.text import size
 
 PARK = "park"
@@ -36,6 +36,13 @@ def obstacle(process: Process, snapshot: Snapshot) -> str | None:
     if not parking.parkable_bytes:
         return "the rest of its memory cannot be parked" if parking.parked_bytes else unseen
     return None
+
+
+def has_room_for_trial(process: Process, snapshot: Snapshot) -> bool:
+    """Only its first park, or copy ahead, needs free memory on its GPU."""
+    known, gpus = process.helper.parking, snapshot.gpus_of(process)
+    is_roomy = all((gpu.free_bytes or 0) >= account.FIRST_PARK_ROOM for gpu in gpus)
+    return is_roomy or bool(known and known.is_proven)
 
 
 def destination(
@@ -80,6 +87,8 @@ def check_copy_ahead(
         why = obstacle(member, snapshot)
         if member.state is not State.RUNNING:
             why = f"it is {member.state}"
+        elif not (why or has_room_for_trial(member, snapshot)):
+            why = f"its first one needs {size(account.FIRST_PARK_ROOM)} free on its GPU. Make room"
         elif not (
             request.sharer or budget.keepable_bytes(member, snapshot, member.host_copy_bytes)
         ):
