@@ -105,5 +105,6 @@ async def test_what_is_on_disk_is_shown(rig, helper_built, disk, monkeypatch, tm
         await until(pilot, "● running")
         await asyncio.to_thread(cli, "park", job.pid)
         await until(pilot, "160 MiB is parked")
+        await until(pilot, lambda: pilot.app.memory.result)  # the key closes that plot
         await pilot.press("v")
         await until(pilot, lambda: re.search(r"its disk +1\d\d MiB", screen_text(pilot.app)))
