@@ -45,7 +45,7 @@ def test_five_that_grow_free_and_work_at_random_never_run_out(pytorch, empty_car
     for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
         with job:
             alone = job.order("live", seed=number, gib=30, steps=result["steps"])
-        assert alone["digest"] == result["digest"]
+        assert result["steps"] and alone["digest"] == result["digest"]
 
 
 def test_one_that_polls_sleeps_as_much_as_one_that_does_not(pytorch, nvml):
