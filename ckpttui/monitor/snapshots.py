@@ -104,7 +104,7 @@ class Monitor:
             if earlier and record and earlier.ledger.record == record:
                 processes.append(earlier)
                 unread.remove(pid)
-            elif selection and not selection.tree and record and _is_plainly_frozen(record):
+            elif selection and not selection.tree and _is_plainly_frozen(record):
                 unread.remove(pid)
         named_first = sorted(unread, key=lambda pid: (pid not in named, pid))
         readings = self._read_with_records(named_first, records, selection, read_failures)
@@ -397,9 +397,7 @@ def as_if_selected(snapshot: Snapshot, pids: Collection[int]) -> Snapshot:
     kept = (
         x
         for x in snapshot.processes
-        if x.pid in pids
-        or x.shares
-        or not (x.ledger.record and _is_plainly_frozen(x.ledger.record))
+        if x.pid in pids or x.shares or not _is_plainly_frozen(x.ledger.record)
     )
     return replace(snapshot, processes=tuple(kept))
 
@@ -411,9 +409,9 @@ def _is_us_or_our_ancestor(pid: int) -> bool:
     return False
 
 
-def _is_plainly_frozen(record: Record) -> bool:
+def _is_plainly_frozen(record: Record | None) -> bool:
     """Nothing is happening to the process, and it keeps no GPU for anybody."""
-    return bool(record.freezer) and not (record.runner or record.loans)
+    return bool(record and record.freezer and not (record.runner or record.loans))
 
 
 def _thread_owners(tids: set[int]) -> dict[int, int]:
