@@ -1,5 +1,7 @@
 """One CUDA process, with its facts grouped by where they come from."""
 
+from __future__ import annotations
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -300,6 +302,27 @@ class Process(Struct, frozen=True):
     def step(self) -> Step | None:
         """The step that some ckpttui is running on it now."""
         return self.ledger.record.step if self.ledger.record and self.ledger.in_transition else None
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Its state is known, and no ckpttui is changing it."""
+        return self.state is not None and not self.ledger.in_transition
+
+    def record_of_change(self, earlier: Process) -> Record | None:
+        """The record of the ckpttui that changed its state, unless another tool did.
+
+        `earlier` must be at rest, since a transition's last record can show before its last state.
+        """
+        before, now = earlier.ledger.record, self.ledger.record
+        if now is None or now == before:
+            return None
+        if self.parked or (earlier.parked and not now.freezer):
+            return now  # the helper takes these steps, so the service thread's `work` tells nothing
+        if earlier.freezer and now.goal is Goal.THAW and not now.freezer:
+            return now
+        # A queued request or a new wake rule rewrites the record too, but `work` stays.
+        is_queued = earlier.ledger.pending or earlier.ledger.wake
+        return None if is_queued and now.work == (before.work if before else None) else now
 
     @property
     def room_request(self) -> RoomRequest | None:

@@ -33,6 +33,7 @@ class _Told:
     member: Member
     subject: Subject
     is_away: bool
+    at_rest: Process  # as it was last seen with a known state, and in no transition
     at: float = -math.inf  # of its latest event
     wait: Wait | None = None
     reason: str | None = None  # for that wait. Until it has one, the wait is not in the journal
@@ -93,7 +94,8 @@ class Journaler:
 
     def _begin(self, member: Member) -> _Told:
         process = member.process
-        told = self._told[process.id] = _Told(member, self._subject(process), _is_away(member))
+        told = _Told(member, self._subject(process), _is_away(member), process)
+        self._told[process.id] = told
         rule = process.ledger.recorded_wake  # that of a sharer that has ended, too
         away = "asleep" if rule and rule.on_work else "parked" if process.parked else "frozen"
         self._add(told, Kind.SHARED, f"it is {away if told.is_away else 'running'}")
@@ -114,6 +116,7 @@ class Journaler:
             subject = self._subject(process)
             told.subject = replace(subject, gpus=subject.gpus or told.subject.gpus)
         self._follow_place(told, before)
+        told.at_rest = process if process.is_at_rest else told.at_rest
         is_over = told.wait and not (member.wait and member.wait.since == told.wait.since)
         if answer and not answer.granted:
             self._refuse(told, answer, ends_wait=bool(is_over and told.reason))
@@ -139,13 +142,13 @@ class Journaler:
             if isinstance(order, Thaw):  # no snapshot has shown it running yet
                 told.move = order, at
             return None
-        told.is_away, record = not told.is_away, process.ledger.record
+        told.is_away = not told.is_away
         if told.is_away:
             who = process.freezer.operator if process.freezer else "another tool"
             reason = process.freeze_cause or f"{who} asked for it"
             return self._add(told, Kind.FREEZE, reason, **moved)
-        is_ours = (record and record != before.process.ledger.record) or before.process.step
-        who, cause = (record.operator, record.cause) if record and is_ours else ("another tool", "")
+        record = process.record_of_change(told.at_rest)
+        who, cause = (record.operator, record.cause) if record else ("another tool", "")
         reason = order.reason if isinstance(order, Thaw) else cause or f"{who} asked for it"
         kind = Kind.WAKE if member.sharing.wakes > before.sharing.wakes else Kind.THAW
         if told.wait and not told.reason:

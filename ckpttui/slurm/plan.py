@@ -154,7 +154,7 @@ def for_return(
 
 
 def _can_take_a_step(process: Process) -> bool:
-    return bool(process.state and not process.is_stopped and not process.ledger.in_transition)
+    return process.is_at_rest and not process.is_stopped
 
 
 def _for_suspension(

@@ -16,7 +16,6 @@ from ckpttui.model import (
     Pending,
     Process,
     ProcessId,
-    Record,
     Snapshot,
     State,
     WakeRule,
@@ -178,7 +177,7 @@ class ScreenMemory:
             earlier = known.get(key)
             if earlier is None:
                 self.add_message(f"{process.label} appeared", Tone.QUIET)
-            elif process.state is None or process.ledger.in_transition:
+            elif not process.is_at_rest:
                 if earlier.state and process.service and process.service.busy:
                     self.before[key] = earlier
                 process = earlier
@@ -228,7 +227,7 @@ class ScreenMemory:
         self._done_here.discard(process.pid)
         # The journal tells of a shared process.
         if not (told or process.sharing or process.pid in self.own_pids()):
-            record = _record_of_change(earlier, process)
+            record = process.record_of_change(earlier)
             who = record.operator if record else "another tool"
             self.add_message(f"{process.pid} {_change_words(earlier, process)} by {who}")
 
@@ -251,18 +250,6 @@ def _is_worth_a_line(event: journal.Event) -> bool:
     if event.kind is Kind.WAIT and event.wait_seconds is not None:
         return event.wait_seconds >= _SHORTEST_TOLD_WAIT
     return event.kind not in (Kind.SHARED, Kind.UNSHARED)
-
-
-def _record_of_change(earlier: Process, process: Process) -> Record | None:
-    """The record of the ckpttui that changed its state, unless another tool did."""
-    before, now = earlier.ledger.record, process.ledger.record
-    if now is None or now == before:
-        return None
-    if process.parked or (earlier.parked and not now.freezer):
-        return now  # the helper takes these steps, so the service thread's `work` tells nothing
-    # A queued request or a new wake rule rewrites the record too, but `work` stays.
-    is_queued = earlier.ledger.pending or earlier.ledger.wake
-    return None if is_queued and now.work == (before.work if before else None) else now
 
 
 def _change_words(earlier: Process, process: Process) -> str:

@@ -246,7 +246,7 @@ class WakeWatcher:
         """Rewrites a record that is missing, another owner's, or left open by a killed worker."""
         entry, ours = process.ledger, owned.record
         owned.process = process
-        if entry.in_transition or not process.state or (entry.record is ours and not ours.runner):
+        if not process.is_at_rest or (entry.record is ours and not ours.runner):
             return process
         if process.state in AWAY and process.service:
             with suppress(OSError):

@@ -126,6 +126,20 @@ def test_what_somebody_else_does_leaves_no_gap():
     ]
 
 
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_thaw_is_put_down_to_its_author_though_one_snapshot_had_no_state(is_ours):
+    """A service thread may still be busy when the thaw's last record is there already."""
+    arbiter, job = Journaled(), running(1)
+    record = Record(job.id, 5, "ops", Goal.FREEZE, Freezer("ops", 5))
+    arbiter.observe(samples.process(1, State.CHECKPOINTED, 1, record=record))
+    back = samples.changed(job, record=Record(job.id, 9, "eve", Goal.THAW) if is_ours else record)
+    arbiter.observe(replace(back, state=None), at=8)
+    arbiter.observe(back, at=9)
+    assert (9, f"was thawed: {'eve' if is_ours else 'another tool'} asked for it") in arbiter.story(
+        1
+    )
+
+
 @pytest.mark.parametrize(
     ("reason", "left"),
     [
