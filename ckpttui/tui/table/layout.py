@@ -18,7 +18,6 @@ from ckpttui.tui.table import filtering, owners, totals
 from ckpttui.tui.table.owners import OtherOwner
 from ckpttui.tui.table.rows import Cells, Row
 
-DRIVER_COLUMNS = ("rss_anon", "fds", "vmas", "service", "guard")
 # Unless the config names them, these are part of the command's cell.
 _WITH_THE_COMMAND = ("container", "title")
 _NARROW = 160  # below this, figures lose their units' tails and SERVICE its tid
