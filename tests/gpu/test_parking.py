@@ -22,13 +22,14 @@ from helpers import (
     side_by_side,
 )
 from many_switches import kill_part_way
-from sharers import sharing
+from sharers import sharing, write_config
 
 from ckpttui.bench.switches import Case, measure_switches
 from ckpttui.helper.status import StatusPage
 from ckpttui.room import budget
 from ckpttui.support.text import GIB, MIB
 from ckpttui.workloads.child import Child
+from ckpttui.workloads.pattern import start_cuda_workload
 
 from .programs import (
     HERE,
@@ -152,6 +153,17 @@ def test_it_is_frozen_while_parked_with_no_room_to_come_back(empty_card, tool):
             by_another_tool(job.pid, "restore", "unlock")
         assert job.order("verify")
         eventually(lambda: listed(job.pid)["host_copy_bytes"] == 0, timeout=5)
+
+
+def test_a_freeze_with_no_room_for_its_zeros_parks_first(empty_card):
+    write_config("spill_directory = false")
+    job = start_cuda_workload(32 * GIB, zeros=7 / 8, wrapper=command("run", "--"))
+    with job, with_free_ram(16 * GIB):
+        assert "parked first" in cli("freeze", job.pid).stderr
+        seen = listed(job.pid)
+        assert seen["state"] == "checkpointed" and 4 * GIB <= seen["ram_bytes"] < 6 * GIB
+        cli("thaw", job.pid)
+        assert job.order("verify")
 
 
 def test_one_that_polls_nvml_is_parked_once_a_freeze_has_blocked_it(pytorch):

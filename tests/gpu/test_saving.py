@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from helpers import cli_json, command, listed
+from helpers import cli, cli_json, command, listed
 from real_criu import end, real_criu
 
 from ckpttui.support import log, text
@@ -65,7 +65,8 @@ def show_logs(*paths):
 
 @pytest.mark.timeout(300)
 @pytest.mark.privileged
-def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, monkeypatch):
+@pytest.mark.parametrize("state", ["running", "parked"])
+def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, state, tmp_path, monkeypatch):
     model, saved, output = tmp_path / "model", tmp_path / "saved", tmp_path / "server.log"
     with ExitStack() as cleanup, ExitStack() as on_failure:
         cleanup.enter_context(real_criu(monkeypatch))
@@ -90,7 +91,13 @@ def test_a_server_answers_the_same_after_each_of_two_loads(pytorch, tmp_path, mo
             answers = [first, *map(ask, PROMPTS[1:])]
             footprint = listed(pid)["gpu_bytes"]
 
-            print("save: {:.1f} s, {}".format(*timed("save", pid, saved)))
+            if state == "parked":
+                cli("park", pid)
+            seconds, steps = timed("save", pid, saved)
+            print(f"save: {seconds:.1f} s, {steps}")
+            if state == "parked":
+                assert list(steps) == ["lock", "checkpoint", "dump"], "it came back to the card"
+                cli("thaw", pid)
             assert list(map(ask, PROMPTS)) == answers
         manifest = json.loads((saved / "manifest.json").read_text())
 
