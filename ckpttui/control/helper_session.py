@@ -67,8 +67,9 @@ class HelperSession:
 
     def share_cpus(self, among: int) -> None:
         """Threads that spin need cores to themselves, so copies that run at once divide them."""
-        cpus = self._cpu_limit or len(os.sched_getaffinity(self._target.service.tid))
-        self.page.write(cpu_limit=max(1, cpus // among) if among > 1 else self._cpu_limit)
+        with suppress(ProcessLookupError):  # the step then says which process has exited
+            cpus = self._cpu_limit or len(os.sched_getaffinity(self._target.service.tid))
+            self.page.write(cpu_limit=max(1, cpus // among) if among > 1 else self._cpu_limit)
 
     def stop_keeping_the_image(self) -> None:
         self._options &= ~Option.KEEP_IMAGE

@@ -21,10 +21,12 @@ def monotonic_lead(pid: int) -> float:
 
     def offset(pid: int) -> float:
         try:
-            _, seconds, nanoseconds = procfs.read(pid, "timens_offsets").split()[:3]
+            words = procfs.read(pid, "timens_offsets").split()
         except FileNotFoundError:  # a kernel without time namespaces
             return 0.0
-        return int(seconds) + int(nanoseconds) / 1e9
+        if not words:  # a process leaves its namespaces as it exits
+            raise ProcessLookupError(pid)
+        return int(words[1]) + int(words[2]) / 1e9
 
     return offset(pid) - offset(os.getpid())
 

@@ -12,6 +12,7 @@ from sharers import asleep, sharing
 
 from ckpttui.host import procfs
 from ckpttui.host.discovery import read_threads
+from ckpttui.monitor.snapshots import Monitor
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -76,6 +77,30 @@ def test_one_that_is_thawed_and_ends_between_two_polls_did_not_die_frozen(rig, s
         eventually(lambda: sharer.of(job.pid) is None)
         eventually(lambda: "it has ended" in sharer.said())
         assert "died" not in sharer.said()
+
+
+def test_a_snapshot_outlasts_a_death_before_any_of_its_reads(rig, monkeypatch):
+    """Some files of a process that is exiting are there, and empty."""
+    read, names = procfs.read, set()
+
+    def has_killed_before_a_new_file(job):
+        def kill_and_read(pid, path, *rest):
+            name = path.rpartition("/")[2]
+            if pid == job.pid and name not in names and len(names) == known:
+                names.add(name)
+                os.kill(pid, signal.SIGKILL)
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            return read(pid, path, *rest)
+
+        known = len(names)
+        with monkeypatch.context() as patched:
+            patched.setattr(procfs, "read", kill_and_read)
+            assert not Monitor(rig.host).snapshot().read_failures
+        return len(names) > known
+
+    while has_killed_before_a_new_file(job := asleep(rig.start())):
+        job.close()
+    assert {"stat", "status", "timens_offsets"} <= names
 
 
 def test_a_loan_fails(rig):
