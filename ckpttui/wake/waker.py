@@ -24,6 +24,7 @@ from ckpttui.support import log
 from ckpttui.wake.watcher import Cause, WakeWatcher
 
 _POLL_INTERVAL, _POLL_INTERVAL_IN_A_LOAN, _POLL_INTERVAL_WHILE_DUE = 5.0, 1.0, 0.2
+_POLL_INTERVAL_AFTER_ERROR = 1.0
 _PAUSE_AFTER_REFUSAL = 1.0
 
 # Runs a request as a transition of its own in the history.
@@ -85,9 +86,12 @@ class Waker:
                         interval = _POLL_INTERVAL_WHILE_DUE
                     if not self._thaws and self._is_over():
                         break
-                except (CkpttuiError, OSError) as error:  # one bad poll must not end the sleep
-                    unexamined = Obstacle(f"The processes could not be examined: {error}")
+                except Exception as error:  # even after a bug of ours, somebody has to thaw them
+                    is_known = isinstance(error, CkpttuiError | OSError)
+                    cause = error if is_known else log.unexpected(error)
+                    unexamined = Obstacle(f"The processes could not be examined: {cause}")
                     self._report_obstacle((), unexamined)
+                    interval = _POLL_INTERVAL_AFTER_ERROR
                 sleepers = (x for x in self._watcher.owned if x.is_asleep and x.id not in self._due)
                 self._watcher.sleep(sleepers, interval, math.inf)
         self._watcher.close()

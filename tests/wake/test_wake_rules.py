@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 from helpers import cli, cli_json, command, eventually, listed, start_cli, state, with_libcuda
@@ -15,10 +16,12 @@ from waits import frozen_jobs, queue
 import ckpttui
 from ckpttui.control.runner import run
 from ckpttui.host import procfs
-from ckpttui.model import Goal
+from ckpttui.model import Goal, WakeRule
 from ckpttui.model.events import Request
+from ckpttui.monitor.snapshots import Monitor
 from ckpttui.room import obstacles
 from ckpttui.support import log
+from ckpttui.wake.waker import Waker
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -245,6 +248,23 @@ def test_a_loan_does_not_hold_up_the_loans_of_its_own_command(rig):
     states = command("--get-state", "--pid", outer.pid, "--pid", inner.pid)
     script = f"{shlex.join(nested)} && {shlex.join(states)}"
     assert cli("lend", outer.pid, "--", "sh", "-c", script).stdout == "checkpointed\nrunning\n"
+
+
+def test_the_thaw_comes_even_after_a_poll_has_met_a_bug(rig, monkeypatch):
+    job, events, working = rig.start(), [], Monitor.snapshot
+    cli("freeze", job.pid)
+    frozen = [rig.seen(job)]
+
+    def fail_once(*_):
+        monkeypatch.setattr(Monitor, "snapshot", working)
+        raise ValueError("a bug")
+
+    monkeypatch.setattr(Monitor, "snapshot", fail_once)
+    thaw = partial(run, host=rig.host, emit=lambda _: None)
+    waker = Waker(Request(Goal.FREEZE, (job.pid,)), rig.host, thaw, events.append)
+    waker.begin(frozen, WakeRule(seconds=0), frozen)
+    assert not waker.run().error and state(job.pid) == "running"
+    assert "ValueError('a bug')" in events[0].text
 
 
 def test_lend_fails_if_the_lent_process_dies(rig):
