@@ -157,7 +157,8 @@ def _serve() -> None:
     host, client = open_host(), os.getppid()
     host.nvml.is_for_switches = True
     host.nvml.gpus(patient=True)
-    os.write(1, _NO_NVML if host.nvml.failed else _HAS_NVML)
+    with suppress(BrokenPipeError):  # the sharer has stopped meanwhile
+        os.write(1, _NO_NVML if host.nvml.failed else _HAS_NVML)
     outbox, monitor = Outbox(), None
     for line in () if host.nvml.failed else sys.stdin.buffer:
         if line.endswith(b"\n"):  # or the sharer died before it had asked

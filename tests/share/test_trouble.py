@@ -14,6 +14,7 @@ from helpers import ROOT, cli, command, customised, eventually, in_background, l
 from sharers import asleep, sharing, two_that_do_not_fit
 
 from ckpttui.host import procfs
+from ckpttui.support.spawn import python_module
 
 pytestmark = pytest.mark.usefixtures("helper_built")
 
@@ -249,3 +250,11 @@ def test_what_a_stopped_sharer_last_said_of_a_wait_is_not_passed_on(rig):
         sharer.process.send_signal(signal.SIGSTOP)
         eventually(lambda: rig.seen(sleeper).sharing.sharer_is_stopped)
         assert sharer.of(sleeper.pid).waits_for and not rig.seen(sleeper).sharing.waits_for
+
+
+def test_a_worker_whose_sharer_stops_while_it_starts_ends_quietly(rig):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(python_module("ckpttui.worker.pool"), **pipes) as worker:
+        worker.stdin.close()
+        worker.stdout.close()
+        assert (worker.stderr.read(), worker.wait()) == (b"", 0)
