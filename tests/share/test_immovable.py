@@ -28,8 +28,18 @@ def free_mib(job):
 
 def assert_not_counted_on(holder, job):
     """The figure comes first, since a failed move would teach the sharer too."""
-    steps = holder.order("report")["steps"]
-    eventually(lambda: free_mib(job) <= 256 - HELD - OWN - MARGIN, timeout=20)
+
+    def steps_after_work():
+        """An idle holder would soon be locked for a copy ahead of need."""
+        assert holder.order("call", name="cuEventElapsedTime") == 0
+        return holder.order("report")["steps"]
+
+    def is_left_out():
+        assert steps_after_work() == steps
+        return free_mib(job) <= 256 - HELD - OWN - MARGIN
+
+    steps = steps_after_work()
+    eventually(is_left_out, timeout=20)
     assert job.order("allocate", mib=100) == OUT_OF_MEMORY
     assert holder.order("report")["steps"] == steps
 
