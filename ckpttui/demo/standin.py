@@ -110,7 +110,9 @@ def _carry_out(
 
 def main() -> None:
     name_this_thread(STAND_IN_THREAD_NAME)
-    spec = json.loads(sys.stdin.readline())
+    if not (first_line := sys.stdin.readline()):
+        return  # whoever started it has been interrupted
+    spec = json.loads(first_line)
     simulation = Simulation(Path(spec["directory"]))
     _retitle(spec["title"])
     progress = CudaUse(spec["progress"])

@@ -15,6 +15,7 @@ from helpers import by_another_tool, cli, cli_json, command, start_cli, state, w
 from ckpttui import __version__, doctor
 from ckpttui.host import system
 from ckpttui.host.discovery import target_of
+from ckpttui.support.spawn import python_module
 
 
 @pytest.fixture(params=["ckpttui", "cuda-checkpoint"])
@@ -132,6 +133,11 @@ def test_ctrl_c_ends_a_command_with_one_line(rig):
             assert tour.poll() is None
         tour.send_signal(signal.SIGINT)
         assert (tour.communicate()[1], tour.returncode) == ("ckpttui: interrupted\n", 1)
+
+
+def test_a_stand_in_whose_command_is_interrupted_as_it_starts_ends_quietly():
+    done = subprocess.run(python_module("ckpttui.demo.standin"), input=b"", capture_output=True)
+    assert (done.stderr, done.returncode) == (b"", 0)
 
 
 def test_version_help_and_completion():
