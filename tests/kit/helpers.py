@@ -91,6 +91,11 @@ def listed(pid):
     return next(each for each in cli_json("list")["processes"] if each["pid"] == pid)
 
 
+def listed_at_rest(pid):
+    """While a sharer tends a host copy, its process's state and sizes are unknown."""
+    return eventually(lambda: (seen := listed(pid))["state"] and seen)
+
+
 def state(pid):
     return PipeDriver().state(target_of(pid), deadline=60)
 

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from helpers import cli, cli_json, eventually, listed, side_by_side, state
+from helpers import cli, cli_json, eventually, listed, listed_at_rest, side_by_side, state
 from sharers import asleep, claimed, parkable, sharing
 
 from ckpttui.model import State
@@ -34,7 +34,7 @@ def test_a_switch_parks_only_the_zeros_and_copies_both_ways_at_once(rig):
         # Only the first park of each moves a whole allocation, which then comes back as slices.
         eventually(lambda: not listed(second.pid)["parked"])
         assert 40 * MIB < listed(first.pid)["parked_bytes"] <= 56 * MIB
-        assert listed(first.pid)["ram_bytes"] == 0
+        assert listed_at_rest(first.pid)["ram_bytes"] == 0
         assert [checkpoints(first), checkpoints(second)] == [1, 1]
         eventually(lambda: f" MiB of {first.pid}" in sharer.said())
         assert sharer.stop() == 0

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from daemon_namespaces import child_cgroup
-from helpers import cli, cli_json, eventually, listed, side_by_side
+from helpers import cli, cli_json, eventually, listed, listed_at_rest, side_by_side
 from sharers import claimed, parkable, sharing, write_config
 from short_hosts import shorten
 
@@ -51,7 +51,7 @@ def written_mib(job):
 
 
 def in_ram(job):
-    return listed(job.pid)["ram_bytes"] // MIB
+    return listed_at_rest(job.pid)["ram_bytes"] // MIB
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_two_idle_ones_in_a_cgroup_survive_a_third_that_wants_their_room(make_ri
             # The room may be there a moment before the second park has ended.
             eventually(lambda: all(listed(job.pid)["parked"] for job in jobs))
             assert all(job.order("report")["steps"].count("checkpoint") == 1 for job in jobs)
-            assert sum(listed(job.pid)["disk_bytes"] for job in jobs) >= 50 * MIB
+            assert sum(listed_at_rest(job.pid)["disk_bytes"] for job in jobs) >= 50 * MIB
         assert int((group / "memory.max_usage_in_bytes").read_text()) < 340 * MIB
 
 
@@ -260,7 +260,8 @@ def test_a_running_ones_copy_does_not_keep_another_from_being_parked(make_rig, s
         assert leaver.order("allocate", mib=300) == 0
         change(255)
         assert third.order("allocate", mib=230, zeros=True) == 0
-        assert listed(leaver.pid)["parked"] and listed(bystander.pid)["ram_bytes"] < 90 * MIB
+        assert listed_at_rest(leaver.pid)["parked"]
+        assert listed_at_rest(bystander.pid)["ram_bytes"] < 90 * MIB
         assert bystander.order("verify")
 
 
@@ -285,8 +286,9 @@ def test_a_sleepers_pages_go_to_disk_when_ram_is_needed(rig, spilling, short):
     cli("park", job.pid, "--wake")
     with sharing("--all") as sharer:
         change(40)
-        eventually(lambda: listed(job.pid)["ram_bytes"] <= 40 * MIB)
-        assert "moves to disk" in sharer.said() and listed(job.pid)["disk_bytes"] >= 60 * MIB
+        eventually(lambda: listed_at_rest(job.pid)["ram_bytes"] <= 40 * MIB)
+        assert "moves to disk" in sharer.said()
+        assert listed_at_rest(job.pid)["disk_bytes"] >= 60 * MIB
         assert job.order("verify")
 
 
