@@ -216,10 +216,8 @@ def _start_thread(run: Callable[[], None]) -> threading.Thread | None:
 def _outcome_of(action: _Action) -> Failure | None:
     try:
         return action()
-    except (CkpttuiError, OSError) as error:
-        return Failure(str(error))
     except Exception as error:
-        return Failure(log.unexpected(error))
+        return Failure(log.explain(error))
 
 
 def _failure_in(events: Iterable[Event]) -> Failure | None:

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ckpttui.errors import CkpttuiError
 from ckpttui.host import clock
 from ckpttui.journal.database import Locations
 from ckpttui.model import Snapshot
@@ -58,8 +57,7 @@ class Prolog:
             except Exception as error:
                 if self._refusal:
                     raise
-                known = isinstance(error, CkpttuiError | OSError)
-                self._refusal = str(error) if known else log.unexpected(error)
+                self._refusal = log.explain(error)
 
     def _take_step(self) -> bool:
         """Returns whether the prolog is over."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckpttui.errors import CkpttuiError
 from ckpttui.support import paths
 from ckpttui.support.text import printable
 
@@ -40,6 +41,11 @@ def unexpected(error: BaseException) -> str:
     """Logs an error that ckpttui has no message for, and returns what to tell the user."""
     message = f"ckpttui failed: {error!r}. Please report it"
     return f"{message}, with {path()}" if write("Unexpected error", error) else message
+
+
+def explain(error: Exception) -> str:
+    """Returns what to tell the user. Only an unexpected error is also logged."""
+    return str(error) if isinstance(error, CkpttuiError | OSError) else unexpected(error)
 
 
 def open_for_output() -> int:

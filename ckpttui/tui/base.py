@@ -23,7 +23,6 @@ from textual.message_pump import MessagePump
 from textual.theme import Theme
 from textual.widgets import Static
 
-from ckpttui.errors import CkpttuiError
 from ckpttui.settings.themes import Palette, load_palettes
 from ckpttui.support import log
 from ckpttui.support.text import ascii_only, printable
@@ -160,10 +159,8 @@ def in_background(
     def run() -> None:
         try:
             result = work()
-        except (CkpttuiError, OSError) as error:
-            post(receiver, on_error, str(error))
         except Exception as error:
-            post(receiver, on_error, log.unexpected(error))
+            post(receiver, on_error, log.explain(error))
         else:
             post(receiver, on_result, result)
 

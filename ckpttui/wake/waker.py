@@ -87,8 +87,7 @@ class Waker:
                     if not self._thaws and self._is_over():
                         break
                 except Exception as error:  # even after a bug of ours, somebody has to thaw them
-                    is_known = isinstance(error, CkpttuiError | OSError)
-                    cause = error if is_known else log.unexpected(error)
+                    cause = log.explain(error)
                     unexamined = Obstacle(f"The processes could not be examined: {cause}")
                     self._report_obstacle((), unexamined)
                     interval = _POLL_INTERVAL_AFTER_ERROR

@@ -135,9 +135,8 @@ def test_a_thaw_is_put_down_to_its_author_though_one_snapshot_had_no_state(is_ou
     back = samples.changed(job, record=Record(job.id, 9, "eve", Goal.THAW) if is_ours else record)
     arbiter.observe(replace(back, state=None), at=8)
     arbiter.observe(back, at=9)
-    assert (9, f"was thawed: {'eve' if is_ours else 'another tool'} asked for it") in arbiter.story(
-        1
-    )
+    author = "eve" if is_ours else "another tool"
+    assert (9, f"was thawed: {author} asked for it") in arbiter.story(1)
 
 
 @pytest.mark.parametrize(
