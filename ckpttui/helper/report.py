@@ -38,11 +38,12 @@ def with_helper(process: Process, status_fd: int | None) -> Process:
         with StatusPage(process.pid, status_fd) as page:
             status = page.read()
         guard, store = status.guard, status.store
-        waited = _seconds_since(guard.waiting_since, process.pid) if guard.gate else None
-        demand = _demand(status, process.pid)
+        lead = clock.monotonic_lead(process.pid)
+        waited = _seconds_since(guard.waiting_since, lead) if guard.gate else None
+        demand = _demand(status, lead)
         if demand and demand.request:
             waited = max(waited or 0, time.monotonic() - demand.request.began_at)
-        unused_for = _seconds_since(guard.last_work_at, process.pid)
+        unused_for = _seconds_since(guard.last_work_at, lead)
     except (HelperHindered, PermissionError, *procfs.GONE):
         return process
     except HelperUnavailable as error:
@@ -118,7 +119,7 @@ def _gpu_uuid(raw: bytes) -> str:
     return f"GPU-{uuid.UUID(bytes=raw)}"
 
 
-def _demand(status: Status, pid: int) -> Demand | None:
+def _demand(status: Status, lead: float) -> Demand | None:
     asked, room, request = status.request, status.room, None
     if not room.is_supported:
         return None
@@ -128,26 +129,27 @@ def _demand(status: Status, pid: int) -> Demand | None:
             _gpu_uuid(bytes(asked.uuid)),
             None if asked.kind == RequestKind.CONTEXT else asked.bytes,
             asked.attempts,
-            _on_our_clock(asked.began_at, pid),
-            _on_our_clock(asked.asked_at, pid),
+            _on_our_clock(asked.began_at, lead),
+            _on_our_clock(asked.asked_at, lead),
             granted=bool(room.answer & 1) if room.answer >> 1 == asked.serial else None,
         )
     unanswered = room.figures_asked > room.figures_answered
-    asked_at = _on_our_clock(room.figures_asked_at, pid) if unanswered else None
+    asked_at = _on_our_clock(room.figures_asked_at, lead) if unanswered else None
     return Demand(
         request,
         room.figures_asked,
         asked_at,
         bool(room.awaits_sharer and not room.declined),
         bool(room.timeout),
-        _on_our_clock(at, pid) if (at := status.interrupt.signalled_at) else None,
+        _on_our_clock(at, lead) if (at := status.interrupt.signalled_at) else None,
     )
 
 
-def _on_our_clock(nanoseconds: int, pid: int) -> float:
-    return min(time.monotonic(), nanoseconds / 1e9 - clock.monotonic_lead(pid))
+def _on_our_clock(nanoseconds: int, lead: float) -> float:
+    """`lead` is how far the process's monotonic clock is ahead of ours."""
+    return min(time.monotonic(), nanoseconds / 1e9 - lead)
 
 
-def _seconds_since(nanoseconds: int, pid: int) -> float | None:
-    moment = _on_our_clock(nanoseconds, pid) if nanoseconds else None
+def _seconds_since(nanoseconds: int, lead: float) -> float | None:
+    moment = _on_our_clock(nanoseconds, lead) if nanoseconds else None
     return None if moment is None else time.monotonic() - moment
