@@ -149,5 +149,5 @@ def test_the_benchmark_of_vllms_own_sleep(empty_card, monkeypatch):
             for path in ("sleep?level=1", "wake_up"):
                 urlopen(f"http://127.0.0.1:{server.port}/{path}", b"", timeout=120).close()
             server.ask(PROMPTS[0], tokens=1)
-            report(f"its own sleep and wake, to the first token: {time.monotonic() - began:.2f} s")
+            report(f"its own sleep and wake, to the first token: {time.monotonic() - began:.3f} s")
         assert server.ask(PROMPTS[1]) in answers[1]

@@ -67,20 +67,32 @@ static void only_the_cheapest_slices_move(void)
     come_back();
 }
 
-/* The first slice of data comes in, one of zeros is made beside it, and the room is used up. Then a
- * kernel brings the rest in, as in a switch. */
-static void zeros_keep_no_room_while_parked(void)
+/* The first slice of data comes in, two of zeros are made beside it, and the room is used up. All
+ * three count as back. A kernel brings the rest in, as in a switch. */
+static void no_slice_keeps_room_while_parked(void)
 {
     for (size_t page = 0; page < PAGES; page++)
-        set_page(page, page < 12 ? 300 + page : 0);
+        set_page(page, page == 0 || page == 4 ? 300 + page : 0);
     assert(park(LARGE) == PARK_DONE && status->park.parked_bytes == LARGE);
-    int64_t taken = free_bytes - (LEAST_FREE + 2 * SLICE);
+    int64_t taken = free_bytes - (LEAST_FREE + 3 * SLICE);
     free_bytes -= taken;
     assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_NO_ROOM);
-    assert(status->park.parked_bytes == LARGE - SLICE && free_bytes == LEAST_FREE + SLICE);
+    assert(status->park.parked_bytes == LARGE - 3 * SLICE && free_bytes == LEAST_FREE);
     free_bytes += taken;
     assert(run(COMMAND_UNPARK, MILLISECOND) == PARK_DONE);
     check_pages(large);
+}
+
+/* A park begins with slices that were zeros at the last one, before it digests the others. */
+static void a_slice_that_is_no_longer_zeros_keeps_its_data(void)
+{
+    for (size_t page = 0; page < PAGES; page++)
+        set_page(page, 0);
+    assert(park(LARGE) == PARK_DONE);
+    come_back();
+    set_page(1, 400);
+    assert(park(4 * SLICE) == PARK_DONE && status->park.parked_bytes == LARGE - SLICE);
+    come_back();
 }
 
 /* The driver's checkpoint does this with cuMemCreate's memory. */
@@ -231,7 +243,8 @@ int main(int count, char **arguments)
     assert(largest_object() == SLICE && status->copy.sliced_bytes == LARGE);
     status->bytes_to_host = 0;
     only_the_cheapest_slices_move();
-    zeros_keep_no_room_while_parked();
+    no_slice_keeps_room_while_parked();
+    a_slice_that_is_no_longer_zeros_keeps_its_data();
     a_full_card_leaves_no_slice_behind();
     srand(29);
     for (unsigned round = 0; round < 24; round++)

@@ -6,16 +6,19 @@
 #include <string.h>
 
 #define AMPLE_ROOM (2048 * MIB)
-/* About this many slices can be made in the time that one takes to cross the link. */
-#define MOST_ZEROS_BESIDE_A_COPY 8
+/* The driver clears about this many pages in the time that one takes to cross the link. */
+#define CLEARED_FOR_EACH_COPIED 7
+
+/* Slices that are made in order, and verified in groups. */
+struct queue {
+    struct slice_list list;
+    size_t made, verified, pages_to_verify;
+    size_t pages_left; /* of the queue's own kind: with data, or of zeros */
+};
 
 struct arrival {
-    struct slice_list list;
-    size_t filled, verified;
-    /* The slices of zeros come last in the list, and are made while the others' data comes in. */
-    size_t first_zeros, next_zeros;
-    size_t pages_to_verify;
-    uint64_t known_free; /* on the GPU: the last reading, less what has been taken since */
+    struct queue data, zeros; /* the slices of zeros are made while the others' data comes in */
+    uint64_t known_free;      /* on the GPU: the last reading, less what has been taken since */
     struct pace pace;
 };
 
@@ -54,7 +57,7 @@ static bool compare_with_zeros_written(struct slice_list list)
         has_difference |= list.items[i]->cost > 0;
         done = !list.items[i]->cost || has_gone(list.items[i]) || write_zeros(list.items[i]);
     }
-    return done && (!has_difference || compare(list));
+    return done && (!has_difference || (gpu_finish() && compare(list)));
 }
 
 static bool has_too_much_copy(void)
@@ -62,14 +65,13 @@ static bool has_too_much_copy(void)
     return !is_in_trial && status->park.copy_bytes > status->copy.keep_bytes;
 }
 
-/* A slice counts as back only once each page has the digest that it left with. Its host memory can
- * then go to the process that is making room for it. */
-static bool verify_filled(struct arrival *in)
+/* A slice counts as back only once each page has the digest that it left with. */
+static bool verify(struct queue *queue)
 {
-    struct slice_list list = part_of(in->list, in->verified, in->filled);
-    in->verified = in->filled;
-    in->pages_to_verify = 0;
-    if (!finish_batch(&in->pace) || !compare_with_zeros_written(list))
+    struct slice_list list = part_of(queue->list, queue->verified, queue->made);
+    queue->verified = queue->made;
+    queue->pages_to_verify = 0;
+    if (!compare_with_zeros_written(list))
         return false;
     bool all_whole = true;
     for (size_t i = 0; i < list.count; i++) {
@@ -79,10 +81,32 @@ static bool verify_filled(struct arrival *in)
         FOR_EACH_PAGE(page, slice)
             page->is_parked = slice->is_parked;
     }
-    if (has_too_much_copy())
-        host_copy_shrink(status->copy.keep_bytes, false);
     status->save.is_damaged |= !all_whole && status->save.was_loaded;
     return all_whole || fail(PARK_NOT_NOW, "its data came back with another digest");
+}
+
+/* No copy is under way afterwards, so host memory can go to the process that is making room. */
+static bool verify_data(struct arrival *in)
+{
+    if (!finish_batch(&in->pace) || !verify(&in->data))
+        return false;
+    if (has_too_much_copy())
+        host_copy_shrink(status->copy.keep_bytes, false);
+    return true;
+}
+
+/* Moves on to the queue's next slice. Returns whether enough has been made for a verification. */
+static bool count_as_made(struct queue *queue)
+{
+    queue->pages_to_verify += pages_in(queue->list.items[queue->made++]->bytes);
+    size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
+    return queue->pages_to_verify >= enough;
+}
+
+/* NULL once all have been made. */
+static struct slice *next_of(const struct queue *queue)
+{
+    return queue->made < queue->list.count ? queue->list.items[queue->made] : NULL;
 }
 
 /* Asking costs as much as a slice does, so it asks only when the last answer may not be enough. */
@@ -107,7 +131,7 @@ static bool allocate_again(struct arrival *in, struct slice *slice, uint64_t tim
             break;
         in->known_free = 0;
         /* Without the first, the wait would count as copying. */
-        if (!finish_batch(&in->pace) || (has_too_much_copy() && !verify_filled(in)))
+        if (!finish_batch(&in->pace) || (has_too_much_copy() && !verify_data(in)))
             return false;
     }
     status->mapping_time += now() - began;
@@ -165,62 +189,66 @@ static bool needs_memory(const struct slice *slice)
     return !has_gone(slice) && !is_restored(slice);
 }
 
-/* Not beside a kernel, for which each mapping would wait. With host memory short, the room goes to
- * the slices whose pages it can then give up. */
-static void make_zeros_early(struct arrival *in)
+/* Zeros are made as late as still ends with the data, so that the first room goes to the link's
+ * work. With host memory short, it all goes to the slices whose pages can then be given up. */
+static bool make_zeros_that_are_due(struct arrival *in)
 {
-    if (in->pace.by_kernel || has_too_much_copy())
-        return;
-    size_t end = at_most(in->next_zeros + MOST_ZEROS_BESIDE_A_COPY, in->list.count);
-    for (; in->next_zeros < end; in->next_zeros++) {
-        struct slice *slice = in->list.items[in->next_zeros];
-        if (needs_memory(slice) && (!has_room_for(in, slice->bytes) || redo_slice(slice)))
-            return;
-    }
-}
-
-/* A slice that stays parked must not keep memory, since no later park would give that back. */
-static void undo_unfilled(struct slice_list list)
-{
-    for (size_t i = 0; i < list.count; i++) {
-        struct slice *slice = list.items[i];
-        if (needs_memory(slice) && !slice->lacks_memory &&
-            (slice->lacks_mapping || unmap_slice(slice)))
-            free_slice(slice);
-    }
-}
-
-static bool fill_all(struct arrival *in, uint64_t timeout)
-{
-    while (in->filled < in->list.count) {
-        struct slice *slice = in->list.items[in->filled];
-        if ((needs_memory(slice) && !allocate_again(in, slice, timeout)) || !fill(slice, &in->pace))
+    while (in->zeros.pages_left > CLEARED_FOR_EACH_COPIED * in->data.pages_left) {
+        struct slice *slice = next_of(&in->zeros);
+        if (has_too_much_copy() ||
+            (needs_memory(slice) && (!has_room_for(in, slice->bytes) || redo_slice(slice))))
             break;
-        if (++in->filled <= in->first_zeros)
-            make_zeros_early(in);
-        in->pages_to_verify += pages_in(slice->bytes);
-        size_t enough = has_too_much_copy() ? MOST_PAGES_A_BATCH : MOST_PAGES_A_LAUNCH;
-        if (in->pages_to_verify >= enough && !verify_filled(in))
+        in->zeros.pages_left -= pages_in(slice->bytes);
+        if (count_as_made(&in->zeros) && !verify(&in->zeros))
             return false;
     }
-    return verify_filled(in) && in->filled == in->list.count;
+    return true;
+}
+
+static bool fill_data(struct arrival *in, uint64_t timeout)
+{
+    size_t all_data = in->data.pages_left, all_pages = all_data + in->zeros.pages_left;
+    for (struct slice *slice; (slice = next_of(&in->data));) {
+        /* The copy engine is the faster, once the driver has cleared what was freed. */
+        size_t cleared = (all_data - in->data.pages_left) * CLEARED_FOR_EACH_COPIED;
+        in->pace.by_kernel &= cleared < all_pages;
+        in->data.pages_left -= pages_with_data((struct slice_list){&slice, 1});
+        if ((needs_memory(slice) && !allocate_again(in, slice, timeout)) ||
+            !fill(slice, &in->pace) || (count_as_made(&in->data) && !verify_data(in)) ||
+            !make_zeros_that_are_due(in))
+            return false;
+    }
+    return true;
+}
+
+static bool make_other_zeros(struct arrival *in, uint64_t timeout)
+{
+    for (struct slice *slice; (slice = next_of(&in->zeros));) {
+        if ((needs_memory(slice) && !allocate_again(in, slice, timeout)) ||
+            (count_as_made(&in->zeros) && !verify(&in->zeros)))
+            return false;
+    }
+    return true;
 }
 
 bool bring_back(struct slice_list list, uint64_t timeout, bool by_kernel)
 {
-    struct pace pace = {.to_gpu = true, .by_kernel = by_kernel, .pages_a_batch = 1};
-    struct arrival in = {.list = list, .pace = pace};
+    size_t with_data = 0;
     for (size_t i = 0; i < list.count; i++) {
         list.items[i]->cost = 0;
         FOR_EACH_PAGE(page, list.items[i])
             list.items[i]->cost += (size_t)page->is_in_ram + (page->digest.has_data != 0);
-        in.first_zeros += list.items[i]->cost > 0;
+        with_data += list.items[i]->cost > 0;
     }
     if (list.count)
         qsort(list.items, list.count, sizeof *list.items, most_in_ram_first);
-    in.next_zeros = in.first_zeros;
-    bool done = fill_all(&in, timeout);
-    size_t unfilled_zeros = in.filled > in.first_zeros ? in.filled : in.first_zeros;
-    undo_unfilled(part_of(list, unfilled_zeros, list.count));
-    return done;
+    struct slice_list data = part_of(list, 0, with_data);
+    struct slice_list zeros = part_of(list, with_data, list.count);
+    struct arrival in = {.data = {.list = data, .pages_left = pages_with_data(data)},
+                         .zeros = {.list = zeros, .pages_left = pages_of_zeros(zeros)},
+                         .pace = {.to_gpu = true, .by_kernel = by_kernel, .pages_a_batch = 1}};
+    bool done = fill_data(&in, timeout) && make_other_zeros(&in, timeout);
+    /* After a failure too, since no later park would take the memory of a slice that is parked. */
+    done &= verify(&in.zeros);
+    return verify_data(&in) && done;
 }

@@ -5,7 +5,6 @@
  */
 #include "park.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* After a failed park, what has gone already gets this long to find its room again. */
@@ -57,37 +56,6 @@ static bool keep_applications(struct slice_list *list)
     }
     list->count = kept;
     return is_on_one_gpu(*list);
-}
-
-/* By the cost for each page that comes free. Among equals, the smaller, and then by address. */
-static int cheapest_first(const void *one, const void *other)
-{
-    const struct slice *a = *(void *const *)one, *b = *(void *const *)other;
-    uint64_t for_a = a->cost * pages_in(b->bytes), for_b = b->cost * pages_in(a->bytes);
-    if (for_a == for_b)
-        for_a = a->bytes, for_b = b->bytes;
-    if (for_a == for_b)
-        for_a = a->address, for_b = b->address;
-    return (for_a > for_b) - (for_a < for_b);
-}
-
-/* The chosen slices take the host memory of the others, before they take any more. */
-static struct slice_list choose(struct slice_list list, uint64_t bytes)
-{
-    qsort(list.items, list.count, sizeof *list.items, cheapest_first);
-    struct slice_list chosen = {list.items, 0};
-    for (uint64_t freed = 0; chosen.count < list.count && freed < bytes; chosen.count++)
-        freed += pages_in(list.items[chosen.count]->bytes) * PAGE_BYTES;
-    size_t lacking = pages_without_copy(chosen);
-    for (size_t i = list.count; i--;) {
-        bool gives_way = i >= chosen.count && host_copy_free_pages() < lacking;
-        FOR_EACH_PAGE(page, list.items[i]) {
-            page->was_chosen = i < chosen.count;
-            if (gives_way)
-                host_copy_return(page);
-        }
-    }
-    return chosen;
 }
 
 static bool may_park(void)
@@ -180,7 +148,8 @@ static void park(void *argument)
         !discard_pages_where(has_unneeded_pages))
         return;
     struct slice_list list;
-    bool done = list_slices(is_parkable, &list) && keep_applications(&list) && survey(list) &&
+    bool done = list_slices(is_parkable, &list) && keep_applications(&list) &&
+                park_first_zeros(&list, &bytes) && survey(list) &&
                 copy_out(choose(list, bytes ? bytes : ahead ? ahead : UINT64_MAX), bytes > 0);
     end_listing();
     if (done) {

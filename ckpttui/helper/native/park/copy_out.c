@@ -132,9 +132,6 @@ static size_t count_ready(struct slice_list list)
 
 static bool gather_slices(struct departure *out)
 {
-    /* All at once, since each unmapping would wait for a kernel of the process that comes in. */
-    if (is_mostly_zeros(out->list) && !send_batch(out, out->current = count_ready(out->list)))
-        return false;
     for (; out->current < out->list.count; out->current++) {
         struct slice *slice = out->list.items[out->current];
         FOR_EACH_PAGE(page, slice) {
@@ -150,18 +147,27 @@ static bool gather_slices(struct departure *out)
     return send_batch(out, out->list.count);
 }
 
-bool copy_out(struct slice_list list, bool then_park)
+/* The first `ready` slices have nothing to copy, and are given back together. */
+static bool depart(struct slice_list list, bool then_park, size_t ready)
 {
     static struct departure out;
-    /* A few changed pages go first, so that every slice is then ready to be given back at once. */
-    if (then_park && is_mostly_zeros(list) && pages_to_copy(list) <= MOST_PAGES_A_BATCH &&
-        pages_without_copy(list) <= host_copy_free_pages() && !copy_out(list, false))
-        return false;
-    out = (struct departure){.list = list, .then_park = then_park, .pace = {.pages_a_batch = 1}};
+    out = (struct departure){
+        .list = list, .then_park = then_park, .current = ready, .pace = {.pages_a_batch = 1}};
     host_copy_expect(pages_without_copy(list));
-    bool done = gather_slices(&out);
+    bool done = send_batch(&out, ready) && gather_slices(&out);
     host_copy_expect(0);
     if (!done)
         gpu_finish(); /* copies may be under way, into pages that are about to be given back */
     return done;
+}
+
+/* In a switch of mostly zeros, each later unmapping would wait for a kernel of the process that
+ * comes in. So a few changed pages go first, and all that is ready is then unmapped at once. */
+bool copy_out(struct slice_list list, bool then_park)
+{
+    if (!then_park || !is_mostly_zeros(list))
+        return depart(list, then_park, 0);
+    bool has_few_changes = pages_to_copy(list) <= MOST_PAGES_A_BATCH &&
+                           pages_without_copy(list) <= host_copy_free_pages();
+    return (!has_few_changes || depart(list, false, 0)) && depart(list, true, count_ready(list));
 }

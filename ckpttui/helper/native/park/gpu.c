@@ -15,6 +15,8 @@
 /* A card has about this many slices, within these sizes. Smaller ones would only cost time. */
 #define SLICES_A_CARD 512
 #define LARGEST_SLICE (128 * MIB)
+/* A kernel that reads host memory holds up the driver's own work, so each is kept short. */
+#define PAGES_A_KERNEL 4
 
 #define FUNCTIONS(ROW)                     \
     ROW(cuCtxGetCurrent)                   \
@@ -49,6 +51,7 @@
     ROW(cuModuleLoadData)                  \
     ROW(cuPointerGetAttribute)             \
     ROW(cuStreamCreate)                    \
+    ROW(cuStreamQuery)                     \
     ROW(cuStreamSynchronize)               \
     ROW(cuThreadExchangeStreamCaptureMode)
 
@@ -62,7 +65,7 @@ static struct {
 /* One small allocation on the GPU holds this. */
 struct workspace {
     char key[KEY_BYTES];
-    struct page_move list[MOST_PAGES_A_LAUNCH];
+    struct page_move to_move[MOST_PAGES_A_LAUNCH], to_digest[MOST_PAGES_A_LAUNCH];
     struct digest digests[MOST_PAGES_A_LAUNCH];
 };
 
@@ -77,7 +80,8 @@ static uint64_t context;
 /* These last as long as the context does. */
 static struct {
     uint64_t context_id;
-    void *stream, *module, *digest_pages, *move_pages;
+    void *stream, *digest_stream; /* with two, pages are verified while others are copied */
+    void *module, *digest_pages, *move_pages;
     struct workspace *workspace;
     bool has_key;
 } own;
@@ -151,8 +155,10 @@ void gpu_leave(void)
 {
     if (!is_entered)
         return;
-    if (own.stream && has_used_stream)
-        TRY(cuStreamSynchronize, own.stream); /* after a failure, copies may be under way */
+    if (own.digest_stream && has_used_stream) { /* after a failure, work may be under way */
+        TRY(cuStreamSynchronize, own.stream);
+        TRY(cuStreamSynchronize, own.digest_stream);
+    }
     deferred_count = 0;
     TRY(cuCtxSetCurrent, NULL);
     TRY(cuDevicePrimaryCtxRelease_v2, device);
@@ -205,22 +211,22 @@ bool gpu_settle_pools(void)
 }
 
 /* cuMemcpyAsync would take an unused part of a pool for host memory, and crash. */
-static int start_copy(uint64_t to, uint64_t from, size_t bytes, bool to_gpu)
+static int start_copy(uint64_t to, uint64_t from, size_t bytes, bool to_gpu, void *stream)
 {
     has_used_stream = true;
-    return to_gpu ? TRY(cuMemcpyHtoDAsync_v2, to, from, bytes, own.stream)
-                  : TRY(cuMemcpyDtoHAsync_v2, to, from, bytes, own.stream);
+    return to_gpu ? TRY(cuMemcpyHtoDAsync_v2, to, from, bytes, stream)
+                  : TRY(cuMemcpyDtoHAsync_v2, to, from, bytes, stream);
 }
 
 bool gpu_write(uint64_t to, const void *from, size_t bytes)
 {
-    return succeeded("a copy", start_copy(to, (uintptr_t)from, bytes, true)) &&
+    return succeeded("a copy", start_copy(to, (uintptr_t)from, bytes, true, own.stream)) &&
            CHECK(cuStreamSynchronize, own.stream);
 }
 
 bool gpu_read(void *to, uint64_t from, size_t bytes)
 {
-    return succeeded("a copy", start_copy((uintptr_t)to, from, bytes, false)) &&
+    return succeeded("a copy", start_copy((uintptr_t)to, from, bytes, false, own.stream)) &&
            CHECK(cuStreamSynchronize, own.stream);
 }
 
@@ -242,6 +248,7 @@ bool gpu_load_kernels(void)
     if (!own.workspace && gpu_free_bytes() < LEAST_FREE + SMALLEST_PARKED)
         return fail(PARK_NOT_NOW, "its GPU has too little free for a first park");
     return (own.stream || CHECK(cuStreamCreate, &own.stream, STREAM_NON_BLOCKING)) &&
+           (own.digest_stream || CHECK(cuStreamCreate, &own.digest_stream, STREAM_NON_BLOCKING)) &&
            (own.module || CHECK(cuModuleLoadData, &own.module, parking_kernels)) &&
            CHECK(cuModuleGetFunction, &own.digest_pages, own.module, "digest_pages") &&
            CHECK(cuModuleGetFunction, &own.move_pages, own.module, "move_pages") &&
@@ -277,26 +284,48 @@ uint64_t gpu_free_bytes(void)
 }
 
 /* The driver has read the list by the time that the copy returns, since it is not pinned. */
-static bool launch(void *kernel, const struct page_move *pages, size_t count)
+static bool send_list(struct page_move *list, const struct page_move *pages, size_t count,
+                      void *stream)
 {
-    void *list = own.workspace->list, *key = own.workspace->key, *digests = own.workspace->digests;
+    size_t bytes = count * sizeof *pages;
+    return succeeded("a copy", start_copy((uintptr_t)list, (uintptr_t)pages, bytes, true, stream));
+}
+
+static bool launch(void *kernel, struct page_move *list, size_t count, void *stream)
+{
+    void *key = own.workspace->key, *digests = own.workspace->digests;
     void *parameters[] = {&list, &key, &digests};
-    return succeeded("a copy",
-                     start_copy((uintptr_t)list, (uintptr_t)pages, count * sizeof *pages, true)) &&
-           CHECK(cuLaunchKernel, kernel, (unsigned)count, BLOCKS_PER_PAGE, 1, KERNEL_THREADS, 1, 1,
-                 0, own.stream, parameters, NULL);
+    return CHECK(cuLaunchKernel, kernel, (unsigned)count, BLOCKS_PER_PAGE, 1, KERNEL_THREADS, 1, 1,
+                 0, stream, parameters, NULL);
+}
+
+/* In a synchronisation, a pool could give back memory that the other stream is still filling. */
+static bool poll_until_done(void *stream)
+{
+    int result;
+    while ((result = TRY(cuStreamQuery, stream)) == CUDA_ERROR_NOT_READY)
+        pause_for(MILLISECOND / 10);
+    return succeeded("cuStreamQuery", result);
 }
 
 bool gpu_digest(const struct page_move *pages, size_t count, struct digest *digests)
 {
     uint64_t on_gpu = (uintptr_t)own.workspace->digests, bytes = count * sizeof *digests;
-    return CHECK(cuMemsetD8Async, on_gpu, 0, bytes, own.stream) &&
-           launch(own.digest_pages, pages, count) && gpu_read(digests, on_gpu, bytes);
+    void *stream = own.digest_stream;
+    return CHECK(cuMemsetD8Async, on_gpu, 0, bytes, stream) &&
+           send_list(own.workspace->to_digest, pages, count, stream) &&
+           launch(own.digest_pages, own.workspace->to_digest, count, stream) &&
+           succeeded("a copy", start_copy((uintptr_t)digests, on_gpu, bytes, false, stream)) &&
+           poll_until_done(stream);
 }
 
 bool gpu_launch_moves(const struct page_move *moves, size_t count)
 {
-    return launch(own.move_pages, moves, count);
+    struct page_move *list = own.workspace->to_move;
+    bool done = send_list(list, moves, count, own.stream);
+    for (size_t at = 0; done && at < count; at += PAGES_A_KERNEL)
+        done = launch(own.move_pages, list + at, at_most(count - at, PAGES_A_KERNEL), own.stream);
+    return done;
 }
 
 static bool launch_deferred(void)
@@ -327,7 +356,7 @@ bool gpu_start_moves(const struct page_move *moves, size_t count, bool to_gpu)
         return false;
     for (size_t run; count; moves += run, count -= run) {
         run = length_of_run(moves, count);
-        int result = start_copy(moves->to, moves->from, run * PAGE_BYTES, to_gpu);
+        int result = start_copy(moves->to, moves->from, run * PAGE_BYTES, to_gpu, own.stream);
         if (result != CUDA_ERROR_INVALID_VALUE && !succeeded("a copy", result))
             return false;
         for (size_t i = 0; result != CUDA_SUCCESS && i < run; i++)

@@ -281,8 +281,16 @@ bool has_data_outside_ram(const struct page *page);
 size_t pages_without_copy(struct slice_list list);
 /* The pages whose data is not in host memory. */
 size_t pages_to_copy(struct slice_list list);
+size_t pages_with_data(struct slice_list list);
 size_t pages_of_zeros(struct slice_list list);
 bool is_mostly_zeros(struct slice_list list);
+
+/* choice.c: chooses which slices a park moves. */
+
+/* Parks a few slices that were zeros and still are, and takes them off the list and the bytes. */
+bool park_first_zeros(struct slice_list *list, uint64_t *bytes);
+/* The cheapest slices of a surveyed list that free that many bytes. */
+struct slice_list choose(struct slice_list list, uint64_t bytes);
 
 /* batches.c: sends pages across the link, and through the file. */
 

@@ -131,6 +131,11 @@ size_t pages_to_copy(struct slice_list list)
     return count_pages(list, has_data_outside_ram);
 }
 
+size_t pages_with_data(struct slice_list list)
+{
+    return count_pages(list, has_data);
+}
+
 size_t pages_of_zeros(struct slice_list list)
 {
     return count_pages(list, is_zeros);
@@ -138,5 +143,5 @@ size_t pages_of_zeros(struct slice_list list)
 
 bool is_mostly_zeros(struct slice_list list)
 {
-    return pages_of_zeros(list) > count_pages(list, has_data);
+    return pages_of_zeros(list) > pages_with_data(list);
 }
