@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from daemon_namespaces import Namespaces, child_cgroup
-from helpers import ROOT, cli, eventually, lacking
+from helpers import ROOT, cli, copy_package, eventually, lacking
 
 from ckpttui.demo import fleet
 from ckpttui.support.text import MIB
@@ -93,7 +93,7 @@ def systemd(namespaces, helper_built, rig, tmp_path):
 def install_a_copy(directory):
     """An installation that Python does not find by itself."""
     shutil.rmtree(directory, ignore_errors=True)
-    shutil.copytree(ROOT / "ckpttui", directory / "ckpttui")
+    copy_package(directory)
 
 
 def test_a_restart_an_upgrade_and_a_kill_wake_nobody_and_lose_nobody(systemd, tmp_path):

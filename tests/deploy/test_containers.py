@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, eventually, lacking
+from helpers import ROOT, copy_package, eventually, lacking
 from runc import start_container
 from sandbox import RUNTIMES, SERVER, sandbox
 
@@ -142,7 +142,7 @@ def test_an_upgrade_breaks_no_container_that_has_the_helper_mounted(runtime):
     runtime.share("--idle", "1s")
     server = runtime.serve("llm", 16, HELPER)
     # The next release has another helper, and is installed in another place.
-    host.run("cp", "-r", ROOT / "ckpttui", "/root/")
+    copy_package(host.path("/root"))
     host.run("sh", "-c", "echo next >>/root/ckpttui/helper/libckpttui-helper.so")
     spec = host.run("env", "--chdir=/root", sys.executable, "-m", "ckpttui", "cdi")
     host.run("rm", "-r", "/root/ckpttui")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -23,6 +24,12 @@ from ckpttui.model import State, Step
 from ckpttui.support.spawn import python_module
 
 ROOT = Path(__file__).parents[2]
+
+
+def copy_package(directory):
+    """It leaves out the temporary files through which other tests' Pythons write bytecode."""
+    temporary = shutil.ignore_patterns("*.pyc.*")
+    shutil.copytree(ROOT / "ckpttui", directory / "ckpttui", ignore=temporary)
 
 
 def has_driver():
