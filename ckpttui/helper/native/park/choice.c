@@ -53,7 +53,8 @@ static struct slice_list put_zeros_first(struct slice_list list, uint64_t most_b
     return zeros;
 }
 
-/* The process that comes in can then use the link while the other slices are being digested. */
+/* The process that comes in can then use the link while the other slices are being digested. This
+ * takes at most half of the bytes, since with 0 left, the rest would be copied and not parked. */
 bool park_first_zeros(struct slice_list *list, uint64_t *bytes)
 {
     uint64_t most_bytes = at_most(FIRST_SLICES_OF_ZEROS * gpu_slice_bytes(), *bytes / 2);
